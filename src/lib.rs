@@ -1,3 +1,7 @@
 //! A bridge between Relay and a message broker. `docs/architecture.md` is the map.
 
+pub mod admin;
+pub mod broker;
+pub mod config;
+pub mod problem;
 pub mod sim;

@@ -1,0 +1,4 @@
+//! What an operator sees: health, metrics and the pages that show them.
+
+pub mod health;
+pub mod metrics;

@@ -1,0 +1,114 @@
+//! The configuration, valid by construction.
+
+mod broker;
+mod secret;
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+use url::Url;
+use wildmatch::WildMatch;
+
+pub use self::broker::*;
+pub use self::secret::Secret;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub relay: RelayConfig,
+    /// With `relay.token`, one agent named `default`.
+    pub agents: Vec<AgentConfig>,
+    pub webhook: WebhookConfig,
+    pub broker: BrokerConfig,
+    pub events: EventsConfig,
+    pub outbound: OutboundConfig,
+    pub admin: AdminConfig,
+}
+
+#[derive(Clone, Debug)]
+pub struct RelayConfig {
+    /// An origin: no path, query or credentials.
+    pub url: Url,
+    /// PEM certificates to trust besides the system's.
+    pub ca: Option<Vec<u8>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AgentConfig {
+    pub name: String,
+    pub token: Secret,
+    /// One or more `whsec_` secrets, apart by white space.
+    pub webhook_secrets: Option<Secret>,
+    /// Where this agent's webhooks arrive, such as `/webhooks/relay`.
+    pub webhook_path: String,
+    /// `None`: detect it.
+    pub api: Option<Generation>,
+    /// `None`: the generation's own. A webhook secret with `auto` is already `Some(Webhook)`.
+    pub transport: Option<Transport>,
+}
+
+/// A generation of Relay's API.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Generation {
+    Current,
+    Cursor,
+    After,
+}
+
+impl Generation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Current => "current",
+            Self::Cursor => "cursor",
+            Self::After => "after",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    Websocket,
+    Poll,
+    Webhook,
+}
+
+impl Transport {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Websocket => "websocket",
+            Self::Poll => "poll",
+            Self::Webhook => "webhook",
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct WebhookConfig {
+    pub listen: SocketAddr,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct EventsConfig {
+    pub exclude: Vec<WildMatch>,
+}
+
+#[derive(Clone, Debug)]
+pub struct OutboundConfig {
+    pub window: usize,
+    pub allow: Vec<AllowedRoute>,
+    pub pace: bool,
+}
+
+/// An entry of `outbound.allow`, written `GET /v1/chats/*/messages`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AllowedRoute {
+    pub method: http::Method,
+    /// The path's segments; `*` stands for exactly one.
+    pub segments: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct AdminConfig {
+    pub listen: SocketAddr,
+}
