@@ -1,0 +1,86 @@
+//! Three private native servers that replicate among themselves.
+
+use serde_json::Value;
+
+use super::{Kind, Options, PATIENCE, Server, eventually, ports::Ports, servers::turn_to_start};
+
+pub struct Cluster {
+    /// Each can be killed, frozen and restarted by itself.
+    pub nodes: [Server; 3],
+}
+
+impl Cluster {
+    pub async fn start(kind: Kind) -> Self {
+        Self::start_with(kind, Options::default()).await
+    }
+
+    pub async fn start_with(kind: Kind, options: Options) -> Self {
+        let ports = [(); 3].map(|()| Ports::reserve());
+        let peers = ports
+            .each_ref()
+            .map(|ports| ports.get(0).to_string())
+            .join(" ");
+        let secret = uuid::Uuid::new_v4().simple().to_string();
+        let options = options.env("NODE_PEERS", peers).env("NODE_SECRET", secret);
+        let mut nodes = ports.map(|ports| Server::on(ports, kind, options.clone()));
+
+        // Together, because none is ready before it has found the others.
+        let _turn = turn_to_start(kind).await;
+        nodes.iter_mut().for_each(Server::launch);
+        for node in &mut nodes {
+            node.listening().await;
+        }
+        let cluster = Self { nodes };
+        cluster.whole().await;
+        cluster
+    }
+
+    /// A URL that names every node.
+    pub fn url(&self) -> String {
+        self.nodes[0]
+            .kind()
+            .url(self.nodes.iter().map(Server::port))
+    }
+
+    /// Waits until all three nodes are members, as after restarting one.
+    pub async fn whole(&self) {
+        match self.nodes[0].kind() {
+            Kind::Nats => {
+                eventually(
+                    "JetStream's leader to see both peers",
+                    PATIENCE,
+                    async || {
+                        for node in &self.nodes {
+                            if current_jetstream_peers(node).await == Some(2) {
+                                return true;
+                            }
+                        }
+                        false
+                    },
+                )
+                .await
+            }
+            Kind::RabbitMq => drop(
+                self.nodes[0]
+                    .rabbitmqctl(&["await_online_nodes", "3"])
+                    .await,
+            ),
+            // A Kafka node listens only once the controller has let it in.
+            Kind::Kafka | Kind::Sqlite => {}
+        }
+    }
+}
+
+/// Only the leader lists its peers.
+async fn current_jetstream_peers(node: &Server) -> Option<usize> {
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let client = reqwest::Client::builder().no_proxy().build().unwrap();
+    let response = client
+        .get(format!("{}/jsz", node.nats_monitor_url()))
+        .send()
+        .await
+        .ok()?;
+    let report: Value = response.json().await.ok()?;
+    let peers = report["meta_cluster"]["replicas"].as_array()?;
+    Some(peers.iter().filter(|peer| peer["current"] == true).count())
+}

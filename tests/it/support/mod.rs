@@ -1,0 +1,26 @@
+//! Real servers, broken links and outside tools for the tests. `docs/testing.md` is the guide.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+pub mod certificates;
+mod cluster;
+mod containers;
+mod kind;
+pub mod ports;
+pub mod process;
+pub mod proxy;
+pub mod servers;
+mod shared;
+pub mod tools;
+mod waiting;
+
+mod self_tests;
+
+pub use certificates::Certificates;
+pub use cluster::Cluster;
+pub use kind::Kind;
+pub(crate) use kind::{on_every_broker, on_every_server};
+pub use proxy::Proxy;
+pub use servers::{Options, Server};
+pub use shared::TestBroker;
+pub use waiting::{PATIENCE, eventually};

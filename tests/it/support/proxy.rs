@@ -1,0 +1,172 @@
+//! A TCP link between two loopback ports that a test can cut, silence or slow.
+
+use std::{io, time::Duration};
+
+use bytes::BytesMut;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    sync::{mpsc, watch},
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+use tokio_util::task::AbortOnDropHandle;
+
+#[derive(Clone, Copy, Default)]
+struct Link {
+    cut: bool,
+    /// Connections compare this, so that none misses a cut that was healed at once.
+    cuts: u64,
+    silent: bool,
+    request_delay: Duration,
+    reply_delay: Duration,
+}
+
+/// Dropping it closes its port and every connection.
+pub struct Proxy {
+    port: u16,
+    link: watch::Sender<Link>,
+    _accepting: AbortOnDropHandle<()>,
+}
+
+impl Proxy {
+    /// Forwards a new port to `target`. For a broker, use [`super::Server::proxy`].
+    pub async fn to(target: u16) -> Self {
+        Self::on(0, target).await
+    }
+
+    pub(super) async fn on(port: u16, target: u16) -> Self {
+        let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
+        let port = listener.local_addr().unwrap().port();
+        let (link, watcher) = watch::channel(Link::default());
+        let accepting = tokio::spawn(accept(listener, target, watcher));
+        Self {
+            port,
+            link,
+            _accepting: AbortOnDropHandle::new(accepting),
+        }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// Closes every connection, losing what was on its way, and each new one until healed.
+    pub fn cut(&self) {
+        self.link.send_modify(|link| {
+            link.cut = true;
+            link.cuts += 1;
+        });
+    }
+
+    /// Forwards nothing, not even a close. As on a real network, healing delivers what was held up;
+    /// to lose it, cut first.
+    pub fn black_hole(&self) {
+        self.link.send_modify(|link| link.silent = true);
+    }
+
+    /// Adds latency in each direction.
+    pub fn delay(&self, delay: Duration) {
+        self.link
+            .send_modify(|link| (link.request_delay, link.reply_delay) = (delay, delay));
+    }
+
+    /// Adds latency to what the server says, so that it acts at once and is heard late.
+    pub fn delay_replies(&self, delay: Duration) {
+        self.link.send_modify(|link| link.reply_delay = delay);
+    }
+
+    /// Ends every fault.
+    pub fn heal(&self) {
+        self.link.send_modify(|link| {
+            *link = Link {
+                cuts: link.cuts,
+                ..Link::default()
+            }
+        });
+    }
+}
+
+async fn accept(listener: TcpListener, target: u16, link: watch::Receiver<Link>) {
+    let mut connections = JoinSet::new();
+    loop {
+        let (client, _) = listener.accept().await.unwrap();
+        while connections.try_join_next().is_some() {}
+        let Link { cut, cuts, .. } = *link.borrow();
+        if cut {
+            continue;
+        }
+        let mut link = link.clone();
+        connections.spawn(async move {
+            let connection = connect(client, target, link.clone());
+            tokio::select! {
+                biased;
+                _ = link.wait_for(|link| link.cuts != cuts) => {}
+                _ = connection => {}
+            }
+        });
+    }
+}
+
+async fn connect(client: TcpStream, target: u16, link: watch::Receiver<Link>) -> io::Result<()> {
+    due(&mut link.clone(), Instant::now(), |_| Duration::ZERO).await;
+    let server = TcpStream::connect(("127.0.0.1", target)).await?;
+    client.set_nodelay(true)?;
+    server.set_nodelay(true)?;
+    let (from_client, to_client) = client.into_split();
+    let (from_server, to_server) = server.into_split();
+    tokio::try_join!(
+        forward(from_client, to_server, link.clone(), |link| link
+            .request_delay),
+        forward(from_server, to_client, link, |link| link.reply_delay),
+    )
+    .map(drop)
+}
+
+/// Reads ahead of writing, so that a delay is latency and not a limit on throughput.
+async fn forward(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    mut link: watch::Receiver<Link>,
+    delay: fn(&Link) -> Duration,
+) -> io::Result<()> {
+    let (sender, mut on_the_way) = mpsc::channel(1024);
+    let read = async move {
+        let mut buffer = BytesMut::new();
+        loop {
+            buffer.reserve(16 * 1024);
+            // An empty chunk carries the close, or the reset, through the same faults.
+            let ended = !matches!(from.read_buf(&mut buffer).await, Ok(1..));
+            if sender.send((Instant::now(), buffer.split())).await.is_err() || ended {
+                return Ok(());
+            }
+        }
+    };
+    let write = async move {
+        while let Some((sent, chunk)) = on_the_way.recv().await {
+            due(&mut link, sent, delay).await;
+            to.write_all(&chunk).await?;
+        }
+        to.shutdown().await
+    };
+    tokio::try_join!(read, write).map(drop)
+}
+
+/// Waits until the link, as it is by then, lets through what was sent at `sent`.
+async fn due(link: &mut watch::Receiver<Link>, sent: Instant, delay: fn(&Link) -> Duration) {
+    loop {
+        let now = *link.borrow_and_update();
+        let arrival = sent + delay(&now);
+        if !now.silent && arrival <= Instant::now() {
+            return;
+        }
+        tokio::select! {
+            Ok(()) = link.changed() => {}
+            () = sleep_until(arrival), if !now.silent => {}
+            else => std::future::pending().await,
+        }
+    }
+}
