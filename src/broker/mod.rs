@@ -4,10 +4,12 @@
 //! other than [`BrokerError::Refused`] the caller closes the session and opens a new one, which
 //! also repairs the destinations. Recovery is thereby written once, in `bridge`.
 
+mod ending;
 mod error;
 mod lease;
 mod log;
 mod message;
+mod sqlite;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -39,7 +41,7 @@ pub async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
 
         BrokerKind::RabbitMq => missing(),
 
-        BrokerKind::Sqlite => missing(),
+        BrokerKind::Sqlite => sqlite::connect(config).await,
     }
 }
 
@@ -52,7 +54,7 @@ pub fn requirements(config: &BrokerConfig) -> String {
 
         BrokerKind::RabbitMq => String::new(),
 
-        BrokerKind::Sqlite => String::new(),
+        BrokerKind::Sqlite => sqlite::requirements(config),
     }
 }
 
