@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod broker;
+pub mod cli;
 pub mod config;
 pub mod problem;
 pub mod sim;

@@ -1,1 +1,31 @@
-fn main() {}
+use std::process::ExitCode;
+
+use relay_bridge::{admin, cli};
+
+fn main() -> ExitCode {
+    let command = cli::parse();
+    // Several crates bring rustls, which panics on first use unless one provider is chosen.
+    #[allow(
+        deprecated,
+        reason = "ring has no post-quantum key exchange, but builds without CMake"
+    )]
+    rustls::crypto::ring::default_provider()
+        .install_default()
+        .ok();
+    // Each agent holds sockets. Where the limit cannot be raised, the old one may still do.
+    rlimit::increase_nofile_limit(u64::MAX).ok();
+
+    let outcome = run(command);
+    admin::traces::flush();
+    outcome.map_or_else(cli::Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn run(command: cli::Command) -> cli::Outcome {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(command.run());
+    // A thread that is stuck in DNS, stdin or a broker's library must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}

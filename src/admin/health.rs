@@ -210,10 +210,18 @@ impl AgentHealth {
     }
 
     pub fn set_receiving(&self, condition: Condition) {
-        self.update(|agent| agent.receiving.change(condition, "receiving", Some(&agent.name)));
+        self.update(|agent| {
+            agent
+                .receiving
+                .change(condition, "receiving", Some(&agent.name))
+        });
     }
 
     pub fn set_sending(&self, condition: Condition) {
-        self.update(|agent| agent.sending.change(condition, "sending", Some(&agent.name)));
+        self.update(|agent| {
+            agent
+                .sending
+                .change(condition, "sending", Some(&agent.name))
+        });
     }
 }

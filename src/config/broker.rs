@@ -135,36 +135,3 @@ pub struct RabbitMqQueue {
     /// AMQP topic patterns over the event type.
     pub bindings: Vec<String>,
 }
-
-impl BrokerConfig {
-    /// The defaults for a broker URL and a prefix.
-    pub fn from_url(url: &str, prefix: &str) -> Result<Self, String> {
-        let (kind, rest) = match url.split_once(':').ok_or("no scheme")? {
-            ("kafka", rest) => (BrokerKind::Kafka, rest),
-            ("nats", rest) => (BrokerKind::Nats, rest),
-            ("amqp", rest) => (BrokerKind::RabbitMq, rest),
-            ("sqlite", rest) => (BrokerKind::Sqlite, rest),
-            _ => return Err("unknown scheme".into()),
-        };
-        let authority = rest.trim_start_matches('/').split('/').next();
-        let authority = authority.unwrap_or_default();
-        let (user, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
-        let user = user.split_once(':');
-        let sqlite = kind == BrokerKind::Sqlite;
-        Ok(Self {
-            kind,
-            servers: hosts.split(',').filter(|_| !sqlite).map(Into::into).collect(),
-            path: if sqlite { rest } else { "/" }.into(),
-            tls: None,
-            username: user.map(|(name, _)| name.into()),
-            password: user.map(|(_, password)| Secret::new(password)),
-            prefix: prefix.into(),
-            names: Names::under(prefix),
-            create: true,
-            several_agents: false,
-            kafka: KafkaConfig::default(),
-            nats: NatsConfig::default(),
-            rabbitmq: RabbitMqConfig::default(),
-        })
-    }
-}

@@ -1,7 +1,20 @@
 //! The configuration, valid by construction.
 
 mod broker;
+mod broker_url;
+mod credential;
+mod error;
+mod file;
+mod keys;
+mod layer;
+mod read_broker;
+mod read_relay;
+mod read_service;
+mod reader;
+mod reference;
+mod rotation;
 mod secret;
+mod settings;
 
 use std::net::SocketAddr;
 
@@ -10,7 +23,12 @@ use url::Url;
 use wildmatch::WildMatch;
 
 pub use self::broker::*;
+pub use self::credential::signing_keys;
+pub use self::error::{ConfigError, Mistake};
+pub use self::reference::{json_schema, reference_table};
+pub use self::rotation::{SecretFile, watch_secret_files};
 pub use self::secret::Secret;
+pub use self::settings::{Flag, Settings, Shown};
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -22,6 +40,8 @@ pub struct Config {
     pub events: EventsConfig,
     pub outbound: OutboundConfig,
     pub admin: AdminConfig,
+    /// For [`watch_secret_files`].
+    pub secret_files: Vec<SecretFile>,
 }
 
 #[derive(Clone, Debug)]
@@ -111,4 +131,13 @@ pub struct AllowedRoute {
 #[derive(Clone, Debug)]
 pub struct AdminConfig {
     pub listen: SocketAddr,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum LogFormat {
+    /// Text on a terminal, else JSON.
+    #[default]
+    Auto,
+    Text,
+    Json,
 }

@@ -1,0 +1,47 @@
+//! `config show` and `config schema`.
+
+use anstyle::Style;
+
+use super::{ConfigFlags, Outcome, output};
+use crate::admin::logging::OneLine;
+use crate::config::{Shown, json_schema};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Print every value and where it came from, with secrets hidden; then any mistakes
+    Show {
+        /// Print a JSON array of {key, value, origin}
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        flags: Box<ConfigFlags>,
+    },
+    /// Print the JSON Schema of the configuration file
+    Schema,
+}
+
+pub fn run(command: Command) -> Outcome {
+    let Command::Show { json, flags } = command else {
+        return output::line(format_args!("{:#}", json_schema()));
+    };
+    let settings = flags.load()?;
+    let error = settings.config().err();
+    let shown = settings.show(error.as_ref().map_or(&[], |error| &error.0));
+    if json {
+        output::json(&shown)?;
+    } else {
+        print_table(&shown)?;
+    }
+    error.map_or(Ok(()), |error| Err(error.into()))
+}
+
+fn print_table(shown: &[Shown]) -> Outcome {
+    let dim = Style::new().dimmed();
+    shown.iter().try_for_each(|Shown { key, value, origin }| {
+        let setting = format!("{} = {value}", OneLine(key));
+        output::line(format_args!(
+            "{setting:<52} {dim}# {}{dim:#}",
+            OneLine(origin)
+        ))
+    })
+}

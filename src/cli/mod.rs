@@ -1,0 +1,94 @@
+//! The command line: one file per command.
+
+mod config;
+mod failure;
+mod flags;
+pub mod output;
+
+use clap::error::{ContextKind, ContextValue};
+use clap::{CommandFactory, Parser};
+
+pub use self::failure::{Failure, Outcome};
+pub use self::flags::ConfigFlags;
+
+const EXAMPLES: &str = "\
+Examples:
+  Try it, with no token and no server:
+    relay-bridge demo
+
+  Bridge one agent to Kafka:
+    export RELAY_AGENT_TOKEN=...
+    relay-bridge check --broker kafka://localhost:9092
+    relay-bridge run --broker kafka://localhost:9092
+
+  See each setting and where it comes from:
+    relay-bridge config show --config bridge.toml
+
+Exit status: 0 on success, 1 for a failure while running, 2 for wrong usage or configuration.";
+
+/// Bridges Relay's agent API to Kafka, NATS JetStream or RabbitMQ, in both directions
+#[derive(Parser)]
+#[command(name = "relay-bridge", version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is one value per process")]
+pub enum Command {
+    /// Show the configuration, or its schema
+    #[command(subcommand)]
+    Config(config::Command),
+
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(relay-bridge completions bash)")]
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
+}
+
+impl Command {
+    pub async fn run(self) -> Outcome {
+        match self {
+            Self::Config(command) => config::run(command),
+
+            Self::Completions { shell } => completions(shell),
+        }
+    }
+}
+
+/// Parses the arguments, or exits with help or a usage error.
+pub fn parse() -> Command {
+    let parsed = Cli::try_parse().unwrap_or_else(|mut error| {
+        // A broker URL that was given without its flag may hold a password.
+        for kind in [
+            ContextKind::InvalidArg,
+            ContextKind::InvalidSubcommand,
+            ContextKind::InvalidValue,
+        ] {
+            if matches!(error.get(kind), Some(ContextValue::String(text)) if text.contains('@')) {
+                error.insert(kind, ContextValue::String("<hidden>".to_owned()));
+            }
+        }
+        error.exit()
+    });
+    parsed.command
+}
+
+fn completions(shell: clap_complete::Shell) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "relay-bridge", &mut script);
+    output::bytes(&script)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_arguments_clash() {
+        Cli::command().debug_assert();
+    }
+}
