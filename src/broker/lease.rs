@@ -123,3 +123,6 @@ impl<R: Register> Lease for RegisterLease<R> {
         self.claim_again(None).await
     }
 }
+
+#[cfg(test)]
+mod tests;

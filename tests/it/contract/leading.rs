@@ -1,0 +1,103 @@
+//! The lease, and the state that its holder keeps.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::select_all;
+use relay_bridge::broker::Lease;
+
+use super::rig::*;
+use crate::support::{Kind, on_every_broker};
+
+on_every_broker!(
+    one_holds_the_lease_and_hands_it_over_without_a_wait,
+    a_standby_takes_over_from_a_session_that_ended,
+    state_outlasts_its_writer,
+    prefixes_share_nothing,
+);
+
+/// Renews as a leader does, and never returns.
+async fn keep(lease: &mut dyn Lease) {
+    loop {
+        lease.renew().await.unwrap();
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+}
+
+async fn one_holds_the_lease_and_hands_it_over_without_a_wait(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let mut rivals = Vec::new();
+    for holder in ["a", "b", "c"] {
+        let session = rig.session().await;
+        rivals.push(Box::pin(async move {
+            let mut lease = session.lease(holder).await.unwrap();
+            let wait = lease.acquire().await.unwrap();
+            (wait, (session, lease))
+        }));
+    }
+    while !rivals.is_empty() {
+        let ((wait, mut leader), _, standbys) = soon(select_all(rivals)).await;
+        assert_eq!(wait, Duration::ZERO);
+        rivals = standbys;
+        if !rivals.is_empty() {
+            tokio::select! {
+                withheld = waits(select_all(&mut rivals)) => assert!(withheld, "two leaders"),
+                () = keep(&mut *leader.1) => {}
+            }
+        }
+        step_down(leader).await;
+    }
+}
+
+async fn a_standby_takes_over_from_a_session_that_ended(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let (session, mut lease) = rig.leader().await;
+    session.close().await;
+    let (_successor, mut taken) = rig.leader().await;
+    assert!(soon(lease.renew()).await.is_err());
+    taken.renew().await.unwrap();
+}
+
+async fn state_outlasts_its_writer(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let mut expected = HashMap::new();
+    let longest_key = "k".repeat(100);
+    let rounds = [
+        [("origin", vec![1]), ("agent.a-1", (0..=255).collect())],
+        [("origin", vec![2]), (&longest_key, vec![7; 256 << 10])],
+        [(".odd..key.", vec![3]), ("lease", Vec::new())],
+    ];
+    for values in rounds {
+        let leader = rig.leader().await;
+        assert!(soon(leader.0.load_state()).await.unwrap() == expected);
+        for (key, value) in values {
+            for value in [Bytes::from("replaced"), value.into()] {
+                leader.0.save_state(key, value.clone()).await.unwrap();
+                expected.insert(key.to_owned(), value);
+            }
+        }
+        assert!(soon(leader.0.load_state()).await.unwrap() == expected);
+        step_down(leader).await;
+    }
+}
+
+async fn prefixes_share_nothing(kind: Kind) {
+    use relay_bridge::broker::Destination::{Commands, DeadLetters};
+    let rig = Rig::new(kind).await;
+    let mut neighbour = Rig::new(kind).await;
+    neighbour.config.path.clone_from(&rig.config.path);
+
+    let (theirs, _their_lease) = neighbour.leader().await;
+    theirs.load_state().await.unwrap();
+    theirs.save_state("origin", "theirs".into()).await.unwrap();
+    fill(&theirs, Commands, [1]).await;
+    fill(&theirs, DeadLetters, [2]).await;
+
+    let (ours, _lease) = rig.leader().await;
+    fill(&ours, Commands, [3]).await;
+    let mut commands = ours.consume(Commands, 10).await.unwrap();
+    assert_eq!(delivered(&mut commands, 1).await, [3]);
+    assert_eq!(ours.count_dead_letters().await.unwrap(), 0);
+    assert!(ours.load_state().await.unwrap().is_empty());
+}

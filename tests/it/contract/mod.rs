@@ -1,0 +1,9 @@
+//! The contract in `src/broker`, clause by clause, on every broker.
+
+mod consuming;
+mod dead_letters;
+mod leading;
+mod publishing;
+mod reading;
+pub mod rig;
+mod sessions;

@@ -1,0 +1,151 @@
+//! Sessions, messages and patient reading, for tests that speak to a broker through its adapter.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::stream::{Stream, StreamExt};
+use relay_bridge::broker::{
+    self, Attributes, Broker, BrokerError, Delivery, Destination, Lease, Message, Receipt, Stored,
+    Subscription,
+};
+use relay_bridge::config::BrokerConfig;
+use relay_bridge::problem::Problem;
+
+use crate::support::{Kind, PATIENCE, TestBroker};
+
+pub type Session = Arc<dyn Broker>;
+
+/// A prefix of its own on a shared broker.
+pub struct Rig {
+    pub config: BrokerConfig,
+    _broker: TestBroker,
+}
+
+impl Rig {
+    pub async fn new(kind: Kind) -> Self {
+        Self::on(TestBroker::shared(kind).await)
+    }
+
+    pub fn on(broker: TestBroker) -> Self {
+        Self {
+            config: BrokerConfig::from_url(&broker.url, &broker.prefix).unwrap(),
+            _broker: broker,
+        }
+    }
+
+    pub async fn session(&self) -> Session {
+        open(&self.config).await.unwrap()
+    }
+
+    /// A session that holds the lease, as one must that consumes or saves state.
+    pub async fn leader(&self) -> (Session, Box<dyn Lease>) {
+        let session = self.session().await;
+        let holder = uuid::Uuid::new_v4().to_string();
+        let mut lease = session.lease(&holder).await.unwrap();
+        soon(lease.acquire()).await.unwrap();
+        (session, lease)
+    }
+}
+
+pub async fn open(config: &BrokerConfig) -> broker::Result<Session> {
+    let session = broker::connect(config).await?;
+    soon(session.prepare()).await?;
+    Ok(session)
+}
+
+pub async fn step_down((session, mut lease): (Session, Box<dyn Lease>)) {
+    lease.release().await.unwrap();
+    session.close().await;
+}
+
+pub async fn soon<T>(work: impl Future<Output = T>) -> T {
+    let outcome = tokio::time::timeout(PATIENCE, work).await;
+    outcome.expect("the broker kept the test waiting")
+}
+
+/// Whether `work` is still waiting after a second: the only way to see that something is withheld.
+pub async fn waits<T>(work: impl Future<Output = T>) -> bool {
+    let outcome = tokio::time::timeout(Duration::from_secs(1), work).await;
+    outcome.is_err()
+}
+
+#[track_caller]
+pub fn setup_problem<T>(outcome: broker::Result<T>) -> Problem {
+    match outcome {
+        Err(BrokerError::Setup(problem)) => problem,
+        Err(other) => panic!("not a setup error: {other:?}"),
+        Ok(_) => panic!("no error"),
+    }
+}
+
+/// A message whose body is its id.
+pub fn message(id: impl ToString) -> Message {
+    Message {
+        id: Some(id.to_string()),
+        order_key: Some("one-conversation".into()),
+        body: id.to_string().into(),
+        ..Message::default()
+    }
+}
+
+pub fn event(id: impl ToString) -> Message {
+    typed_event(&id.to_string(), "message.received")
+}
+
+pub fn typed_event(id: &str, event_type: &str) -> Message {
+    let attributes = Attributes {
+        id: id.into(),
+        event_type: event_type.into(),
+        source: "/relay/agents/agent-1".into(),
+        agent: "support".into(),
+        ..Attributes::default()
+    };
+    Message {
+        attributes: Some(Box::new(attributes)),
+        ..message(id)
+    }
+}
+
+/// Publishes a message for each number, one after the other.
+pub async fn fill(session: &Session, to: Destination, numbers: impl IntoIterator<Item = u32>) {
+    for number in numbers {
+        let message = match to {
+            Destination::Events => event(number),
+            _ => message(number),
+        };
+        soon(session.publish(to, message)).await.unwrap();
+    }
+}
+
+pub async fn take<T>(
+    stream: &mut (impl Stream<Item = broker::Result<T>> + Unpin),
+    count: usize,
+) -> Vec<T> {
+    let items: Vec<_> = soon(stream.take(count).map(Result::unwrap).collect()).await;
+    assert_eq!(items.len(), count, "the stream ended early");
+    items
+}
+
+pub async fn next<T>(stream: &mut (impl Stream<Item = broker::Result<T>> + Unpin)) -> T {
+    take(stream, 1).await.remove(0)
+}
+
+pub fn number(stored: &Stored) -> u32 {
+    let text = std::str::from_utf8(&stored.message.body).unwrap();
+    text.parse().unwrap()
+}
+
+pub fn numbers<'a>(stored: impl IntoIterator<Item = &'a Stored>) -> Vec<u32> {
+    stored.into_iter().map(number).collect()
+}
+
+/// The numbers of the next `count` deliveries.
+pub async fn delivered(subscription: &mut Subscription, count: usize) -> Vec<u32> {
+    let deliveries = take(&mut subscription.deliveries, count).await;
+    numbers(deliveries.iter().map(|delivery| &delivery.stored))
+}
+
+pub fn ack(subscription: &Subscription, delivery: &Delivery) {
+    let receipt = Receipt::already_stored();
+    subscription.acks.ack(delivery.tag, receipt);
+}
