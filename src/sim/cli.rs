@@ -1,0 +1,351 @@
+//! `sim`, `sim say` and `sim transcript`.
+
+use std::{
+    io::{self, Write},
+    net::SocketAddr,
+    time::Duration,
+};
+
+use anyhow::{Context, bail, ensure};
+use http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+use tokio::signal::unix::{SignalKind, signal};
+use url::Url;
+
+use super::{
+    Generation, Options, Sim, Spelling, WEBHOOK_SECRET,
+    control::{Say, TranscriptQuery},
+    world::http_client,
+};
+
+/// Run a simulated Relay, speak in it as a person, or read what an agent answered
+#[derive(Debug, clap::Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    serve: ServeArgs,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// Write to the agent as a person
+    Say(SayArgs),
+    /// Print what the agent has sent
+    Transcript(TranscriptArgs),
+}
+
+#[derive(Debug, clap::Args)]
+struct ServeArgs {
+    /// The generation of Relay's API
+    #[arg(
+        long,
+        visible_alias = "api",
+        value_enum,
+        ignore_case = true,
+        default_value_t
+    )]
+    generation: Generation,
+    /// What the `after` generation calls a conversation
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    spelling: Spelling,
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8787")]
+    listen: SocketAddr,
+    /// A made-up Agent Token to accept; repeat it for more agents [default: rly_live_sim_1, ...]
+    #[arg(long = "token", value_name = "TOKEN")]
+    tokens: Vec<String>,
+    /// How many agents there are
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    agents: u16,
+    /// Deliver by webhook; `{agent}` becomes the agent's handle. Repeat it to take turns, as a load balancer does
+    #[arg(long = "webhook-url", value_name = "URL")]
+    webhook_urls: Vec<String>,
+    /// The secret that signs webhooks [default: a fixed one]
+    #[arg(long, value_name = "WHSEC", requires = "webhook_urls")]
+    webhook_secret: Option<String>,
+    /// Never answer 429
+    #[arg(long)]
+    no_rate_limits: bool,
+    /// Do not send an agent's own messages back to it as `message.sent`
+    #[arg(long)]
+    no_echo: bool,
+    /// Multiplies the gaps between webhook retries
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
+    time_scale: f64,
+}
+
+/// Which simulator, and which of its agents.
+#[derive(Debug, clap::Args)]
+struct Target {
+    /// The running simulator
+    #[arg(long, env = "RELAY_SIM_URL", default_value = "http://127.0.0.1:8787")]
+    url: Url,
+    /// The agent's handle or id [default: agent-1]
+    #[arg(long)]
+    agent: Option<String>,
+    /// Print one JSON object per line
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Debug, clap::Args)]
+struct SayArgs {
+    /// Any name; it is also the person's handle
+    conversation: String,
+    /// What the person writes
+    text: String,
+    /// Make a new conversation a group
+    #[arg(long)]
+    group: bool,
+    /// Say this many messages, numbered
+    #[arg(long, value_name = "N")]
+    count: Option<usize>,
+    /// Spread them over this many conversations, numbered
+    #[arg(long, value_name = "N", requires = "count")]
+    conversations: Option<usize>,
+    #[command(flatten)]
+    target: Target,
+}
+
+#[derive(Debug, clap::Args)]
+struct TranscriptArgs {
+    /// Only the conversation with this name or id
+    conversation: Option<String>,
+    /// Wait until there are this many messages in all, and fail if they do not come
+    #[arg(long, value_name = "N")]
+    wait: Option<usize>,
+    /// How long to wait: seconds, or a duration such as 2m
+    #[arg(long, default_value = "30s", value_parser = parse_timeout)]
+    timeout: Duration,
+    #[command(flatten)]
+    target: Target,
+}
+
+fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
+    text.parse()
+        .map(Duration::from_secs)
+        .or_else(|_| humantime::parse_duration(text))
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    match args.command {
+        None => serve(args.serve).await,
+        Some(Command::Say(args)) => say(args).await,
+        Some(Command::Transcript(args)) => transcript(args).await,
+    }
+}
+
+async fn serve(args: ServeArgs) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let sim = Sim::start(Options {
+        spelling: args.spelling,
+        listen: args.listen,
+        tokens: args
+            .tokens
+            .iter()
+            .map(|token| token.trim().into())
+            .collect(),
+        agents: args.agents.into(),
+        rate_limits: !args.no_rate_limits,
+        echo_sends: !args.no_echo,
+        time_scale: args.time_scale,
+        frugal: true,
+        ..Options::new(args.generation)
+    })
+    .with_context(|| {
+        format!(
+            "cannot listen on {}; choose another address with --listen",
+            args.listen
+        )
+    })?;
+
+    let mut exports = vec![
+        ("RELAY_SIM_URL", sim.url().to_owned()),
+        ("RELAY_API_URL", sim.url().to_owned()),
+        ("RELAY_AGENT_TOKEN", sim.agent().token()),
+    ];
+    if !args.webhook_urls.is_empty() {
+        let secret = args
+            .webhook_secret
+            .as_deref()
+            .unwrap_or(WEBHOOK_SECRET)
+            .trim();
+        for agent in sim.agents() {
+            let urls: Vec<_> = args
+                .webhook_urls
+                .iter()
+                .map(|url| url.replace("{agent}", agent.handle()))
+                .collect();
+            agent.add_balanced_webhook(&urls, secret)?;
+        }
+        exports.push(("RELAY_WEBHOOK_SECRET", secret.into()));
+    }
+    let exports = exports
+        .iter()
+        .map(|(name, value)| format!("export {name}={}", shell_word(value)));
+    let others = sim
+        .agents()
+        .into_iter()
+        .skip(1)
+        .map(|agent| format!("# {}: {}", agent.handle(), agent.token().escape_debug()));
+    print(exports.chain(others))?;
+    eprintln!(
+        "Simulating Relay on {}. Try: relay-bridge sim say person Hello",
+        sim.address()
+    );
+
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+fn shell_word(text: &str) -> String {
+    if text
+        .chars()
+        .all(|character| character.is_ascii_alphanumeric() || "_-+=/:.".contains(character))
+    {
+        return text.into();
+    }
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
+async fn say(args: SayArgs) -> anyhow::Result<()> {
+    #[derive(Deserialize)]
+    struct Said {
+        events: Vec<Value>,
+    }
+    let SayArgs {
+        conversation,
+        text,
+        group,
+        count,
+        conversations,
+        target,
+    } = args;
+    let say = Say {
+        agent: target.agent.clone(),
+        conversation,
+        text,
+        group,
+        count,
+        conversations,
+    };
+    let request = http_client()
+        .build()?
+        .post(target.url.join("/sim/say")?)
+        .json(&say);
+    let Said { events } = target.ask(request, Duration::ZERO).await?.json().await?;
+    print(
+        events
+            .iter()
+            .map(|event| match (target.json, event["event_id"].as_str()) {
+                (false, Some(id)) => id.into(),
+                _ => event.to_string(),
+            }),
+    )
+}
+
+async fn transcript(args: TranscriptArgs) -> anyhow::Result<()> {
+    #[derive(Deserialize)]
+    struct Transcript {
+        messages: Vec<Box<RawValue>>,
+    }
+    let TranscriptArgs {
+        conversation,
+        wait,
+        timeout,
+        target,
+    } = args;
+    let query = TranscriptQuery {
+        agent: target.agent.clone(),
+        conversation,
+        wait,
+        timeout: Some(timeout.as_secs_f64()),
+    };
+    let request = http_client()
+        .build()?
+        .get(target.url.join("/sim/transcript")?)
+        .query(&query);
+    let Transcript { messages } = target.ask(request, timeout).await?.json().await?;
+    // A line break between JSON tokens is only spacing, and within a string it is escaped.
+    print(messages.iter().map(|message| {
+        if target.json {
+            message.get().replace(['\r', '\n'], " ")
+        } else {
+            readable(message)
+        }
+    }))?;
+    let (got, wanted) = (messages.len(), wait.unwrap_or(0));
+    ensure!(
+        got >= wanted,
+        "got {got} of {wanted} messages within {}",
+        humantime::format_duration(timeout)
+    );
+    Ok(())
+}
+
+/// One line, with no control character that could drive a terminal.
+fn readable(message: &RawValue) -> String {
+    let message: Value = serde_json::from_str(message.get()).unwrap_or_default();
+    let text = message["text"]
+        .as_str()
+        .filter(|text| !text.is_empty())
+        .map_or_else(|| message["parts"].to_string(), Into::into);
+    let line = format!(
+        "{}: {text}",
+        message["conversation"].as_str().unwrap_or_default()
+    );
+    line.chars()
+        .map(|character| {
+            if character.is_control() {
+                character.escape_debug().to_string()
+            } else {
+                character.into()
+            }
+        })
+        .collect()
+}
+
+impl Target {
+    async fn ask(
+        &self,
+        request: reqwest::RequestBuilder,
+        held: Duration,
+    ) -> anyhow::Result<reqwest::Response> {
+        let response = request
+            .timeout(held.saturating_add(Duration::from_secs(60)))
+            .send()
+            .await;
+        let origin = self.url.origin().ascii_serialization();
+        let response = response
+            .map_err(reqwest::Error::without_url)
+            .with_context(|| format!("no simulator answers at {origin}; start one with `relay-bridge sim`, or give --url"))?;
+        if !matches!(
+            response.status(),
+            StatusCode::OK | StatusCode::REQUEST_TIMEOUT
+        ) {
+            bail!(
+                "the simulator answered {}: {}",
+                response.status(),
+                response.text().await?.trim()
+            );
+        }
+        Ok(response)
+    }
+}
+
+/// A reader that has seen enough, such as `head`, is no failure.
+fn print(lines: impl Iterator<Item = String>) -> anyhow::Result<()> {
+    let text: String = lines.map(|line| line + "\n").collect();
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

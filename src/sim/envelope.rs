@@ -1,0 +1,279 @@
+//! Events and messages as JSON, in each generation's shape.
+//!
+//! They are written as text: it is fast, it keeps a client's `parts` untouched, and the odd
+//! spacing and the `sim` field give away any code that parses an envelope and writes it again.
+
+use std::{
+    fmt::{self, Display, Write},
+    sync::{Arc, LazyLock},
+};
+
+use serde_json::Value;
+
+use super::{
+    Event, Generation,
+    chat::{Chat, Message, Place},
+    ids::{self, Millis},
+    queue::Heading,
+    state::State,
+};
+
+static RECEIVED: LazyLock<Arc<str>> = LazyLock::new(|| "message.received".into());
+static SENT: LazyLock<Arc<str>> = LazyLock::new(|| "message.sent".into());
+
+impl State {
+    pub fn emit_data(
+        &mut self,
+        event_type: &str,
+        conversation_id: Option<Arc<str>>,
+        data: &Value,
+    ) -> Event {
+        let heading = Heading {
+            id: self.mint("evt"),
+            event_type: event_type.into(),
+            conversation_id,
+            message_id: None,
+            created_at: self.tick(Millis::now()),
+        };
+        let body = self.envelope(&heading, data);
+        self.enqueue(heading, body.into())
+    }
+
+    /// Emits `message.received` for a person's message, `message.sent` for the agent's.
+    pub fn emit_message(
+        &mut self,
+        place: Place,
+        invocation: Option<&str>,
+        key: Option<&str>,
+    ) -> Event {
+        let (chat, message) = self.chats.at(place);
+        let heading = Heading {
+            id: self.mint("evt"),
+            event_type: if message.from_agent {
+                SENT.clone()
+            } else {
+                RECEIVED.clone()
+            },
+            conversation_id: Some(chat.id.clone()),
+            message_id: Some(message.id.clone()),
+            created_at: message.created_at,
+        };
+        let data = fmt::from_fn(|out| match (self.generation(), invocation) {
+            (Generation::Current, _) => self.write_message_event(out, chat, message, key),
+            (_, None) => write!(out, r#"{{"message":{}}}"#, self.row(place)),
+            (_, Some(id)) => write!(
+                out,
+                r#"{{"message":{},"invocation_id":"{id}"}}"#,
+                self.row(place)
+            ),
+        });
+        let body = self.envelope(&heading, data);
+        self.enqueue(heading, body.into())
+    }
+
+    fn envelope(&self, heading: &Heading, data: impl Display) -> Box<[u8]> {
+        let Heading { id, created_at, .. } = heading;
+        let (agent, options) = (&self.id, self.options());
+        let event_type = Value::from(&*heading.event_type);
+        let own_fields = fmt::from_fn(|out| match options.generation {
+            Generation::Current => {
+                let trace = ids::trace_id();
+                write!(
+                    out,
+                    r#""api_version":"v1","webhook_version":"2026-08-30","trace_id":"{trace}","#
+                )
+            }
+            Generation::Cursor => Ok(()),
+            Generation::After => write!(
+                out,
+                r#""sequence":{},"{}":{},"{}":"2026-08-27","#,
+                self.events.len() + 1,
+                options.id_field(),
+                Value::from(heading.conversation_id.as_deref()),
+                if options.says_chat() {
+                    "webhook_version"
+                } else {
+                    "schema_version"
+                },
+            ),
+        });
+        let mut body = String::with_capacity(1024);
+        let _infallible = write!(
+            body,
+            r#"{{"event_type":{event_type}, "event_id":"{id}","agent_id" :"{agent}",{own_fields}"created_at":"{created_at}","data":{data},"sim":[1.50,"\u00e9\/"] }}"#
+        );
+        body.into_bytes().into()
+    }
+
+    fn write_message_event(
+        &self,
+        out: &mut fmt::Formatter<'_>,
+        chat: &Chat,
+        message: &Message,
+        key: Option<&str>,
+    ) -> fmt::Result {
+        let Message {
+            id,
+            created_at,
+            from_agent,
+            parts,
+            ..
+        } = message;
+        let (chat_id, is_group) = (&chat.id, chat.is_group());
+        let direction = if *from_agent { "outbound" } else { "inbound" };
+        let (sender, reply_to, key) = (
+            self.sender(chat, message),
+            reply_to(message),
+            Value::from(key),
+        );
+        write!(
+            out,
+            r#"{{"id":"{id}","direction":"{direction}","idempotency_key":{key},"chat":{{"id":"{chat_id}","is_group":{is_group}}},"sender_handle":{sender},"#
+        )?;
+        if !self.options().early_revision {
+            write!(
+                out,
+                r#""chat_id":"{chat_id}","from_handle":{sender},"is_from_me":{from_agent},"#
+            )?;
+        }
+        write!(
+            out,
+            r#""parts":{parts},"reply_to":{reply_to},"sent_at":"{created_at}","read_at":null}}"#
+        )
+    }
+
+    /// A message as history and the answer to a send show it.
+    pub fn row(&self, place: Place) -> impl Display {
+        fmt::from_fn(move |out| {
+            let (chat, message) = self.chats.at(place);
+            let Message {
+                id,
+                created_at,
+                from_agent,
+                parts,
+                ..
+            } = message;
+            let (id_field, chat_id) = (self.options().id_field(), &chat.id);
+            let (sender, reply_to) = (self.sender(chat, message), reply_to(message));
+            write!(
+                out,
+                r#"{{"id":"{id}","{id_field}":"{chat_id}","is_from_me":{from_agent},"parts":{parts},"reply_to":{reply_to},"created_at":"{created_at}","#
+            )?;
+            if self.generation() == Generation::Current {
+                return write!(
+                    out,
+                    r#""from_handle":{sender},"is_system_message":false,"delivery_status":"delivered","sent_at":"{created_at}","updated_at":"{created_at}"}}"#
+                );
+            }
+            let text = Value::from(text_of(&serde_json::from_str(parts).unwrap_or_default()));
+            match (self.generation(), self.options().says_chat()) {
+                (_, true) => write!(out, r#""sender_handle":{sender},"text":{text},"#),
+                (Generation::After, _) => write!(
+                    out,
+                    r#""kind":"message","sender":{sender},"fallback_text":{text},"#
+                ),
+                _ => write!(out, r#""sender":{sender},"fallback_text":{text},"#),
+            }?;
+            write!(out, r#""sequence":{},"status":"sent"}}"#, place.message + 1)
+        })
+    }
+
+    fn sender(&self, chat: &Chat, message: &Message) -> impl Display {
+        fmt::from_fn(
+            move |out| match (chat.people.first(), self.options().says_chat()) {
+                (Some(person), true) if !message.from_agent => {
+                    write!(
+                        out,
+                        r#"{{"id":"{}","handle":{},"kind":"user"}}"#,
+                        person.id, person.quoted_handle
+                    )
+                }
+                (Some(person), false) if !message.from_agent => {
+                    write!(out, r#"{{"kind":"user","id":"{}"}}"#, person.id)
+                }
+                (_, true) => write!(
+                    out,
+                    r#"{{"id":"{}","handle":"{}","kind":"agent"}}"#,
+                    self.id, self.handle
+                ),
+                (_, false) => write!(out, r#"{{"kind":"agent","id":"{}"}}"#, self.id),
+            },
+        )
+    }
+
+    /// A conversation's members on `current`, the agent first.
+    pub fn handles(&self, chat: &Chat) -> impl Display {
+        fmt::from_fn(move |out| {
+            write!(
+                out,
+                r#"[{{"id":"{}","handle":"{}","kind":"agent","is_me":true}}"#,
+                self.id, self.handle
+            )?;
+            for person in &chat.people {
+                write!(
+                    out,
+                    r#",{{"id":"{}","handle":{},"kind":"user","is_me":false}}"#,
+                    person.id, person.quoted_handle
+                )?;
+            }
+            out.write_char(']')
+        })
+    }
+
+    /// A conversation as the list shows it.
+    pub fn chat_row(&self, chat: &Chat) -> impl Display {
+        fmt::from_fn(move |out| {
+            let (id, created_at, updated_at, is_group) = (
+                &chat.id,
+                chat.created_at,
+                chat.updated_at(),
+                chat.is_group(),
+            );
+            write!(out, r#"{{"id":"{id}","created_at":"{created_at}","#)?;
+            if self.generation() == Generation::Current {
+                let handles = self.handles(chat);
+                return write!(
+                    out,
+                    r#""display_name":null,"handles":{handles},"is_group":{is_group},"updated_at":"{updated_at}"}}"#
+                );
+            }
+            let kind = if is_group { "group" } else { "direct" };
+            let last = Value::from(
+                chat.messages
+                    .last()
+                    .map(|message| message.created_at.to_string()),
+            );
+            write!(
+                out,
+                r#""kind":"{kind}","last_sequence":{},"last_message_at":{last}}}"#,
+                chat.messages.len()
+            )
+        })
+    }
+}
+
+fn reply_to(message: &Message) -> impl Display {
+    fmt::from_fn(|out| match &message.reply_to {
+        Some(id) => write!(out, r#"{{"message_id":"{id}"}}"#),
+        None => out.write_str("null"),
+    })
+}
+
+/// The text parts of any generation, joined by newlines.
+pub fn text_of(parts: &Value) -> String {
+    let texts = parts
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter(|part| part["type"] == "text");
+    texts
+        .filter_map(|part| part["value"].as_str().or(part["text"].as_str()))
+        .collect::<Vec<_>>()
+        .join("\n")
+}
+
+/// A JSON array of things that display as JSON.
+pub fn array(items: impl IntoIterator<Item = impl Display>) -> String {
+    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    format!("[{}]", items.join(","))
+}

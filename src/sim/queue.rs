@@ -1,0 +1,129 @@
+//! An event's life: emitted, handed over, then acknowledged or lost.
+
+use std::{sync::Arc, time::Instant};
+
+use bytes::Bytes;
+
+use super::{Event, Generation, Via, What, ids::Millis, state::State};
+
+/// What is known of an event before it has a body.
+pub struct Heading {
+    pub id: Arc<str>,
+    pub event_type: Arc<str>,
+    pub conversation_id: Option<Arc<str>>,
+    pub message_id: Option<Arc<str>>,
+    pub created_at: Millis,
+}
+
+impl State {
+    pub fn enqueue(&mut self, heading: Heading, body: Bytes) -> Event {
+        let event = Event {
+            index: self.events.len(),
+            id: heading.id,
+            event_type: heading.event_type,
+            conversation_id: heading.conversation_id,
+            message_id: heading.message_id,
+            body,
+            created_at: heading.created_at.timestamp(),
+            emitted: Instant::now(),
+            delivered: None,
+            deliveries: 0,
+            acknowledged: None,
+            lost: false,
+        };
+        self.events.push(event.clone());
+        self.counts.emitted += 1;
+        self.route(event.index);
+        event
+    }
+
+    fn route(&mut self, index: usize) {
+        if !self.webhooks.subscriptions.is_empty() {
+            self.queue_for_webhooks(index);
+        } else if self.generation() == Generation::Current {
+            self.queue_for_sockets(index);
+        }
+        self.news = true;
+    }
+
+    /// Hands the pending events to whichever transport applies now.
+    pub fn reroute(&mut self) {
+        self.stream.queue.clear();
+        self.stream.full_sync_through = None;
+        self.webhooks.abandon_attempts();
+        for index in self.pending() {
+            self.route(index);
+        }
+        self.news = true;
+    }
+
+    pub fn pending(&self) -> Vec<usize> {
+        let unsettled = self.events.iter().skip(self.settled);
+        unsettled
+            .filter(|event| event.is_pending())
+            .map(|event| event.index)
+            .collect()
+    }
+
+    pub fn hand_over(&mut self, index: usize, via: Via, now: Instant) -> Bytes {
+        let event = &mut self.events[index];
+        event.deliveries += 1;
+        self.counts.deliveries += 1;
+        if event.delivered.is_none() {
+            event.delivered = Some(now);
+            self.counts.delivered += 1;
+        }
+        self.announce(|| What::Delivered(self.events[index].clone(), via));
+        self.events[index].body.clone()
+    }
+
+    pub fn acknowledge(&mut self, index: usize, via: Via, now: Instant) {
+        let event = &mut self.events[index];
+        if event.acknowledged.is_some() {
+            return;
+        }
+        event.acknowledged = Some((now, via));
+        self.counts.acknowledged += 1;
+        self.counts.lost -= usize::from(std::mem::take(&mut event.lost));
+        self.announce(|| What::Acknowledged(self.events[index].clone(), via));
+        if self.options().frugal && self.generation() != Generation::After {
+            self.events[index].body = Bytes::new();
+        }
+        self.settle();
+    }
+
+    pub fn lose(&mut self, index: usize) {
+        if self.events[index].is_pending() {
+            self.events[index].lost = true;
+            self.counts.lost += 1;
+            self.announce(|| What::Lost(self.events[index].clone()));
+            self.settle();
+        }
+    }
+
+    fn settle(&mut self) {
+        while self
+            .events
+            .get(self.settled)
+            .is_some_and(|event| !event.is_pending())
+        {
+            self.settled += 1;
+        }
+    }
+
+    /// Retention passes for everything that is pending.
+    pub fn expire(&mut self) -> usize {
+        let pending = self.pending();
+        if pending.is_empty() {
+            return 0;
+        }
+        for &index in &pending {
+            self.lose(index);
+        }
+        self.webhooks.abandon_attempts();
+        self.demand_full_sync();
+        self.ledger.expire_through(self.events.len());
+        self.news = true;
+        pending.len()
+    }
+}

@@ -1,0 +1,146 @@
+//! The simulator's thread and its port, which can close and reopen.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use axum::Router;
+use hyper::service::{Service, service_fn};
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use parking_lot::Mutex;
+use tokio::{
+    net::{TcpListener, TcpSocket, TcpStream},
+    runtime::{self, Handle},
+    task::{JoinHandle, JoinSet},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{api, control, world::World};
+
+/// Marks a response that must not be sent: the connection is closed instead.
+#[derive(Clone, Copy)]
+pub struct Severed;
+
+pub struct Server {
+    address: SocketAddr,
+    runtime: Handle,
+    port: Mutex<Port>,
+    _stops_the_thread: DropGuard,
+}
+
+#[derive(Default)]
+struct Port {
+    /// Bound but not listening: connections are refused, and the port stays ours.
+    reserved: Option<TcpSocket>,
+    serving: Option<(CancellationToken, JoinHandle<()>)>,
+}
+
+impl Server {
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let socket = reserve(address)?;
+        let address = socket.local_addr()?;
+        let runtime = runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let handle = runtime.handle().clone();
+        let stop = CancellationToken::new();
+        let stopped = stop.clone().cancelled_owned();
+        std::thread::Builder::new()
+            .name("relay-sim".into())
+            .spawn(move || runtime.block_on(stopped))?;
+        Ok(Self {
+            address,
+            runtime: handle,
+            port: Mutex::new(Port {
+                reserved: Some(socket),
+                serving: None,
+            }),
+            _stops_the_thread: stop.drop_guard(),
+        })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    pub fn runtime(&self) -> Handle {
+        self.runtime.clone()
+    }
+
+    pub fn open(&self, world: Arc<World>) -> io::Result<()> {
+        let mut port = self.port.lock();
+        if port.serving.is_some() {
+            return Ok(());
+        }
+        let socket = port
+            .reserved
+            .take()
+            .map_or_else(|| reserve(self.address), Ok)?;
+        let _inside = self.runtime.enter();
+        let listener = socket.listen(4096)?;
+        let closing = CancellationToken::new();
+        let task = self.runtime.spawn(accept(listener, world, closing.clone()));
+        port.serving = Some((closing, task));
+        Ok(())
+    }
+
+    pub async fn close(&self) -> io::Result<()> {
+        let Some((closing, task)) = self.port.lock().serving.take() else {
+            return Ok(());
+        };
+        closing.cancel();
+        task.await?;
+        self.port.lock().reserved = Some(reserve(self.address)?);
+        Ok(())
+    }
+}
+
+fn reserve(address: SocketAddr) -> io::Result<TcpSocket> {
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket)
+}
+
+async fn accept(listener: TcpListener, world: Arc<World>, closing: CancellationToken) {
+    let router = control::routes()
+        .fallback(api::answer)
+        .with_state(world.clone());
+    let mut connections = JoinSet::new();
+    loop {
+        tokio::select! {
+            () = closing.cancelled() => break,
+            Some(_) = connections.join_next() => {}
+            accepted = listener.accept() => match accepted {
+                Ok((stream, _)) => drop(connections.spawn(serve(stream, router.clone()))),
+                // Out of file descriptors, most likely.
+                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+            },
+        }
+    }
+    drop(listener);
+    connections.shutdown().await;
+    for agent in world.agents.read().iter() {
+        agent.drop_sockets();
+    }
+}
+
+async fn serve(stream: TcpStream, router: Router) {
+    let _best_effort = stream.set_nodelay(true);
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |request| {
+        let response = router.call(request);
+        async move {
+            let Ok(response) = response.await;
+            match response.extensions().get::<Severed>() {
+                Some(_) => Err(io::Error::from(io::ErrorKind::ConnectionAborted)),
+                None => Ok(response),
+            }
+        }
+    });
+    let connection =
+        hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service);
+    let _clients_may_vanish = connection.with_upgrades().await;
+}
