@@ -60,6 +60,15 @@ pub enum Condition {
 }
 
 impl Condition {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Working => "working",
+            Self::Retrying(_) => "retrying",
+            Self::Blocked(_) => "blocked",
+        }
+    }
+
     pub fn problem(&self) -> Option<&Problem> {
         match self {
             Self::Retrying(problem) | Self::Blocked(problem) => Some(problem),
@@ -123,7 +132,7 @@ impl Status {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Health(Arc<Mutex<Status>>);
 
 impl Health {

@@ -4,12 +4,16 @@ mod config;
 mod failure;
 mod flags;
 pub mod output;
+mod status;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
+use tracing::Level;
 
 pub use self::failure::{Failure, Outcome};
 pub use self::flags::ConfigFlags;
+use crate::admin::logging;
+use crate::config::LogFormat;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -37,6 +41,12 @@ struct Cli {
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is one value per process")]
 pub enum Command {
+    /// Simulate Relay on this machine, for development and CI
+    Sim(crate::sim::cli::Args),
+
+    /// Ask a running bridge how it is
+    Status(status::Args),
+
     /// Show the configuration, or its schema
     #[command(subcommand)]
     Config(config::Command),
@@ -52,6 +62,13 @@ pub enum Command {
 impl Command {
     pub async fn run(self) -> Outcome {
         match self {
+            Self::Sim(args) => {
+                logging::init(LogFormat::Auto, Level::INFO);
+                Ok(crate::sim::cli::run(args).await?)
+            }
+
+            Self::Status(args) => status::run(args).await,
+
             Self::Config(command) => config::run(command),
 
             Self::Completions { shell } => completions(shell),

@@ -1,0 +1,143 @@
+//! `/metrics`. Labels come from the configuration or from fixed lists, never from messages.
+
+use std::fmt;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+
+use super::health::{Condition, Health, Role, Status};
+use super::metrics::{AgentMetrics, Metrics};
+
+/// The `agent` of a command that names no known one. No agent can have this name.
+const NO_AGENT: &str = "(none)";
+
+type AgentCounter = (&'static str, &'static str, fn(&AgentMetrics) -> &Counter);
+
+#[rustfmt::skip]
+const AGENT_COUNTERS: &[AgentCounter] = &[
+    ("events_published", "Events that the broker has confirmed.", |m| &m.events_published),
+    ("events_duplicate", "Events skipped because they were already stored.", |m| &m.events_duplicate),
+    ("events_excluded", "Events that the configuration excludes.", |m| &m.events_excluded),
+    ("events_dead_lettered", "Events stored as dead letters.", |m| &m.events_dead_lettered),
+    ("gaps", "Times that Relay had dropped events and history was read back.", |m| &m.gaps),
+    ("command_retries", "Requests to Relay that were made again.", |m| &m.command_retries),
+    ("rate_limited", "Requests that Relay answered with 429.", |m| &m.rate_limited),
+    ("webhook_signatures_refused", "Webhooks with a wrong signature or timestamp.", |m| &m.signatures_refused),
+    ("commands_sent", "Commands that Relay has accepted.", |m| &m.commands_sent),
+    ("commands_failed", "Commands that ended with a failed result.", |m| &m.commands_failed),
+    ("commands_dead_lettered", "Commands stored as dead letters.", |m| &m.commands_dead_lettered),
+];
+
+pub(super) fn registry(health: Health, metrics: Arc<Metrics>) -> Registry {
+    let mut registry = Registry::with_prefix("relay_bridge");
+    registry.register(
+        "broker_ack_seconds",
+        "Time from publishing an event to the broker's confirmation",
+        metrics.broker_ack_seconds.histogram.clone(),
+    );
+    registry.register(
+        "event_age_seconds",
+        "Time from an event's creation at Relay to the broker's confirmation",
+        metrics.event_age_seconds.histogram.clone(),
+    );
+    registry.register(
+        "relay_request_seconds",
+        "Duration of a command's request to Relay",
+        metrics.relay_request_seconds.histogram.clone(),
+    );
+    registry.register(
+        "commands_waiting",
+        "Commands that the bridge has taken and not finished",
+        metrics.commands_waiting.clone(),
+    );
+    registry.register(
+        "broker_sessions",
+        "Sessions opened with the broker",
+        metrics.broker_sessions.clone(),
+    );
+    registry.register(
+        "webhook_connections_dropped",
+        "Webhook connections closed at the connection limit or the header deadline",
+        metrics.webhook_connections_dropped.clone(),
+    );
+    registry.register_collector(Box::new(AtScrape { health, metrics }));
+    registry
+}
+
+/// What is worked out when it is asked for.
+#[derive(Debug)]
+struct AtScrape {
+    health: Health,
+    metrics: Arc<Metrics>,
+}
+
+impl Collector for AtScrape {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let status = self.health.status();
+        self.gauges(&mut encoder, &status)?;
+        self.agent_counters(&mut encoder, &status)?;
+        agent_states(&mut encoder, &status)?;
+
+        let help = "The version, broker and prefix of this process.";
+        let labels = [
+            ("version", env!("CARGO_PKG_VERSION")),
+            ("broker", &status.broker_kind),
+            ("prefix", &status.prefix),
+        ];
+        let mut build = encoder.encode_descriptor("build_info", help, None, MetricType::Gauge)?;
+        build.encode_family(&labels)?.encode_gauge(&1_i64)
+    }
+}
+
+impl AtScrape {
+    fn gauges(&self, encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+        let flag = |on: bool| Some(f64::from(u8::from(on)));
+        let oldest = self.metrics.oldest_command_seconds(Timestamp::now());
+        #[rustfmt::skip]
+        let gauges = [
+            ("ready", "1 while /readyz says so.", flag(status.reasons_not_ready().is_empty())),
+            ("leader", "1 while this replica holds the lease.", flag(status.role == Role::Leader)),
+            ("broker_up", "1 while the broker session works.", flag(status.broker == Condition::Working)),
+            ("broker_warnings", "Broker settings that break a guarantee.", Some(status.warnings.len() as f64)),
+            ("dead_letters", "Dead letters in the broker; absent until it was asked.", status.dead_letters.map(|n| n as f64)),
+            ("oldest_command_age_seconds", "Age of the oldest unfinished command, or 0.", Some(oldest)),
+            ("start_time_seconds", "Unix time at which this process started.", Some(status.started_at.as_second() as f64)),
+        ];
+        gauges.into_iter().try_for_each(|(name, help, value)| {
+            let gauge = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            value.map_or(Ok(()), |value| ConstGauge::new(value).encode(gauge))
+        })
+    }
+
+    fn agent_counters(&self, encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+        for (name, help, counter) in AGENT_COUNTERS {
+            let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
+            let names = status.agents.iter().map(|agent| agent.name.as_str());
+            let no_agent = (NO_AGENT, &self.metrics.no_agent);
+            let no_agent = name.starts_with("commands_").then_some(no_agent);
+            for (agent, metrics) in names.zip(&self.metrics.agents).chain(no_agent) {
+                counter(metrics).encode(family.encode_family(&[("agent", agent)])?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn agent_states(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    let help = "1 for the state that an agent is in, 0 for the others.";
+    let mut family = encoder.encode_descriptor("agent_state", help, None, MetricType::Gauge)?;
+    for agent in &status.agents {
+        for state in ["starting", "working", "retrying", "blocked"] {
+            let labels = [("agent", agent.name.as_str()), ("state", state)];
+            let value = i64::from(agent.condition().name() == state);
+            family.encode_family(&labels)?.encode_gauge(&value)?;
+        }
+    }
+    Ok(())
+}

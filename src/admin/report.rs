@@ -1,0 +1,103 @@
+//! `/status`: the one document behind the status page and the `status` command.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use prometheus_client::metrics::counter::Counter;
+use serde::{Deserialize, Serialize};
+
+use super::health::{Condition, Health, Status};
+use super::metrics::{AgentMetrics, Metrics, Observed};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Report {
+    pub ready: bool,
+    /// Why not.
+    pub reasons: Vec<String>,
+    pub version: String,
+    /// The bridge's clock, for ages and rates.
+    pub now: Timestamp,
+    #[serde(flatten)]
+    pub status: Status,
+    pub commands_waiting: i64,
+    pub oldest_command_seconds: f64,
+    pub totals: Totals,
+    pub by_agent: BTreeMap<String, AgentSummary>,
+}
+
+/// Since this process started.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Totals {
+    pub events_published: u64,
+    pub events_duplicate: u64,
+    pub events_excluded: u64,
+    pub events_dead_lettered: u64,
+    pub gaps: u64,
+    pub commands_sent: u64,
+    pub commands_failed: u64,
+    pub signatures_refused: u64,
+    pub event_age_seconds: Observed,
+    pub broker_ack_seconds: Observed,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AgentSummary {
+    /// The worse of receiving and sending.
+    #[serde(flatten)]
+    pub condition: Condition,
+    pub events_published: u64,
+    pub commands_sent: u64,
+    pub commands_failed: u64,
+}
+
+impl Report {
+    pub fn new(health: &Health, metrics: &Metrics) -> Self {
+        let (status, now) = (health.status(), Timestamp::now());
+        let reasons = status.reasons_not_ready();
+        let by_agent = status
+            .agents
+            .iter()
+            .zip(&metrics.agents)
+            .map(|(agent, metrics)| {
+                let summary = AgentSummary {
+                    condition: agent.condition().clone(),
+                    events_published: metrics.events_published.get(),
+                    commands_sent: metrics.commands_sent.get(),
+                    commands_failed: metrics.commands_failed.get(),
+                };
+                (agent.name.clone(), summary)
+            });
+        Self {
+            ready: reasons.is_empty(),
+            reasons,
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            now,
+            commands_waiting: metrics.commands_waiting.get(),
+            oldest_command_seconds: metrics.oldest_command_seconds(now),
+            totals: Totals::of(metrics),
+            by_agent: by_agent.collect(),
+            status,
+        }
+    }
+}
+
+impl Totals {
+    fn of(metrics: &Metrics) -> Self {
+        let sum = |counter: fn(&AgentMetrics) -> &Counter| {
+            let agents = metrics.agents.iter().chain([&metrics.no_agent]);
+            agents.map(|agent| counter(agent).get()).sum()
+        };
+        Self {
+            events_published: sum(|agent| &agent.events_published),
+            events_duplicate: sum(|agent| &agent.events_duplicate),
+            events_excluded: sum(|agent| &agent.events_excluded),
+            events_dead_lettered: sum(|agent| &agent.events_dead_lettered),
+            gaps: sum(|agent| &agent.gaps),
+            commands_sent: sum(|agent| &agent.commands_sent),
+            commands_failed: sum(|agent| &agent.commands_failed),
+            signatures_refused: sum(|agent| &agent.signatures_refused),
+            event_age_seconds: metrics.event_age_seconds.observed(),
+            broker_ack_seconds: metrics.broker_ack_seconds.observed(),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The admin port. It is read-only, and shows no secret and no message body.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::serve::Listener;
+use axum::{Json, Router};
+use http::StatusCode;
+use http::header::{CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use prometheus_client::encoding::text::encode;
+use prometheus_client::registry::Registry;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use super::health::Health;
+use super::logging::OneLine;
+use super::metrics::Metrics;
+use super::report::Report;
+use super::{exposition, page};
+
+const MAX_CONNECTIONS: usize = 256;
+const MAX_HEADER_BYTES: usize = 32 << 10;
+const HEADER_TIME: Duration = Duration::from_secs(5);
+/// Frees the place of a client that asks and never reads.
+const CONNECTION_TIME: Duration = Duration::from_secs(30);
+
+/// Answers until it is dropped.
+pub async fn serve(mut listener: TcpListener, health: Health, metrics: Metrics) {
+    let service = TowerToHyperService::new(routes(health, metrics));
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new())
+        .header_read_timeout(HEADER_TIME)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .keep_alive(false);
+    loop {
+        let (stream, _) = Listener::accept(&mut listener).await;
+        let Ok(place) = places.clone().try_acquire_owned() else {
+            continue;
+        };
+        let connection = http.serve_connection(TokioIo::new(stream), service.clone());
+        tokio::spawn(async move {
+            tokio::time::timeout(CONNECTION_TIME, connection).await.ok();
+            drop(place);
+        });
+    }
+}
+
+fn routes(health: Health, metrics: Metrics) -> Router {
+    let metrics = Arc::new(metrics);
+    let registry = Arc::new(exposition::registry(health.clone(), metrics.clone()));
+    let for_readiness = health.clone();
+    let headers = async |response: Response| {
+        (
+            [
+                (CACHE_CONTROL, "no-store"),
+                (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            ],
+            response,
+        )
+    };
+    Router::new()
+        .route("/", get(async || page::response()))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(async move || readiness(&for_readiness)))
+        .route(
+            "/status",
+            get(async move || Json(Report::new(&health, &metrics))),
+        )
+        .route("/metrics", get(async move || scrape(&registry)))
+        .fallback((
+            StatusCode::NOT_FOUND,
+            "try /, /healthz, /readyz, /status or /metrics\n",
+        ))
+        .layer(axum::middleware::map_response(headers))
+}
+
+fn readiness(health: &Health) -> (StatusCode, String) {
+    let reasons = health.status().reasons_not_ready();
+    if reasons.is_empty() {
+        return (StatusCode::OK, "ready\n".to_owned());
+    }
+    let lines = reasons
+        .iter()
+        .map(|reason| format!("{}\n", OneLine(reason)));
+    (StatusCode::SERVICE_UNAVAILABLE, lines.collect())
+}
+
+fn scrape(registry: &Registry) -> Response {
+    const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+    let mut text = String::new();
+    match encode(&mut text, registry) {
+        Ok(()) => ([(CONTENT_TYPE, OPEN_METRICS)], text).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
