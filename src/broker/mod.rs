@@ -6,6 +6,7 @@
 
 mod ending;
 mod error;
+pub mod kafka;
 mod lease;
 mod log;
 mod message;
@@ -35,7 +36,7 @@ pub type Messages = BoxStream<'static, Result<Stored>>;
 pub async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
     let missing = || Err(BrokerError::unavailable("no adapter"));
     match config.kind {
-        BrokerKind::Kafka => missing(),
+        BrokerKind::Kafka => kafka::connect(config).await,
 
         BrokerKind::Nats => missing(),
 
@@ -48,7 +49,7 @@ pub async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
 /// The destinations, settings and permissions to provision for `broker.create = false`.
 pub fn requirements(config: &BrokerConfig) -> String {
     match config.kind {
-        BrokerKind::Kafka => String::new(),
+        BrokerKind::Kafka => kafka::requirements(config),
 
         BrokerKind::Nats => String::new(),
 

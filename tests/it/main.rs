@@ -1,5 +1,5 @@
 //! The one test binary.
 
-pub mod support;
 mod contract;
 mod sqlite;
+pub mod support;

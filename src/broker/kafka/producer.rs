@@ -1,0 +1,216 @@
+//! The session's one producer. Its connections also carry the questions about topics and offsets.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
+use rdkafka::message::{DeliveryResult, Message as _};
+use rdkafka::producer::{
+    BaseRecord, Producer as _, ProducerContext, PurgeConfig, ThreadedProducer,
+};
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+
+use super::client::{self, Context};
+use super::failure::{classify, code_of};
+use super::provision::find;
+use super::record::Record;
+use super::session::{ATTEMPT, FAILOVER, Handle, Session, off_runtime};
+use super::topics::{Role, Topic, Topics};
+use crate::broker::{BrokerError, Result};
+
+const LARGEST_BATCH: usize = 256 << 10;
+const LOOK_EVERY: Duration = Duration::from_secs(2);
+/// No node has answered for this long: the cluster is gone.
+const SILENCE: Duration = Duration::from_secs(6);
+
+pub type Client = Arc<Handle<ThreadedProducer<Context>>>;
+
+/// For each partition, the offsets that it holds.
+pub type Extent = BTreeMap<u32, Range<u64>>;
+
+pub struct Producer {
+    pub session: Arc<Session>,
+    pub topics: Topics,
+    limits: [usize; 6],
+    /// Sending holds the lock, so that nothing is queued after the purge.
+    client: Mutex<Option<Client>>,
+}
+
+impl Producer {
+    pub async fn open(session: &Arc<Session>, topics: Topics) -> Result<Arc<Self>> {
+        let limits = topics
+            .0
+            .each_ref()
+            .map(|topic| topic.limit(&session.config));
+        let batch = limits.into_iter().fold(LARGEST_BATCH, usize::min);
+        let request = limits.into_iter().fold(LARGEST_BATCH, usize::max);
+        // Batches form by themselves while earlier ones wait for their confirmation.
+        let tuning = [("linger.ms", "0"), ("queue.buffering.max.messages", "0")];
+        let fixed = [
+            ("acks", "all"),
+            ("enable.idempotence", "true"),
+            ("enable.gapless.guarantee", "true"),
+            ("message.timeout.ms", "0"),
+            ("batch.size", &batch.to_string()),
+            ("message.max.bytes", &request.to_string()),
+            // For `extent`: nobody's open transaction may hide confirmed records.
+            ("isolation.level", "read_uncommitted"),
+        ];
+        let client: Client = client::open(session, &tuning, &fixed).await?;
+        // Also makes librdkafka ask for its producer id now, rather than after half a second.
+        for role in Role::ALL {
+            find(session, &client, role, FAILOVER).await?;
+        }
+        Ok(Arc::new(Self {
+            session: session.clone(),
+            topics,
+            limits,
+            client: Mutex::new(Some(client)),
+        }))
+    }
+
+    /// The largest batch that the topic of `role` takes.
+    pub fn limit(&self, role: Role) -> usize {
+        self.limits[role as usize]
+    }
+
+    /// Queues the record now. The future gives its offset once it is confirmed.
+    pub fn send(
+        &self,
+        role: Role,
+        record: Record<'_>,
+    ) -> impl Future<Output = Result<u64>> + use<> {
+        let client = self.client.lock();
+        let open = client.as_ref().filter(|_| self.session.alive().is_ok());
+        let report = open.map(|client| enqueue(client, &self.topics[role].name, record));
+        let session = self.session.clone();
+        async move {
+            if let Some(report) = report
+                && let Ok(offset) = report.await
+            {
+                return Ok(offset);
+            }
+            Err(session.ended().await)
+        }
+    }
+
+    pub async fn extent(&self, role: Role) -> Result<Extent> {
+        extent(&self.session, &self.client()?, &self.topics[role]).await
+    }
+
+    fn client(&self) -> Result<Client> {
+        let client = self.client.lock().clone();
+        client.ok_or_else(|| {
+            self.session
+                .end(BrokerError::unavailable("the producer has stopped"))
+        })
+    }
+
+    /// Ends the session when the topics change or the cluster falls silent, and purges at its end.
+    pub async fn supervise(self: Arc<Self>) {
+        let watch = async {
+            loop {
+                sleep(LOOK_EVERY).await;
+                if let Err(cause) = self.look().await {
+                    return self.session.end(cause);
+                }
+            }
+        };
+        tokio::select! {
+            _ = watch => {}
+            _ = self.session.ended() => {}
+        }
+        let client = self.client.lock().take();
+        let purge = move || {
+            client.inspect(|client| client.purge(PurgeConfig::default().queue().inflight()));
+            Ok(())
+        };
+        off_runtime(purge).await.ok();
+    }
+
+    async fn look(&self) -> Result<()> {
+        let client = self.client()?;
+        if let Some((code, reason)) = client.client().fatal_error() {
+            return Err(classify(
+                &KafkaError::Global(code),
+                &format!("write ({reason})"),
+            ));
+        }
+        for topic in &self.topics.0 {
+            let change = match find(&self.session, &client, topic.role, SILENCE).await? {
+                None => "was deleted",
+                Some(now) if now.partitions != topic.partitions => "has a new number of partitions",
+                Some(_) => continue,
+            };
+            return Err(BrokerError::unavailable(format!(
+                "topic {} {change}",
+                topic.name
+            )));
+        }
+        Ok(())
+    }
+}
+
+pub async fn extent(session: &Arc<Session>, client: &Client, topic: &Topic) -> Result<Extent> {
+    let (client, name, partitions) = (client.clone(), topic.name.clone(), topic.partitions);
+    let request = move || {
+        let of_partition = |partition: u32| {
+            let (low, high) =
+                (client.client()).fetch_watermarks(&name, partition.cast_signed(), ATTEMPT)?;
+            let offsets = u64::try_from(low).ok().zip(u64::try_from(high).ok());
+            let (low, high) = offsets.ok_or(KafkaError::MetadataFetch(Code::OffsetNotAvailable))?;
+            Ok((partition, low.min(high)..high))
+        };
+        (0..partitions).map(of_partition).collect()
+    };
+    let action = format!("read the offsets of topic {}", topic.name);
+    session.ask(&action, FAILOVER, request).await
+}
+
+/// The receiver gets the offset. If the write fails, it gets nothing and the session ends.
+pub fn enqueue(client: &Client, topic: &str, record: Record<'_>) -> oneshot::Receiver<u64> {
+    let (report, receiver) = oneshot::channel();
+    let record = BaseRecord {
+        topic,
+        partition: Some(record.partition.cast_signed()),
+        payload: record.value,
+        key: record.key,
+        timestamp: None,
+        headers: record.headers,
+        delivery_opaque: Box::new(report),
+    };
+    if let Err((error, _)) = client.send(record) {
+        client.context().write_failed(&error, topic);
+    }
+    receiver
+}
+
+impl Context {
+    fn write_failed(&self, error: &KafkaError, topic: &str) {
+        // These follow from another failure, whose own report names the cause.
+        let consequence = matches!(
+            code_of(error),
+            Some(Code::PurgeQueue | Code::PurgeInflight | Code::Fatal)
+        );
+        if !consequence {
+            self.0
+                .end(classify(error, &format!("write to topic {topic}")));
+        }
+    }
+}
+
+impl ProducerContext for Context {
+    type DeliveryOpaque = Box<oneshot::Sender<u64>>;
+
+    fn delivery(&self, outcome: &DeliveryResult<'_>, report: Self::DeliveryOpaque) {
+        match outcome {
+            // A retry that Kafka recognises as a duplicate may be confirmed without an offset.
+            Ok(record) => drop(report.send(record.offset().try_into().unwrap_or(0))),
+            Err((error, record)) => self.write_failed(error, record.topic()),
+        }
+    }
+}

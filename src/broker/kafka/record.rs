@@ -1,0 +1,170 @@
+//! A [`Message`] as a Kafka record, and back.
+
+use std::borrow::Cow;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use rdkafka::message::{
+    BorrowedHeaders, BorrowedMessage, Header, Headers, Message as _, OwnedHeaders,
+};
+
+use super::partitioner::partition;
+use super::topics::{Role, Topic};
+use crate::broker::{BrokerError, Detail, Message, Position, Result, Stored};
+use crate::config::KafkaKey;
+
+const ATTRIBUTE_PREFIX: &str = "ce_";
+const CONTENT_TYPE: &str = "content-type";
+/// Carries the id where neither the key nor `ce_id` does.
+const ID: &str = "relay-bridge-id";
+
+/// What a batch of one record adds at most, and what each header adds.
+const BATCH_FRAMING: usize = 61 + 36;
+const HEADER_FRAMING: usize = 10;
+
+/// The largest message for a topic's batch limit: leaves room for framing and the fixed headers.
+pub fn size_limit(batch_limit: usize) -> usize {
+    batch_limit.saturating_sub(1024)
+}
+
+pub struct Record<'a> {
+    pub partition: u32,
+    pub key: Option<&'a [u8]>,
+    /// `None` is a tombstone.
+    pub value: Option<&'a [u8]>,
+    pub headers: Option<OwnedHeaders>,
+}
+
+pub fn encode<'a>(
+    message: &'a Message,
+    topic: &Topic,
+    batch_limit: usize,
+    event_key: KafkaKey,
+) -> Result<Record<'a>> {
+    let id = message.id.as_deref();
+    let order_key = message.order_key.as_deref().or(id);
+    let key = match (topic.role, event_key) {
+        (Role::Events, KafkaKey::Conversation) => order_key,
+        _ => id,
+    };
+    if topic.role == Role::DeadLetters && key.is_none() {
+        return Err(BrokerError::Refused("a dead letter needs an id".into()));
+    }
+
+    let mut headers = HeaderWriter::new(message.headers.len() + 10);
+    let mut name = String::with_capacity(16);
+    for (attribute, value) in message.attributes.iter().flat_map(|all| all.pairs()) {
+        name.clear();
+        name.extend([ATTRIBUTE_PREFIX, attribute]);
+        headers = headers.add(&name, value);
+    }
+    headers = headers.add(CONTENT_TYPE, "application/json");
+    for (name, value) in &message.headers {
+        headers = headers.add(name, value);
+    }
+    if let Some(id) = id.filter(|_| id != implied_id(topic.role, message, key)) {
+        headers = headers.add(ID, id);
+    }
+
+    let (size, limit) = (message.body.len(), size_limit(batch_limit));
+    let batch = BATCH_FRAMING + key.map_or(0, str::len) + headers.bytes + size;
+    if size > limit || batch > batch_limit {
+        return Err(BrokerError::Refused(format!(
+            "{batch} bytes with headers, and topic {} takes messages of {limit}",
+            topic.name
+        )));
+    }
+    Ok(Record {
+        partition: match topic.role {
+            // Only one partition can list them oldest first.
+            Role::DeadLetters => 0,
+            _ => partition(order_key.unwrap_or_default().as_bytes(), topic.partitions),
+        },
+        key: key.map(str::as_bytes),
+        value: Some(&message.body),
+        headers: Some(headers.headers),
+    })
+}
+
+fn implied_id<'a>(role: Role, message: &'a Message, key: Option<&'a str>) -> Option<&'a str> {
+    match (role, &message.attributes) {
+        // Users key their commands by conversation, or by anything.
+        (Role::Commands, _) => None,
+        (Role::Events, Some(attributes)) => Some(&attributes.id),
+        _ => key,
+    }
+}
+
+struct HeaderWriter {
+    headers: OwnedHeaders,
+    bytes: usize,
+}
+
+impl HeaderWriter {
+    fn new(capacity: usize) -> Self {
+        Self {
+            headers: OwnedHeaders::new_with_capacity(capacity),
+            bytes: 0,
+        }
+    }
+
+    fn add(self, key: &str, value: &str) -> Self {
+        Self {
+            bytes: self.bytes + HEADER_FRAMING + key.len() + value.len(),
+            headers: self.headers.insert(Header {
+                key,
+                value: Some(value),
+            }),
+        }
+    }
+}
+
+pub fn position(record: &BorrowedMessage<'_>) -> Position {
+    Position {
+        partition: record.partition().unsigned_abs(),
+        offset: record.offset().unsigned_abs(),
+    }
+}
+
+pub fn decode(record: &BorrowedMessage<'_>, role: Role, detail: Detail) -> Stored {
+    let mut message = Message::default();
+    for (name, value) in record.headers().into_iter().flat_map(readable) {
+        match name.strip_prefix(ATTRIBUTE_PREFIX) {
+            Some("specversion") => {}
+            Some(attribute) => message
+                .attributes
+                .get_or_insert_default()
+                .set(attribute, value.into()),
+            None if name == ID => message.id = Some(value.into()),
+            None if name.eq_ignore_ascii_case(CONTENT_TYPE) => {}
+            None => message
+                .headers
+                .push((Cow::Owned(name.to_ascii_lowercase()), value.into())),
+        }
+    }
+    if message.id.is_none() {
+        let key = record.key().and_then(|key| str::from_utf8(key).ok());
+        message.id = implied_id(role, &message, key).map(Into::into);
+    }
+    if detail == Detail::Whole {
+        // A slice of the fetch would keep all of it in memory.
+        message.body = Bytes::copy_from_slice(record.payload().unwrap_or_default());
+    }
+    let time = record.timestamp().to_millis();
+    Stored {
+        message,
+        position: Some(position(record)),
+        time: time.and_then(|ms| Timestamp::from_millisecond(ms).ok()),
+        reply_to: None,
+    }
+}
+
+/// The headers whose name and value are text.
+fn readable(headers: &BorrowedHeaders) -> impl Iterator<Item = (&str, &str)> {
+    (0..headers.count()).filter_map(|index| {
+        // rdkafka panics on a name that is not UTF-8, and has no other way to read one.
+        let header = catch_unwind(AssertUnwindSafe(|| headers.try_get(index))).ok()??;
+        Some((header.key, str::from_utf8(header.value?).ok()?))
+    })
+}
