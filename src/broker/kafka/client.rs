@@ -181,7 +181,7 @@ impl ClientContext for Context {
         tracing::debug!(target: "librdkafka", %error, "{reason}");
         let code = code_of(&error).unwrap_or(Code::Unknown);
         if let Some(rejection) = rejected_connection(code, reason) {
-            self.0.end(rejection);
+            self.0.ending.end(rejection);
         } else if code != Code::AllBrokersDown && code != Code::PartitionEOF {
             self.0.note_connection_trouble(reason);
         }

@@ -147,7 +147,7 @@ impl Inspector<'_> {
         ));
         match self
             .session
-            .within(FAILOVER, async { Ok(trial.ended().await) })
+            .within(FAILOVER, async { Ok(trial.ending.ended().await) })
             .await?
         {
             BrokerError::Setup(problem) if problem.fix == TOO_LARGE_FIX => Ok("allowed".into()),

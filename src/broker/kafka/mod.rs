@@ -117,7 +117,7 @@ impl Kafka {
 #[async_trait]
 impl Broker for Kafka {
     async fn prepare(&self) -> Result<Vec<Problem>> {
-        self.session.alive()?;
+        self.session.ending.check()?;
         let producer = self
             .producer
             .get_or_try_init(|| self.start_producer())
@@ -191,11 +191,11 @@ impl Broker for Kafka {
     }
 
     async fn broken(&self) -> BrokerError {
-        self.session.ended().await
+        self.session.ending.ended().await
     }
 
     async fn close(&self) {
-        self.session.close();
+        self.session.ending.close();
         self.scout.lock().take();
         self.supervisor.close();
         timeout(CLOSE, self.supervisor.wait()).await.ok();
@@ -204,6 +204,6 @@ impl Broker for Kafka {
 
 impl Drop for Kafka {
     fn drop(&mut self) {
-        self.session.close();
+        self.session.ending.close();
     }
 }

@@ -85,7 +85,9 @@ impl Producer {
         record: Record<'_>,
     ) -> impl Future<Output = Result<u64>> + use<> {
         let client = self.client.lock();
-        let open = client.as_ref().filter(|_| self.session.alive().is_ok());
+        let open = client
+            .as_ref()
+            .filter(|_| self.session.ending.check().is_ok());
         let report = open.map(|client| enqueue(client, &self.topics[role].name, record));
         let session = self.session.clone();
         async move {
@@ -94,7 +96,7 @@ impl Producer {
             {
                 return Ok(offset);
             }
-            Err(session.ended().await)
+            Err(session.ending.ended().await)
         }
     }
 
@@ -106,6 +108,7 @@ impl Producer {
         let client = self.client.lock().clone();
         client.ok_or_else(|| {
             self.session
+                .ending
                 .end(BrokerError::unavailable("the producer has stopped"))
         })
     }
@@ -116,13 +119,13 @@ impl Producer {
             loop {
                 sleep(LOOK_EVERY).await;
                 if let Err(cause) = self.look().await {
-                    return self.session.end(cause);
+                    return self.session.ending.end(cause);
                 }
             }
         };
         tokio::select! {
             _ = watch => {}
-            _ = self.session.ended() => {}
+            _ = self.session.ending.ended() => {}
         }
         let client = self.client.lock().take();
         let purge = move || {
@@ -198,6 +201,7 @@ impl Context {
         );
         if !consequence {
             self.0
+                .ending
                 .end(classify(error, &format!("write to topic {topic}")));
         }
     }

@@ -116,13 +116,8 @@ impl Reader {
         loop {
             // A backlog is always ready, and would otherwise keep the runtime to itself.
             consume_budget().await;
-            self.session.alive()?;
-            let received = tokio::select! {
-                biased;
-                received = self.consumer.recv() => received,
-                cause = self.session.ended() => return Err(cause),
-            };
-            match received {
+            let receive = async { Ok(self.consumer.recv().await) };
+            match self.session.ending.guard(receive).await? {
                 Ok(record) => return Ok(Next::Record(record)),
                 Err(KafkaError::PartitionEOF(partition)) => {
                     return Ok(Next::End(partition.unsigned_abs()));

@@ -67,8 +67,10 @@ pub fn encode<'a>(
         headers = headers.add(ID, id);
     }
 
-    let (size, limit) = (message.body.len(), size_limit(batch_limit));
-    let batch = BATCH_FRAMING + key.map_or(0, str::len) + headers.bytes + size;
+    let own_headers = (message.headers.iter()).map(|(name, value)| name.len() + value.len());
+    let size = message.body.len() + own_headers.sum::<usize>();
+    let batch = BATCH_FRAMING + key.map_or(0, str::len) + headers.bytes + message.body.len();
+    let limit = size_limit(batch_limit);
     if size > limit || batch > batch_limit {
         return Err(BrokerError::Refused(format!(
             "{batch} bytes with headers, and topic {} takes messages of {limit}",

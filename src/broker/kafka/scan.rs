@@ -58,7 +58,7 @@ impl Scan {
     }
 
     pub async fn next(&mut self) -> Result<Option<BorrowedMessage<'_>>> {
-        self.session.alive()?;
+        self.session.ending.check()?;
         while let Some(reader) = self.reader.as_ref().filter(|_| !self.unfinished.is_empty()) {
             // No timer while records are at hand.
             let next = match reader.next().now_or_never() {

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rdkafka::error::KafkaResult;
-use tokio::sync::{SetOnce, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::failure::classify;
+use crate::broker::ending::Ending;
 use crate::broker::{BrokerError, Result};
 use crate::config::BrokerConfig;
 
@@ -24,7 +25,7 @@ const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(50);
 
 pub struct Session {
     pub config: BrokerConfig,
-    end: SetOnce<BrokerError>,
+    pub ending: Ending,
     /// librdkafka's calls only time out; the reason comes separately.
     connection_trouble: Mutex<Option<(Instant, String)>>,
 }
@@ -33,27 +34,9 @@ impl Session {
     pub fn new(config: &BrokerConfig) -> Arc<Self> {
         Arc::new(Self {
             config: config.clone(),
-            end: SetOnce::new(),
+            ending: Ending::default(),
             connection_trouble: Mutex::default(),
         })
-    }
-
-    /// The first cause stands, and is returned.
-    pub fn end(&self, cause: BrokerError) -> BrokerError {
-        self.end.set(cause.clone()).ok();
-        self.end.get().cloned().unwrap_or(cause)
-    }
-
-    pub fn close(&self) {
-        self.end(BrokerError::unavailable("the session is closed"));
-    }
-
-    pub fn alive(&self) -> Result<()> {
-        self.end.get().cloned().map_or(Ok(()), Err)
-    }
-
-    pub async fn ended(&self) -> BrokerError {
-        self.end.wait().await.clone()
     }
 
     pub fn note_connection_trouble(&self, reason: &str) {
@@ -66,11 +49,8 @@ impl Session {
         patience: Duration,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        tokio::select! {
-            biased;
-            cause = self.ended() => Err(cause),
-            outcome = timeout(patience, work) => outcome.unwrap_or_else(|_| Err(self.silence())),
-        }
+        let limited = async { timeout(patience, work).await.map_err(|_| self.silence())? };
+        self.ending.guard(limited).await
     }
 
     /// Makes a blocking request about `subject`, again and again while a failover may explain its failure.
@@ -83,7 +63,7 @@ impl Session {
         let (session, subject) = (self.clone(), subject.to_owned());
         let give_up = Instant::now() + patience;
         let attempts = move || loop {
-            session.alive()?;
+            session.ending.check()?;
             match request().map_err(|error| classify(&error, &subject)) {
                 Err(BrokerError::Unavailable(cause)) => {
                     tracing::debug!(%cause, "asking Kafka again")

@@ -80,7 +80,7 @@ impl State {
                 match reader.next().await {
                     Ok(Next::Record(record)) => updates.send_modify(|view| view.apply(&record)),
                     Ok(Next::End(_)) => updates.send_modify(|view| view.chain.reached_end()),
-                    Err(cause) => return drop(session.end(cause)),
+                    Err(cause) => return drop(session.ending.end(cause)),
                 }
             }
         });
@@ -111,7 +111,7 @@ impl State {
     }
 
     fn chain(&self) -> Result<Chain> {
-        self.producer.session.alive()?;
+        self.producer.session.ending.check()?;
         Ok(self.view.borrow().chain.clone())
     }
 }
@@ -169,7 +169,7 @@ impl Register for State {
                 .await?;
             if offset < seen.next {
                 let cause = BrokerError::unavailable("the state topic was recreated or truncated");
-                return Err(self.producer.session.end(cause));
+                return Err(self.producer.session.ending.end(cause));
             }
             self.read_until(offset + 1).await?;
             if self.chain()?.stands(offset) {
