@@ -1,7 +1,5 @@
 //! Three private native servers that replicate among themselves.
 
-use serde_json::Value;
-
 use super::{Kind, Options, PATIENCE, Server, eventually, ports::Ports, servers::turn_to_start};
 
 pub struct Cluster {
@@ -73,14 +71,7 @@ impl Cluster {
 
 /// Only the leader lists its peers.
 async fn current_jetstream_peers(node: &Server) -> Option<usize> {
-    let _ = rustls::crypto::ring::default_provider().install_default();
-    let client = reqwest::Client::builder().no_proxy().build().unwrap();
-    let response = client
-        .get(format!("{}/jsz", node.nats_monitor_url()))
-        .send()
-        .await
-        .ok()?;
-    let report: Value = response.json().await.ok()?;
+    let report = node.nats_report("/jsz").await?;
     let peers = report["meta_cluster"]["replicas"].as_array()?;
     Some(peers.iter().filter(|peer| peer["current"] == true).count())
 }

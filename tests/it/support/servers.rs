@@ -11,7 +11,10 @@ use std::{
 
 pub use nix::sys::signal::Signal;
 use tempfile::TempDir;
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
 
 use super::{
     Kind, PATIENCE, Proxy, TestBroker, eventually,
@@ -126,9 +129,16 @@ impl Server {
         self.ports.get(5)
     }
 
-    /// Where NATS serves `/jsz`, `/connz` and the like.
-    pub fn nats_monitor_url(&self) -> String {
-        format!("http://127.0.0.1:{}", self.ports.get(1))
+    /// What NATS's monitoring endpoint says at `/jsz`, `/connz` and the like, if it answers.
+    pub async fn nats_report(&self, path: &str) -> Option<serde_json::Value> {
+        let mut monitor = TcpStream::connect(("127.0.0.1", self.ports.get(1)))
+            .await
+            .ok()?;
+        let request = format!("GET {path} HTTP/1.0\r\n\r\n");
+        monitor.write_all(request.as_bytes()).await.ok()?;
+        let mut response = String::new();
+        monitor.read_to_string(&mut response).await.ok()?;
+        serde_json::from_str(response.split_once("\r\n\r\n")?.1).ok()
     }
 
     pub fn dir(&self) -> &Path {
