@@ -2,6 +2,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+pub mod bots;
 pub mod certificates;
 mod cluster;
 mod containers;
