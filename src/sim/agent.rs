@@ -206,7 +206,7 @@ impl Agent {
         for _ in 0..couriers {
             self.shared()
                 .runtime
-                .spawn(super::webhook::courier(self.clone()));
+                .spawn(super::courier::courier(self.clone()));
         }
         result
     }

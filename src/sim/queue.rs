@@ -50,7 +50,7 @@ impl State {
     pub fn reroute(&mut self) {
         self.stream.queue.clear();
         self.stream.full_sync_through = None;
-        self.webhooks.abandon_attempts();
+        self.webhooks.deliveries.abandon();
         for index in self.pending() {
             self.route(index);
         }
@@ -120,7 +120,7 @@ impl State {
         for &index in &pending {
             self.lose(index);
         }
-        self.webhooks.abandon_attempts();
+        self.webhooks.deliveries.abandon();
         self.demand_full_sync();
         self.ledger.expire_through(self.events.len());
         self.news = true;

@@ -11,7 +11,7 @@ use tokio::{
     runtime::{self, Handle},
     task::{JoinHandle, JoinSet},
 };
-use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::sync::CancellationToken;
 
 use super::{api, control, world::World};
 
@@ -23,7 +23,8 @@ pub struct Server {
     address: SocketAddr,
     runtime: Handle,
     port: Mutex<Port>,
-    _stops_the_thread: DropGuard,
+    stop: CancellationToken,
+    thread: Option<std::thread::JoinHandle<()>>,
 }
 
 #[derive(Default)]
@@ -43,7 +44,7 @@ impl Server {
         let handle = runtime.handle().clone();
         let stop = CancellationToken::new();
         let stopped = stop.clone().cancelled_owned();
-        std::thread::Builder::new()
+        let thread = std::thread::Builder::new()
             .name("relay-sim".into())
             .spawn(move || runtime.block_on(stopped))?;
         Ok(Self {
@@ -53,7 +54,8 @@ impl Server {
                 reserved: Some(socket),
                 serving: None,
             }),
-            _stops_the_thread: stop.drop_guard(),
+            stop,
+            thread: Some(thread),
         })
     }
 
@@ -90,6 +92,14 @@ impl Server {
         task.await?;
         self.port.lock().reserved = Some(reserve(self.address)?);
         Ok(())
+    }
+}
+
+impl Drop for Server {
+    /// Waits for the thread, so that the port is free for the next simulator.
+    fn drop(&mut self) {
+        self.stop.cancel();
+        let _panic_was_printed = self.thread.take().map(std::thread::JoinHandle::join);
     }
 }
 

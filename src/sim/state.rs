@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 
 use super::{
     Action, Counts, Event, Generation, Happening, Options, Resync, Sent, What,
-    api::{poll::Ledger, send::Accepted, stream::Stream},
+    api::{draft::Accepted, poll::Ledger, stream::Stream},
     chat::Chats,
     ids::{self, Millis},
     rate::Budgets,

@@ -1,5 +1,6 @@
 //! The one test binary.
 
 mod contract;
+mod sim;
 mod sqlite;
 pub mod support;

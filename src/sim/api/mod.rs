@@ -3,13 +3,14 @@
 
 mod action;
 pub mod attachment;
+pub mod draft;
 mod history;
 mod identity;
 mod parts;
 pub mod poll;
 pub mod refusal;
 mod routes;
-pub mod send;
+mod send;
 mod socket;
 pub mod stream;
 mod subscription;
@@ -134,16 +135,16 @@ async fn perform(
     agent: Option<Agent>,
     call: Call,
 ) -> Answer {
-    // Relay's front refuses this library's default.
-    if call
-        .header("user-agent")
-        .is_some_and(|name| name.starts_with("Python-urllib"))
-    {
-        return Ok((StatusCode::FORBIDDEN, "error code: 1010").into_response());
-    }
     let (_, handler) = endpoint.ok_or_else(|| NOT_FOUND.because("No such route."))?;
     match (handler, agent) {
         (Handler::Open(handle), _) => handle(&world.shared, &call),
+        // The front of Relay's API refuses this library's default; its media host does not.
+        _ if call
+            .header("user-agent")
+            .is_some_and(|name| name.starts_with("Python-urllib")) =>
+        {
+            Ok((StatusCode::FORBIDDEN, "error code: 1010").into_response())
+        }
         (_, None) => Err(bad_token()),
         (Handler::Agent(handle), Some(agent)) => agent.update(|state| handle(state, &call)),
         (Handler::Poll, Some(agent)) => poll::poll(&agent, &call).await,

@@ -211,7 +211,7 @@ pub fn reconcile(state: &mut State, call: &Call) -> Answer {
     let ledger = &mut state.ledger;
     let resume = match ledger.reconciled.get(key) {
         Some(&(earlier, resume)) if earlier == expired => resume,
-        Some(_) => return Err(super::send::key_reused()),
+        Some(_) => return Err(super::draft::key_reused()),
         None if !ledger.gap => return Err(CONFLICT.because("There is no gap to reconcile.")),
         None if expired != ledger.highest_delivered as u64 => {
             return Err(CONFLICT.because("expired_cursor is not the highest cursor handed out."));

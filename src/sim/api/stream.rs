@@ -112,8 +112,9 @@ impl State {
                 }
             }
         }
-        let shift = if self.switches.renumber {
-            queued as u64
+        // Past every sequence ever sent, so that it cannot be mistaken for a client's own ack.
+        let shift = if self.switches.renumber && queued > 0 {
+            queued as u64 + 1000
         } else {
             0
         };

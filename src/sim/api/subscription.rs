@@ -10,11 +10,7 @@ use super::{
     refusal::{CONFLICT, INVALID, LIMIT_EXCEEDED, NOT_FOUND, Refusal, require},
     reply,
 };
-use crate::sim::{
-    Generation,
-    state::State,
-    webhook::{Secret, Subscription},
-};
+use crate::sim::{Generation, signing::Secret, state::State, webhook::Subscription};
 
 /// The event types of `current`.
 #[rustfmt::skip]
