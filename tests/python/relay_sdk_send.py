@@ -5,9 +5,7 @@ import os
 
 from relaymessenger import Relay, RelayAPIError
 
-relay = Relay(
-    os.environ["RELAY_AGENT_TOKEN"], base_url=os.environ["RELAY_API_URL"], max_retries=0
-)
+relay = Relay(os.environ["RELAY_AGENT_TOKEN"], base_url=os.environ["RELAY_API_URL"], max_retries=0)
 
 
 def text(value, **fields):

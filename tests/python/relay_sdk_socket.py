@@ -35,7 +35,5 @@ async def on_full_sync(_context):
 
 
 asyncio.run(
-    relay.websocket.run(
-        on_event=on_event, on_full_sync=on_full_sync, min_reconnect_delay=0.01
-    )
+    relay.websocket.run(on_event=on_event, on_full_sync=on_full_sync, min_reconnect_delay=0.01)
 )

@@ -97,12 +97,7 @@ pub fn current(state: &mut State, call: &Call) -> Answer {
 pub fn cursor(state: &mut State, call: &Call) -> Answer {
     let key = Some(required_key(call)?);
     let body = call.json()?;
-    let draft = Draft {
-        key,
-        fingerprint: fingerprint(call, &body),
-        content: &body,
-        raw_parts: raw_field(&call.body, "parts")?,
-    };
+    let draft = flat_draft(call, &body, key)?;
     if let Some(replay) = state.replay(&draft)? {
         return Ok(replay);
     }
@@ -150,12 +145,7 @@ pub fn after(state: &mut State, call: &Call) -> Answer {
     let key = minted.or(call
         .header("idempotency-key")
         .filter(|key| ids::is_message_ulid(key)));
-    let draft = Draft {
-        key,
-        fingerprint: fingerprint(call, &body),
-        content: &body,
-        raw_parts: raw_field(&call.body, "parts")?,
-    };
+    let draft = flat_draft(call, &body, key)?;
     if let Some(replay) = state.replay(&draft)? {
         return Ok(replay);
     }
@@ -190,6 +180,20 @@ pub fn required_key(call: &Call) -> Result<&str, Refusal> {
         .header("idempotency-key")
         .filter(|key| (8..=255).contains(&key.chars().count()));
     key.ok_or_else(|| INVALID.because("Idempotency-Key is required, and has 8 to 255 characters."))
+}
+
+/// Before `current`, `parts` is at the top of the body.
+fn flat_draft<'a>(
+    call: &'a Call,
+    body: &'a Value,
+    key: Option<&'a str>,
+) -> Result<Draft<'a>, Refusal> {
+    Ok(Draft {
+        key,
+        fingerprint: fingerprint(call, body),
+        content: body,
+        raw_parts: raw_field(&call.body, "parts")?,
+    })
 }
 
 fn only_fields(object: &Value, known: &[&str]) -> Result<(), Refusal> {

@@ -1,5 +1,7 @@
 //! The simulator refuses what Relay refuses, and fails as scripted.
 
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
 mod cli;
 mod client;
 mod faults;

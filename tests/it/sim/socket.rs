@@ -157,3 +157,23 @@ async fn a_filter_destroys_events_and_an_observer_cannot_acknowledge() {
     );
     assert_eq!(client.agent.counts().lost, 1);
 }
+
+#[tokio::test]
+async fn an_older_relay_pings_and_a_fatal_error_is_followed_by_a_close() {
+    let client = Client::new(Options {
+        heartbeat: Heartbeat::ServerPings,
+        heartbeat_interval: Duration::from_millis(10),
+        ..Options::default()
+    });
+    let (mut socket, _) = client.connect("").await.unwrap();
+    let mut frame = socket.next().await;
+    assert!(frame["type"] == "ping" && frame["sent_at"].is_string());
+
+    client.agent.fail_sockets("ack_failed");
+    while frame["type"] == "ping" {
+        frame = socket.next().await;
+    }
+    assert!(frame["code"] == "ack_failed" && frame["fatal"] == true && frame["retryable"] == true);
+    assert_eq!(socket.next().await["reason"], "restart");
+    assert_eq!(socket.next().await["closed"], 1011);
+}
