@@ -10,6 +10,7 @@ pub mod kafka;
 mod lease;
 mod log;
 mod message;
+mod nats;
 mod sqlite;
 
 use std::collections::HashMap;
@@ -38,7 +39,7 @@ pub async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
     match config.kind {
         BrokerKind::Kafka => kafka::connect(config).await,
 
-        BrokerKind::Nats => missing(),
+        BrokerKind::Nats => nats::connect(config).await,
 
         BrokerKind::RabbitMq => missing(),
 
@@ -51,7 +52,7 @@ pub fn requirements(config: &BrokerConfig) -> String {
     match config.kind {
         BrokerKind::Kafka => kafka::requirements(config),
 
-        BrokerKind::Nats => String::new(),
+        BrokerKind::Nats => nats::requirements(config),
 
         BrokerKind::RabbitMq => String::new(),
 

@@ -1,0 +1,184 @@
+//! The streams that the bridge wants, and the settings of existing ones that break a promise.
+
+use std::time::Duration;
+
+use async_nats::jetstream::stream::{
+    Config, DiscardPolicy, PersistenceMode, RetentionPolicy, StorageType,
+};
+
+use super::api::StreamInfo;
+use crate::broker::Destination;
+use crate::config::Names;
+use crate::problem::Problem;
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const RELAY_RETENTION: Duration = DAY.saturating_mul(30);
+
+/// Longer than a write can stay in doubt while the next leader reads the stream back.
+const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_secs(30);
+
+pub const REPLICAS: usize = 3;
+
+#[derive(Clone)]
+pub struct Plan {
+    /// `None` for the key-value bucket.
+    pub destination: Option<Destination>,
+    /// The destination's subject, or what its subjects start with.
+    pub subject: String,
+    /// Matches all of the destination's subjects.
+    pub filter: String,
+    /// The name to create it under.
+    pub stream: String,
+}
+
+pub fn upper_case(subject: &str) -> String {
+    (subject.to_ascii_uppercase()).replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+}
+
+impl Plan {
+    /// In the order of [`Destination::ALL`], and then the bucket.
+    pub fn all(names: &Names) -> Vec<Self> {
+        let destinations = Destination::ALL.map(|destination| {
+            let subject = names.of(destination);
+            Self {
+                destination: Some(destination),
+                subject: subject.into(),
+                filter: match destination {
+                    Destination::Events => format!("{subject}.>"),
+                    _ => subject.into(),
+                },
+                stream: upper_case(subject),
+            }
+        });
+        let bucket = upper_case(&names.state);
+        let bucket = Self {
+            destination: None,
+            subject: format!("$KV.{bucket}"),
+            filter: format!("$KV.{bucket}.>"),
+            stream: format!("KV_{bucket}"),
+        };
+        destinations.into_iter().chain([bucket]).collect()
+    }
+
+    pub fn is_queue(&self) -> bool {
+        matches!(
+            self.destination,
+            Some(Destination::Commands | Destination::Inbox)
+        )
+    }
+
+    /// Zero: for ever.
+    pub fn max_age(&self) -> Duration {
+        match self.destination {
+            Some(Destination::Events) => DAY * 35,
+            Some(Destination::Results) => DAY * 7,
+            _ => Duration::ZERO,
+        }
+    }
+
+    pub fn config(&self, replicas: usize) -> Config {
+        let bucket = self.destination.is_none();
+        Config {
+            name: self.stream.clone(),
+            subjects: vec![self.filter.clone()],
+            storage: StorageType::File,
+            num_replicas: replicas,
+            retention: match self.is_queue() {
+                true => RetentionPolicy::WorkQueue,
+                false => RetentionPolicy::Limits,
+            },
+            max_age: self.max_age(),
+            discard: DiscardPolicy::New,
+            max_messages_per_subject: if bucket { 1 } else { -1 },
+            allow_rollup: bucket,
+            allow_direct: bucket,
+            deny_delete: bucket,
+            ..Config::default()
+        }
+    }
+
+    pub fn problems(
+        &self,
+        StreamInfo {
+            config, cluster, ..
+        }: &StreamInfo,
+    ) -> Vec<Problem> {
+        let name = &config.name;
+        let edit = |flags: &str| format!("Run `nats stream edit {name} {flags}`.");
+        let recreate = || "Create it anew, as `relay-bridge check --requirements` prints.".into();
+        let is = |destination| self.destination == Some(destination);
+        let expires = !config.max_age.is_zero();
+        let keeps_all = !is(Destination::Results);
+        let bounded = config.max_bytes > 0 || config.max_messages > 0;
+        let evicts_per_subject = config.max_messages_per_subject > 0
+            && !config.discard_new_per_subject
+            && self.destination.is_some();
+        let rules = [
+            (
+                config.storage == StorageType::Memory,
+                "is kept in memory, so a restart loses it",
+                recreate(),
+            ),
+            (
+                config.persist_mode == Some(PersistenceMode::Async),
+                "confirms messages before it writes them",
+                recreate(),
+            ),
+            (
+                config.retention == RetentionPolicy::Interest,
+                "has interest retention, so it drops what no consumer is waiting for",
+                recreate(),
+            ),
+            (
+                config.retention == RetentionPolicy::WorkQueue && !self.is_queue(),
+                "has work-queue retention, so the bridge cannot read it back",
+                recreate(),
+            ),
+            (config.sealed, "is sealed", recreate()),
+            (config.no_ack, "confirms no message", edit("--ack")),
+            (
+                config.subject_transform.is_some(),
+                "rewrites subjects, so the bridge may not find its messages",
+                edit("--no-transform"),
+            ),
+            (
+                expires && self.max_age().is_zero(),
+                "lets messages expire that must be kept until they are dealt with",
+                edit("--max-age=0"),
+            ),
+            (
+                expires && is(Destination::Events) && config.max_age < RELAY_RETENTION,
+                "keeps events for less than the 30 days in which Relay may repeat them",
+                edit("--max-age=35d"),
+            ),
+            (
+                keeps_all && bounded && config.discard == DiscardPolicy::Old,
+                "drops its oldest messages when it is full",
+                edit("--discard=new"),
+            ),
+            (
+                keeps_all && evicts_per_subject,
+                "keeps only the newest messages of a subject",
+                edit("--max-msgs-per-subject=-1"),
+            ),
+            (
+                is(Destination::Events) && config.duplicate_window < SHORTEST_DUPLICATE_WINDOW,
+                "forgets ids within 30 seconds, so a late write may be stored twice",
+                edit("--dupe-window=2m"),
+            ),
+            (
+                is(Destination::DeadLetters) && config.deny_delete,
+                "denies deletes, so dead letters cannot be redriven or dropped",
+                recreate(),
+            ),
+            (
+                cluster.name.is_some() && config.num_replicas == 1,
+                "has one replica, so the loss of one server loses it",
+                edit("--replicas=3"),
+            ),
+        ];
+        (rules.into_iter().filter(|(broken, ..)| *broken))
+            .map(|(_, cause, fix)| Problem::new(format!("stream {name} {cause}"), fix))
+            .collect()
+    }
+}
