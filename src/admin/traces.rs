@@ -35,7 +35,7 @@ pub fn init() -> Result<(), Problem> {
         .map_err(|_| {
             Problem::new(
                 "the OTEL_EXPORTER_OTLP_* variables do not describe a usable exporter",
-                "Give an endpoint such as http://localhost:4318, and no compression",
+                "Give an endpoint such as http://localhost:4318",
             )
         })?;
     let mut resource = Resource::builder()

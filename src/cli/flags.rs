@@ -11,14 +11,8 @@ use crate::config::{ConfigError, Flag, Settings};
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Configuration")]
 pub struct ConfigFlags {
-    /// A TOML file; variables and flags override it
-    #[arg(
-        short,
-        long,
-        env = "RELAY_BRIDGE_CONFIG",
-        hide_env_values = true,
-        value_name = "FILE"
-    )]
+    /// A TOML file; variables and flags override it [env: RELAY_BRIDGE_CONFIG]
+    #[arg(short, long, value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// kafka://HOST, nats://HOST, amqp://HOST, their TLS forms (kafkas, tls, amqps) or sqlite:PATH
     #[arg(short, long, value_name = "URL")]
@@ -67,7 +61,10 @@ impl ConfigFlags {
         let flags =
             flags.filter_map(|(name, key, value)| Some(Flag::new(name, key, value.as_ref()?)));
         let flags: Vec<_> = flags.collect();
-        let settings = Settings::read(self.config.as_deref(), std::env::vars_os(), &flags)?;
+        // Not through clap, which refuses an empty variable.
+        let named = std::env::var_os("RELAY_BRIDGE_CONFIG").filter(|path| !path.is_empty());
+        let file = self.config.clone().or(named.map(PathBuf::from));
+        let settings = Settings::read(file.as_deref(), std::env::vars_os(), &flags)?;
         logging::init(settings.log_format(), Level::INFO);
         Ok(settings)
     }

@@ -117,7 +117,7 @@ fn print(report: &Report) -> Outcome {
         .as_second()
         .saturating_sub(status.started_at.as_second());
     let about = format!(
-        "{} {}, version {}, up {}",
+        "{1} ({0}), version {}, up {}",
         format!("{:?}", status.role).to_lowercase(),
         status.instance,
         report.version,

@@ -72,8 +72,10 @@ impl BrokerUrl {
         if location.contains(['?', '#']) {
             return Err("takes no query or fragment; options have keys of their own".to_owned());
         }
-        if location.contains("://") || password.starts_with("//") && username.contains(',') {
-            return Err("its servers must share one scheme".to_owned());
+        if text.contains("://") {
+            return Err(
+                "its servers must share one scheme; in a password, write :// as :%2F%2F".to_owned(),
+            );
         }
         let (hosts, path) = location.split_once('/').unwrap_or((location, ""));
         let path = match (kind, path) {

@@ -195,8 +195,12 @@ pub(super) fn nearest(name: &str) -> String {
         let file = key.kind.is_secret().then(|| format!("{plain}_file"));
         [Some(plain), file].into_iter().flatten()
     });
+    let (start, end) = (format!("{name}."), format!(".{name}"));
+    let completed = candidates
+        .clone()
+        .find(|key| key.starts_with(&start) || key.ends_with(&end));
     let best = candidates.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    best.unwrap_or_default()
+    completed.or(best).unwrap_or_default()
 }
 
 pub(super) const VARIABLE_PREFIX: &str = "RELAY_BRIDGE_";

@@ -119,7 +119,13 @@ pub(super) fn agents(reader: &mut Reader) -> Option<Vec<AgentConfig>> {
             ..agent
         })
     });
-    Some(agents.collect())
+    let agents: Vec<_> = agents.collect();
+    let tokens = agents.iter().map(|agent| agent.token.clone()).collect();
+    reader
+        .secret_files
+        .iter_mut()
+        .for_each(|file| file.keep_apart(&tokens));
+    Some(agents)
 }
 
 fn agent_name(text: &str) -> Result<String, String> {

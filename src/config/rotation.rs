@@ -10,6 +10,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use secrecy::ExposeSecret;
 use tracing::{info, warn};
 
 use super::{Config, Secret, file};
@@ -42,6 +43,22 @@ impl SecretFile {
             version: None,
             complaint: None,
         }
+    }
+
+    /// If this is an agent's token, keeps it from becoming that of another.
+    pub(super) fn keep_apart(&mut self, tokens: &Arc<[Secret]>) {
+        if !self.key.ends_with(".token_file") {
+            return;
+        }
+        let (clean, own, tokens) = (self.clean.clone(), self.secret.clone(), tokens.clone());
+        self.clean = Arc::new(move |text| {
+            let new = clean(text)?;
+            let holds_new = |token: &Secret| token.current().expose_secret() == new;
+            match !holds_new(&own) && tokens.iter().any(holds_new) {
+                true => Err("is the token of another agent".to_owned()),
+                false => Ok(new),
+            }
+        });
     }
 
     fn refresh(&mut self) {

@@ -1,5 +1,7 @@
 //! The one test binary.
 
+mod admin;
+mod config;
 mod contract;
 mod sim;
 mod sqlite;

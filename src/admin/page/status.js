@@ -44,7 +44,7 @@ const seconds = (time) => Date.parse(time) / 1000;
 function duration(value) {
   if (value === null) return "–";
   if (value < 1) return `${rounded(value * 1000)} ms`;
-  if (value < 120) return `${rounded(value)} s`;
+  if (value < 1000) return `${rounded(value)} s`;
   if (value < 7200) return `${rounded(value / 60)} min`;
   return value < 172800 ? `${rounded(value / 3600)} h` : `${rounded(value / 86400)} days`;
 }
@@ -144,7 +144,7 @@ function showFlow(status, agents, ackTime) {
 
 /** @type {(status: Status) => void} */
 function showTotals({ totals, commands_waiting: waiting, oldest_command_seconds: oldest, dead_letters: dead }) {
-  const skipped = [counted(totals.events_duplicate, "duplicate"), `${count(totals.events_excluded)} excluded`];
+  const skipped = [counted(totals.events_duplicate, "duplicate"), `${count(totals.events_excluded)}\u00a0excluded`];
   if (totals.gaps) skipped.push(counted(totals.gaps, "gap"));
   showBox("events", "working", count(totals.events_published), skipped.join(", "));
   showBox("commands", "working", count(totals.commands_sent), `${count(totals.commands_failed)} failed`);

@@ -7,6 +7,7 @@ pub mod certificates;
 mod cluster;
 mod containers;
 mod kind;
+pub mod otlp;
 pub mod ports;
 pub mod process;
 pub mod proxy;

@@ -1,0 +1,112 @@
+use relay_bridge::admin::health::Condition;
+use relay_bridge::problem::Problem;
+use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use super::Admin;
+use crate::config::{bridge, finish};
+use crate::support::PATIENCE;
+use crate::support::ports::free_port;
+use crate::support::tools::unblocked;
+
+#[tokio::test]
+async fn a_broker_outage_fails_readiness_with_its_cause_but_not_liveness() {
+    let admin = Admin::working(&["support"]).await;
+    assert!(admin.get("/readyz").await.0.starts_with("HTTP/1.1 200"));
+    admin.health.set_broker(Condition::Retrying(Problem::new(
+        "connection refused",
+        "Start it",
+    )));
+    let (head, body) = admin.get("/readyz").await;
+    assert!(head.starts_with("HTTP/1.1 503"));
+    assert_eq!(body, "broker: connection refused. Start it\n");
+    assert!(admin.get("/healthz").await.0.starts_with("HTTP/1.1 200"));
+}
+
+#[tokio::test]
+async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
+    let admin = Admin::working(&["support", "sales"]).await;
+    admin.block(1, "Relay refused the token");
+    admin.health.set_dead_letters(3);
+    admin.metrics.agents[0].events_published.inc_by(7);
+    admin.metrics.agents[1].commands_failed.inc();
+    admin.metrics.no_agent.commands_failed.inc();
+    admin.metrics.event_age_seconds.observe(0.5);
+    admin
+        .metrics
+        .oldest_command_at
+        .set(jiff::Timestamp::now().as_second() as f64 - 1000.0);
+
+    let (_, metrics) = admin.get("/metrics").await;
+    for line in [
+        r#"agent_state{agent="sales",state="blocked"} 1"#,
+        r#"agent_state{agent="support",state="blocked"} 0"#,
+        r#"events_published_total{agent="support"} 7"#,
+        r#"commands_failed_total{agent="(none)"} 1"#,
+        "event_age_seconds_sum 0.5",
+        "oldest_command_age_seconds 10",
+        "dead_letters 3",
+        "leader 1",
+        "ready 1",
+        "build_info{version=",
+    ] {
+        assert!(
+            metrics.contains(&format!("\nrelay_bridge_{line}")),
+            "no {line} in\n{metrics}"
+        );
+    }
+    assert!(metrics.ends_with("# EOF\n"));
+
+    let (_, text) = admin.get("/status").await;
+    let status: Value = serde_json::from_str(&text).unwrap();
+    assert_eq!(
+        (&status["ready"], &status["role"]),
+        (&json!(true), &json!("leader"))
+    );
+    assert_eq!(
+        status["by_agent"]["sales"]["cause"],
+        "Relay refused the token"
+    );
+    assert_eq!(status["totals"]["commands_failed"], 2);
+    assert_eq!(
+        status["totals"]["event_age_seconds"],
+        json!({"count": 1, "sum": 0.5})
+    );
+    assert!(!(metrics + &text).contains("hunter2"));
+}
+
+#[tokio::test]
+async fn a_client_that_says_nothing_is_dropped() {
+    let admin = Admin::start(&["support"]).await;
+    let mut silent = TcpStream::connect(&admin.address).await.unwrap();
+    assert_eq!(admin.get("/healthz").await.1, "ok\n");
+    tokio::time::pause();
+    let closed = tokio::time::timeout(PATIENCE, silent.read_to_end(&mut Vec::new())).await;
+    assert!(closed.is_ok());
+}
+
+#[tokio::test]
+async fn the_status_command_lists_problems_first_and_exits_by_readiness() {
+    let admin = Admin::working(&["support", "sales"]).await;
+    let status = async |arguments: String| {
+        let mut command = bridge(&format!("status {arguments}"));
+        command.env("HTTP_PROXY", format!("http://127.0.0.1:{}", free_port()));
+        unblocked(move || finish(&mut command)).await
+    };
+    admin.block(1, "refused\n\u{1b}[2Jforged");
+    let everywhere = admin.address.replace("127.0.0.1", "0.0.0.0");
+    let (code, stdout, stderr) = status(format!("--admin-listen {everywhere}")).await;
+    assert_eq!(code, 0, "{stderr}");
+    assert!(stdout.starts_with("Ready: bridge-0 (leader)"), "{stdout}");
+    assert!(stdout.find("sales").unwrap() < stdout.find("support").unwrap());
+    assert!(stdout.contains(r"refused\n\u{1b}[2Jforged") && stdout.contains("Replace the token"));
+
+    admin.block(0, "refused");
+    let (code, stdout, _) = status(format!("--json --url http://{}/", admin.address)).await;
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!((code, &report["ready"]), (1, &json!(false)));
+
+    let (code, _, stderr) = status(format!("--url 127.0.0.1:{}", free_port())).await;
+    assert!(code == 1 && stderr.contains("is running"), "{stderr}");
+}
