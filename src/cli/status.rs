@@ -117,9 +117,9 @@ fn print(report: &Report) -> Outcome {
         .as_second()
         .saturating_sub(status.started_at.as_second());
     let about = format!(
-        "{1} ({0}), version {}, up {}",
-        format!("{:?}", status.role).to_lowercase(),
+        "{} ({}), version {}, up {}",
         status.instance,
+        format!("{:?}", status.role).to_lowercase(),
         report.version,
         humantime::format_duration(Duration::from_secs(up.try_into().unwrap_or_default())),
     );

@@ -12,6 +12,7 @@ use super::{
     BrokerConfig, BrokerKind, KafkaConfig, KafkaKey, Names, NatsConfig, RabbitMqConfig,
     RabbitMqQueue, SaslMechanism, Secret, TlsConfig, credential,
 };
+use crate::broker::kafka::forbidden_property;
 
 pub(super) fn broker(reader: &mut Reader) -> Option<BrokerConfig> {
     reader.require(
@@ -212,6 +213,9 @@ fn kafka(reader: &mut Reader) -> KafkaConfig {
     };
     let properties = reader.below(KAFKA_PROPERTIES).filter_map(|property| {
         let key = format!("{KAFKA_PROPERTIES}{property}");
+        if let Some(why) = forbidden_property(property) {
+            reader.refuse(&key, format!("cannot be set: {why}"));
+        }
         Some((
             property.to_owned(),
             reader.secret(&key, credential::password)?,

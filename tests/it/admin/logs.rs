@@ -1,9 +1,11 @@
 use relay_bridge::admin::logging;
-use relay_bridge::config::LogFormat;
+use relay_bridge::config::{Config, LogFormat, watch_secret_files};
 use serde_json::Value;
 use tracing::{Level, debug, error, info};
 
 use super::in_own_process;
+use crate::config::exposed;
+use crate::support::{PATIENCE, eventually};
 
 const FORGERY: &str = "a\r\n\u{1b}[31mERROR forged";
 
@@ -47,4 +49,41 @@ async fn text_from_outside_cannot_forge_a_line() {
     let stderr = in_own_process(&[], || log(LogFormat::Text)).await;
     assert_eq!(stderr.matches("forged").count(), 3, "{stderr}");
     assert!(!stderr.trim_end().contains(char::is_control), "{stderr:?}");
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn spoil_a_secret_file() {
+    logging::init(LogFormat::Text, Level::INFO);
+    let [spoiled, clock] = ["a", "0"].map(|token| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, token).unwrap();
+        file
+    });
+    let config = Config::from_toml(&format!(
+        "broker.url = 'nats://h'
+         agents = [{{ name = 'a', token_file = {:?} }}, {{ name = 'b', token_file = {:?} }}]",
+        spoiled.path(),
+        clock.path(),
+    ));
+    let config = config.unwrap();
+    std::fs::write(&spoiled, "Bearer hunter2").unwrap();
+    tokio::spawn(watch_secret_files(&config));
+    for round in ["1", "2"] {
+        std::fs::write(&clock, round).unwrap();
+        eventually("a round", PATIENCE, async || {
+            exposed(&config.agents[1].token) == round
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn a_bad_secret_file_is_logged_once_by_its_key() {
+    let work = || std::thread::spawn(spoil_a_secret_file).join().unwrap();
+    let stderr = in_own_process(&[], work).await;
+    assert_eq!(stderr.matches("agents.0.token_file").count(), 1, "{stderr}");
+    assert!(
+        stderr.contains("white space") && !stderr.contains("hunter2"),
+        "{stderr}"
+    );
 }

@@ -83,6 +83,7 @@ const WRONG: &[(&str, &str, &str)] = &[
     ("broker.tls.ca_file = '/a'", "broker.tls.ca_file", "needs TLS"),
     ("kafka.sasl_mechanism = 'plain'", "kafka.sasl_mechanism", "needs broker.username"),
     ("kafka.sasl_mechanism = 'oauthbearer'", "kafka.oauth_token", "is missing"),
+    ("kafka.properties.acks = 1", "kafka.properties.acks", "cannot be set"),
     ("nats.nkey = 'hunter2'", "nats.nkey", "starts with SU"),
     ("nats = { token = 'hunter2', nkey = 'SUA' }", "nats.nkey", "keep one"),
     ("rabbitmq.queues = [{ name = 'a' }]", "rabbitmq.queues.0.bindings", "at least one"),

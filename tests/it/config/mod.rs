@@ -42,7 +42,7 @@ fn load(toml: &str, variables: &[(&str, &str)]) -> Result<Config, ConfigError> {
     settings(toml, variables, &[])?.config()
 }
 
-fn exposed(secret: &Secret) -> String {
+pub fn exposed(secret: &Secret) -> String {
     secret.current().expose_secret().to_owned()
 }
 
