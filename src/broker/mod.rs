@@ -11,6 +11,7 @@ mod lease;
 mod log;
 mod message;
 mod nats;
+mod rabbitmq;
 mod sqlite;
 
 use std::collections::HashMap;
@@ -35,13 +36,12 @@ pub type Messages = BoxStream<'static, Result<Stored>>;
 
 /// Opens a session, or fails within about five seconds. Creates and changes nothing.
 pub async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
-    let missing = || Err(BrokerError::unavailable("no adapter"));
     match config.kind {
         BrokerKind::Kafka => kafka::connect(config).await,
 
         BrokerKind::Nats => nats::connect(config).await,
 
-        BrokerKind::RabbitMq => missing(),
+        BrokerKind::RabbitMq => rabbitmq::connect(config).await,
 
         BrokerKind::Sqlite => sqlite::connect(config).await,
     }
@@ -54,7 +54,7 @@ pub fn requirements(config: &BrokerConfig) -> String {
 
         BrokerKind::Nats => nats::requirements(config),
 
-        BrokerKind::RabbitMq => String::new(),
+        BrokerKind::RabbitMq => rabbitmq::requirements(config),
 
         BrokerKind::Sqlite => sqlite::requirements(config),
     }

@@ -1,0 +1,159 @@
+//! Creates, checks and keeps watch over the exchanges, queues and bindings.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions};
+use lapin::types::FieldTable;
+use lapin::{Channel, ExchangeKind};
+use tokio::time::sleep;
+
+use super::failure::{NOT_FOUND, PROVISION, has_code};
+use super::session::Session;
+use super::settings;
+use super::topology::{Arguments, Queue, SINGLE_ACTIVE, Topology, name};
+use crate::broker::{BrokerError, Result};
+use crate::problem::Problem;
+
+const PATROL_EVERY: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub struct Findings {
+    pub problems: Vec<Problem>,
+    /// The queues known to have a single active consumer.
+    pub single_active: HashSet<String>,
+}
+
+pub async fn provision(session: &Session, topology: &Topology) -> Result<Findings> {
+    let (exchanges, queues) = (topology.exchanges.iter(), topology.queues.iter());
+    try_join_all(exchanges.map(|exchange| provide_exchange(session, exchange))).await?;
+    let found = try_join_all(queues.map(|queue| provide_queue(session, queue))).await?;
+
+    let mut findings = Findings::default();
+    for (queue, arguments) in topology.queues.iter().zip(found) {
+        let Some(arguments) = arguments else { continue };
+        let problems = settings::broken_promises(queue, &arguments);
+        if arguments.get(SINGLE_ACTIVE).is_some_and(|on| on == true) {
+            findings.single_active.insert(queue.name.clone());
+        } else if let (None, Some(problem)) = (queue.destination, problems.last()) {
+            // The lease rests on it.
+            return Err(BrokerError::Setup(problem.clone()));
+        }
+        findings.problems.extend(problems);
+    }
+    Ok(findings)
+}
+
+async fn provide_exchange(session: &Session, exchange: &str) -> Result<()> {
+    if exchange_exists(session, exchange).await? {
+        return Ok(());
+    }
+    may_create(session, "Exchange", exchange)?;
+    let channel = session.consuming.connection.create_channel().await?;
+    declare_exchange(&channel, exchange, false).await?;
+    Ok(())
+}
+
+/// Returns the queue's arguments, if they can be known.
+async fn provide_queue(session: &Session, queue: &Queue) -> Result<Option<Arguments>> {
+    let channel = session.consuming.connection.create_channel().await?;
+    let arguments = if find_queue(session, &queue.name).await?.is_some() {
+        settings::discover(&session.consuming, queue).await?
+    } else {
+        may_create(session, "Queue", &queue.name)?;
+        settings::declare(&channel, name(&queue.name)?, &queue.arguments()).await?;
+        Some(queue.arguments())
+    };
+    if session.config.create {
+        bind(&channel, queue).await?;
+    }
+    Ok(arguments)
+}
+
+pub fn may_create(session: &Session, kind: &str, name: &str) -> Result<()> {
+    if session.config.create {
+        return Ok(());
+    }
+    let vhost = &session.config.path;
+    let cause = format!("{kind} `{name}` does not exist in virtual host `{vhost}`");
+    Err(BrokerError::setup(cause, PROVISION))
+}
+
+pub async fn exchange_exists(session: &Session, exchange: &str) -> Result<bool> {
+    name(exchange)?;
+    let channel = session.consuming.connection.create_channel().await?;
+    Ok(found(declare_exchange(&channel, exchange, true).await)?.is_some())
+}
+
+pub async fn find_queue(session: &Session, queue: &str) -> Result<Option<lapin::Queue>> {
+    name(queue)?;
+    let channel = session.consuming.connection.create_channel().await?;
+    found(look_at(&channel, queue).await)
+}
+
+fn found<T>(outcome: lapin::Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Ok(thing) => Ok(Some(thing)),
+        Err(error) if has_code(&error, NOT_FOUND) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Counts a queue's ready messages and its consumers. A missing queue closes the channel.
+pub async fn look_at(channel: &Channel, queue: &str) -> lapin::Result<lapin::Queue> {
+    let options = QueueDeclareOptions {
+        passive: true,
+        ..QueueDeclareOptions::default()
+    };
+    let queue = lapin::types::ShortString::truncated(queue);
+    channel
+        .queue_declare(queue, options, FieldTable::default())
+        .await
+}
+
+async fn declare_exchange(channel: &Channel, exchange: &str, passive: bool) -> lapin::Result<()> {
+    let options = ExchangeDeclareOptions {
+        passive,
+        durable: true,
+        ..ExchangeDeclareOptions::default()
+    };
+    let exchange = lapin::types::ShortString::truncated(exchange);
+    let declared = channel.exchange_declare(
+        exchange,
+        ExchangeKind::Topic,
+        options,
+        FieldTable::default(),
+    );
+    declared.await
+}
+
+pub async fn bind(channel: &Channel, queue: &Queue) -> Result<()> {
+    for pattern in &queue.bindings {
+        let (to, from, pattern) = (name(&queue.name)?, name(&queue.exchange)?, name(pattern)?);
+        let options = QueueBindOptions::default();
+        channel
+            .queue_bind(to, from, pattern, options, FieldTable::default())
+            .await?;
+    }
+    Ok(())
+}
+
+/// The server tells nobody of a deletion, and returns a publish only if no queue at all takes it.
+/// This notices one while the bridge is idle, or while another queue hides it.
+pub async fn patrol(session: Arc<Session>, topology: Arc<Topology>) -> Result<()> {
+    let channel = session.consuming.connection.create_channel().await?;
+    loop {
+        sleep(PATROL_EVERY).await;
+        for exchange in &topology.exchanges {
+            declare_exchange(&channel, exchange, true).await?;
+        }
+        for queue in &topology.queues {
+            look_at(&channel, &queue.name).await?;
+            if session.config.create {
+                bind(&channel, queue).await?;
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! One consumer on a channel of its own.
+
+use futures_util::{FutureExt, StreamExt};
+use lapin::message::Delivery;
+use lapin::options::{BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
+use lapin::types::FieldTable;
+use lapin::{Channel, Consumer};
+use tokio::runtime::Handle;
+
+use super::topology::name;
+use crate::broker::{BrokerError, Result};
+
+pub struct Reader {
+    pub channel: Channel,
+    consumer: Consumer,
+}
+
+impl Reader {
+    pub async fn start(channel: Channel, queue: &str, prefetch: u16) -> Result<Self> {
+        let consumer = consume(&channel, queue, prefetch).await?;
+        Ok(Self { channel, consumer })
+    }
+
+    /// Cancel-safe.
+    pub async fn next(&mut self) -> Result<Delivery> {
+        next(&mut self.consumer).await
+    }
+}
+
+impl Drop for Reader {
+    /// Dropping lapin's consumer cancels it, and a queue then activates the next consumer while
+    /// this one still holds the oldest messages. Closing the channel first gives those back.
+    fn drop(&mut self) {
+        let (channel, consumer) = (self.channel.clone(), self.consumer.clone());
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(async move {
+                channel.close(200, "OK".into()).await.ok();
+                drop(consumer);
+            });
+        }
+    }
+}
+
+pub async fn consume(channel: &Channel, queue: &str, prefetch: u16) -> Result<Consumer> {
+    channel
+        .basic_qos(prefetch, BasicQosOptions::default())
+        .await?;
+    let options = BasicConsumeOptions::default();
+    Ok(channel
+        .basic_consume(name(queue)?, "".into(), options, FieldTable::default())
+        .await?)
+}
+
+pub async fn next(consumer: &mut Consumer) -> Result<Delivery> {
+    let delivery = consumer.next().await.ok_or_else(|| {
+        let queue = consumer.queue();
+        BrokerError::unavailable(format!(
+            "RabbitMQ cancelled the consumer of `{queue}`: the queue was deleted, or the consumer timed out"
+        ))
+    })?;
+    Ok(delivery?)
+}
+
+/// A failure here is the channel's, which its consumer reports.
+pub fn ack(channel: &Channel, tag: u64) {
+    // The first poll hands the frame to lapin.
+    channel
+        .basic_ack(tag, BasicAckOptions::default())
+        .now_or_never();
+}
+
+/// Returns once a quorum queue has applied the channel's acks so far.
+///
+/// AMQP confirms no ack, and a busy channel holds some back, to lose them if it closes. Adding and
+/// removing a consumer are two writes to the queue's log that are answered: the first lets the
+/// held acks go, and the second follows them. The queue must have nothing for that consumer.
+pub async fn flush_acks(channel: &Channel, queue: &str) -> Result<()> {
+    let consumer = consume(channel, queue, 1).await?;
+    Ok(channel
+        .basic_cancel(consumer.tag(), BasicCancelOptions::default())
+        .await?)
+}
