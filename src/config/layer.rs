@@ -6,12 +6,14 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
-use toml_edit::{ImDocument, Item, TableLike, Value};
+use toml_edit::{ImDocument, Item, TableLike, TomlError, Value};
 
 use super::Mistake;
 use super::keys::{self, KAFKA_PROPERTIES, KEYS, Kind, VARIABLE_PREFIX};
 
 pub(super) const DEFAULT_ORIGIN: &str = "default";
+/// Finding the nearest key is slow, and a file with more mistakes than this is the wrong file.
+const MAX_SUGGESTIONS: usize = 100;
 
 /// A secret and its `_file` form share one entry, so that either overrides the other.
 #[derive(Clone, Serialize, Deserialize)]
@@ -128,10 +130,7 @@ impl Layer {
         let document = ImDocument::parse(text).map_err(|error| Mistake {
             key: String::new(),
             origin: Some(source.origin(error.span())),
-            message: match error.message().replace('\n', "; ") {
-                message if message.is_empty() => "not valid TOML".to_owned(),
-                message => format!("not valid TOML: {message}"),
-            },
+            message: format!("not valid TOML: {}", syntax_cause(text, &error)),
         })?;
         let mut layer = Self::default();
         layer.add_table(&source, "", document.as_table());
@@ -171,6 +170,9 @@ impl Layer {
         let kind = match (secret_in_file, keys::find(name)) {
             (Some(_), _) => Kind::Text,
             (None, Some(key)) => key.kind,
+            (None, None) if self.mistakes.len() >= MAX_SUGGESTIONS => {
+                return self.refuse(name, origin, "unknown key");
+            }
             (None, None) => {
                 let nearest = keys::nearest(name);
                 let nearest = match origin.starts_with(VARIABLE_PREFIX) {
@@ -217,6 +219,24 @@ impl Layer {
             message: message.to_owned(),
         });
     }
+}
+
+/// The parser's own words, unless it stopped at something that looks right in an editor.
+fn syntax_cause(text: &str, error: &TomlError) -> String {
+    let rest = error.span().and_then(|span| text.get(span.start..));
+    let cause = match rest.and_then(|rest| rest.chars().next()) {
+        _ if text.contains('\r') && !text.contains('\n') => {
+            "lines end in CR alone; save the file with LF or CRLF"
+        }
+        Some('`') => "a backtick; remove the Markdown fence, and put text in double quotes",
+        Some('“' | '”' | '‘' | '’') => "a curly quote; type a straight one",
+        Some(c) if c.is_whitespace() && !c.is_ascii() => {
+            "a no-break or other unusual space; type a plain one"
+        }
+        _ if error.message().is_empty() => "an unexpected character",
+        _ => error.message(),
+    };
+    cause.replace('\n', "; ")
 }
 
 struct TomlSource<'a> {
