@@ -3,6 +3,7 @@
 mod admin;
 mod config;
 mod contract;
+mod kafka;
 mod sim;
 mod sqlite;
 pub mod support;

@@ -78,6 +78,15 @@ impl Inspector<'_> {
                 self.group(&topic).await,
             )?);
         }
+        if let (Role::Inbox, Some(admin)) = (role, self.admin) {
+            let before_the_first = Mark::single(0);
+            let nothing = admin.trim(&topic.name, &before_the_first);
+            let outcome = self.session.within(FAILOVER, nothing).await;
+            checks.push(check(
+                format!("trimming {}", topic.name),
+                outcome.map(|()| "allowed".into()),
+            )?);
+        }
         Ok(checks)
     }
 

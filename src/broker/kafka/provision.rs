@@ -12,9 +12,10 @@ use tokio::time::{Instant, sleep};
 use super::client::{self, Context};
 use super::failure::{SEE_REQUIREMENTS, classify, classify_code, denied};
 use super::producer::Client;
+use super::reader::{checked, list};
 use super::session::{ATTEMPT, FAILOVER, Handle, Session};
 use super::topics::{REPLICAS, Role, Topic, Topics};
-use crate::broker::{BrokerError, Result};
+use crate::broker::{BrokerError, Mark, Result};
 use crate::config::SaslMechanism;
 
 /// How long a new topic may take to reach every node.
@@ -150,6 +151,24 @@ impl Admin {
             }
         }
         Err(classify_code(Code::InvalidReplicationFactor, &action))
+    }
+
+    /// Deletes the records of `topic` that lie before `floor`.
+    pub async fn trim(&self, topic: &str, floor: &Mark) -> Result<()> {
+        let request = async {
+            let offsets = list(topic, floor)?;
+            checked(
+                &self
+                    .client
+                    .delete_records(&offsets, &Self::options())
+                    .await?,
+            )
+        };
+        let action = format!("delete finished records of topic {topic}");
+        request
+            .await
+            .map(drop)
+            .map_err(|error| classify(&error, &action))
     }
 
     pub async fn settings(&self, topic: &str) -> Result<HashMap<String, String>> {

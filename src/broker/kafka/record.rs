@@ -22,10 +22,12 @@ const ID: &str = "relay-bridge-id";
 /// What a batch of one record adds at most, and what each header adds.
 const BATCH_FRAMING: usize = 61 + 36;
 const HEADER_FRAMING: usize = 10;
+/// A topic may compress on arrival, which makes incompressible data a little larger.
+const RECOMPRESSION: usize = 512;
 
-/// The largest message for a topic's batch limit: leaves room for framing and the fixed headers.
+/// The largest key, headers and value for a topic's batch limit.
 pub fn size_limit(batch_limit: usize) -> usize {
-    batch_limit.saturating_sub(1024)
+    batch_limit.saturating_sub(BATCH_FRAMING + RECOMPRESSION)
 }
 
 pub struct Record<'a> {
@@ -67,13 +69,11 @@ pub fn encode<'a>(
         headers = headers.add(ID, id);
     }
 
-    let own_headers = (message.headers.iter()).map(|(name, value)| name.len() + value.len());
-    let size = message.body.len() + own_headers.sum::<usize>();
-    let batch = BATCH_FRAMING + key.map_or(0, str::len) + headers.bytes + message.body.len();
+    let size = key.map_or(0, str::len) + headers.bytes + message.body.len();
     let limit = size_limit(batch_limit);
-    if size > limit || batch > batch_limit {
+    if size > limit {
         return Err(BrokerError::Refused(format!(
-            "{batch} bytes with headers, and topic {} takes messages of {limit}",
+            "{size} bytes with headers, and topic {} takes messages of {limit}",
             topic.name
         )));
     }

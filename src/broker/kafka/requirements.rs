@@ -34,6 +34,7 @@ pub fn requirements(config: &BrokerConfig) -> String {
     lines.extend([
         "# Permissions, where the cluster enforces ACLs. With `broker.create = true`, add Create on the topics.".into(),
         format!("{allow} --operation Read --operation Write --operation DescribeConfigs{topics}"),
+        format!("{allow} --operation Delete --topic {}", quoted(&config.names.inbox)),
         format!("{allow} --operation Read --group {}", quoted(&group_id(config))),
     ]);
     lines.join("\n") + "\n"

@@ -11,6 +11,7 @@ use rdkafka::message::BorrowedMessage;
 
 use super::floor::{Landmark, SavedFloor};
 use super::producer::Producer;
+use super::provision::Admin;
 use super::reader::{Next, Purpose, Reader, list};
 use super::record::{decode, position};
 use super::scan::starts;
@@ -22,6 +23,9 @@ use crate::broker::{
 
 /// A tag is a position: the partition above this many bits of offset.
 const OFFSET_BITS: u32 = 48;
+
+/// The inbox never expires, so its finished records are deleted whenever there are this many.
+const TRIM_AFTER: u64 = 10_000;
 
 pub fn tag(at: Position) -> DeliveryTag {
     DeliveryTag((u64::from(at.partition) << OFFSET_BITS) | at.offset)
@@ -53,6 +57,7 @@ pub async fn consume(producer: &Arc<Producer>, state: &State, role: Role) -> Res
             delivered: start,
             open: BTreeSet::new(),
             saved: None,
+            trimmed: starts(&extent).0.values().sum(),
         }),
     });
     let source = acks.clone();
@@ -90,6 +95,8 @@ struct Ledger {
     /// The tags of the unfinished ones.
     open: BTreeSet<u64>,
     saved: Option<SavedFloor>,
+    /// How many records had been deleted at the last trim, over all partitions.
+    trimmed: u64,
 }
 
 impl Ledger {
@@ -110,6 +117,31 @@ impl Ledger {
 }
 
 impl Acks {
+    /// In the background and at best effort: only disk space depends on it.
+    fn trim(&self, floor: &Mark) {
+        let finished = floor.0.values().sum();
+        let mut ledger = self.ledger.lock();
+        if finished < ledger.trimmed + TRIM_AFTER {
+            return;
+        }
+        ledger.trimmed = finished;
+        let (producer, role, floor) = (self.producer.clone(), self.role, floor.clone());
+        tokio::spawn(async move {
+            let (session, topic) = (&producer.session, &producer.topics[role].name);
+            let trim = async {
+                match Admin::open(session).await? {
+                    Some(admin) => admin.trim(topic, &floor).await,
+                    None => Ok(()),
+                }
+            };
+            if let Err(error) = session.ending.guard(trim).await
+                && session.ending.check().is_ok()
+            {
+                tracing::warn!(%error, "the inbox keeps its finished records");
+            }
+        });
+    }
+
     /// `None` for a repeat, which librdkafka can fetch after a change of leader.
     fn deliver(&self, record: &BorrowedMessage<'_>) -> Option<Delivery> {
         let at = position(record);
@@ -151,6 +183,9 @@ impl Acknowledger for Acks {
             self.ledger.lock().saved = Some(now.clone());
         }
         commit(&self.reader, &now.floor).await?;
+        if self.role == Role::Inbox {
+            self.trim(&now.floor);
+        }
         Ok(now.floor)
     }
 }

@@ -1,0 +1,116 @@
+//! Broken links and lost nodes.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use futures_util::{FutureExt, TryStreamExt};
+use rdkafka::consumer::Consumer;
+use relay_bridge::broker::{BrokerError, Destination, Detail, Mark, Message, Moment};
+
+use super::client::Client;
+use crate::contract::rig::*;
+use crate::support::{Cluster, Kind, PATIENCE, Server, TestBroker};
+
+/// The numbers of all events, by partition and offset.
+async fn stored(session: &Session) -> Vec<u32> {
+    let (log, events) = (session.log().unwrap(), Destination::Events);
+    let end = log.mark(events, Moment::End).await.unwrap();
+    let all = log
+        .read(events, &Mark::default(), &end, Detail::Whole)
+        .await;
+    let mut all: Vec<_> = soon(all.unwrap().try_collect()).await.unwrap();
+    all.sort_by_key(|stored| stored.position);
+    numbers(&all)
+}
+
+#[tokio::test]
+#[ignore = "needs a private Kafka"]
+async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
+    let mut server = Server::start(Kind::Kafka).await;
+    let (proxy, url) = server.proxy().await;
+    let rig = Rig::on(TestBroker::at(Kind::Kafka, url));
+    let publish = |session: &Session, numbers: std::ops::Range<u32>| {
+        try_join_all(numbers.map(|number| session.publish(Destination::Events, event(number))))
+    };
+
+    // Kafka stores the first records, and their confirmation is lost.
+    let session = rig.session().await;
+    fill(&session, Destination::Events, [0]).await;
+    proxy.delay_replies(Duration::from_secs(60));
+    let mut pending = publish(&session, 1..100);
+    assert!(waits(&mut pending).await);
+    proxy.cut();
+    proxy.heal();
+    soon(pending).await.unwrap();
+    assert_eq!(stored(&session).await, Vec::from_iter(0..100));
+
+    // What is still queued at the close is never sent.
+    proxy.cut();
+    let pending = publish(&session, 100..200);
+    session.close().await;
+    proxy.heal();
+    assert!(soon(pending).await.is_err());
+
+    let session = rig.session().await;
+    fill(&session, Destination::Events, [100]).await;
+    assert_eq!(stored(&session).await, Vec::from_iter(0..101));
+    proxy.black_hole();
+    assert!(matches!(
+        soon(publish(&session, 101..102)).await,
+        Err(BrokerError::Unavailable(_))
+    ));
+
+    proxy.cut();
+    proxy.heal();
+    let idle = rig.session().await;
+    server.kill();
+    assert!(matches!(
+        soon(idle.broken()).await,
+        BrokerError::Unavailable(_)
+    ));
+}
+
+#[tokio::test]
+#[ignore = "needs a private Kafka cluster"]
+async fn a_session_rides_out_the_loss_of_one_node_of_three() {
+    let mut cluster = Cluster::start(Kind::Kafka).await;
+    let rig = Rig::on(TestBroker::at(Kind::Kafka, cluster.url()));
+    let (session, mut lease) = rig.leader().await;
+    assert_eq!(session.prepare().await.unwrap(), []);
+    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    commands.acks.commit().await.unwrap();
+
+    let consumer = Client::of(&rig.config).consumer("tests");
+    let metadata = consumer
+        .fetch_metadata(Some(&rig.config.names.outbound), PATIENCE)
+        .unwrap();
+    let partition = &metadata.topics()[0].partitions()[0];
+    assert_eq!(partition.replicas().len(), 3);
+    let leads = |node: &&mut Server| i32::from(node.port()) == partition.leader();
+    let victim = cluster.nodes.iter_mut().find(leads).unwrap();
+
+    let publish = |number: u32| {
+        let message = Message {
+            order_key: Some((number % 20).to_string()),
+            ..event(number)
+        };
+        session.publish(Destination::Events, message)
+    };
+    let mut pending: Vec<_> = (0..2000).map(publish).collect();
+    victim.kill();
+    pending.extend((2000..4000).map(publish));
+    soon(try_join_all(pending)).await.unwrap();
+
+    fill(&session, Destination::Commands, [1]).await;
+    let command = next(&mut commands.deliveries).await;
+    ack(&commands, &command);
+    assert_eq!(commands.acks.commit().await.unwrap(), Mark::single(1));
+    lease.renew().await.unwrap();
+
+    let mut found = stored(&session).await;
+    found.sort_by_key(|number| number % 20);
+    let mut expected = Vec::from_iter(0..4000);
+    expected.sort_by_key(|number| number % 20);
+    assert_eq!(found, expected);
+    assert!(session.broken().now_or_never().is_none());
+}

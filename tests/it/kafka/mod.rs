@@ -1,0 +1,9 @@
+//! What is particular to Kafka. The contract suite covers the rest.
+
+mod client;
+mod failures;
+mod offsets;
+mod records;
+pub mod secured;
+mod security;
+mod topics;

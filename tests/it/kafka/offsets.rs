@@ -1,0 +1,135 @@
+//! Where consuming resumes.
+
+use futures_util::future::try_join_all;
+use rdkafka::admin::AdminOptions;
+use rdkafka::consumer::Consumer;
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
+use rdkafka::{Offset, TopicPartitionList};
+use relay_bridge::broker::{Destination, Mark, Moment};
+
+use super::client::Client;
+use crate::contract::rig::*;
+use crate::support::{Kind, PATIENCE, eventually};
+
+/// Leads for as long as it takes to finish `count` commands, and returns their numbers.
+async fn finish(rig: &Rig, count: usize) -> Vec<u32> {
+    let leader = rig.leader().await;
+    let mut commands = leader.0.consume(Destination::Commands, 100).await.unwrap();
+    let deliveries = take(&mut commands.deliveries, count).await;
+    deliveries
+        .iter()
+        .for_each(|delivery| ack(&commands, delivery));
+    commands.acks.commit().await.unwrap();
+    step_down(leader).await;
+    numbers(deliveries.iter().map(|delivery| &delivery.stored))
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn finished_commands_stay_finished_when_the_group_is_forgotten() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, group) = (
+        Client::of(&rig.config),
+        format!("{}.bridge", rig.config.prefix),
+    );
+    fill(&rig.session().await, Destination::Commands, 0..5).await;
+    assert_eq!(finish(&rig, 3).await, [0, 1, 2]);
+
+    let mut partition = TopicPartitionList::new();
+    partition.add_partition(&rig.config.names.outbound, 0);
+    let committed = client
+        .consumer(&group)
+        .committed_offsets(partition, PATIENCE)
+        .unwrap();
+    assert_eq!(
+        committed.elements()[0].offset(),
+        Offset::Offset(3),
+        "lag monitors see the floor"
+    );
+
+    let forgotten = client
+        .admin()
+        .delete_groups(&[&group], &AdminOptions::new())
+        .await;
+    forgotten.unwrap().remove(0).unwrap();
+    assert_eq!(finish(&rig, 2).await, [3, 4]);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_recreated_topic_is_consumed_from_its_start_even_if_it_is_longer() {
+    let rig = Rig::new(Kind::Kafka).await;
+    fill(&rig.session().await, Destination::Commands, 0..3).await;
+    assert_eq!(finish(&rig, 3).await, [0, 1, 2]);
+
+    Client::of(&rig.config)
+        .delete(&rig.config.names.outbound)
+        .await;
+    fill(&rig.session().await, Destination::Commands, 0..6).await;
+    assert_eq!(finish(&rig, 2).await, [0, 1]);
+    assert_eq!(finish(&rig, 4).await, [2, 3, 4, 5]);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn aborted_commands_are_not_delivered_and_the_floor_crosses_their_gap() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (session, _lease) = rig.leader().await;
+    let mut properties = Client::of(&rig.config).0;
+    let producer: FutureProducer = properties
+        .set("transactional.id", &rig.config.prefix)
+        .create()
+        .unwrap();
+    producer.init_transactions(PATIENCE).unwrap();
+    for (body, commit) in [("1", true), ("2", false), ("3", true)] {
+        producer.begin_transaction().unwrap();
+        let record = FutureRecord::<str, _>::to(&rig.config.names.outbound).payload(body);
+        producer.send(record, PATIENCE).await.unwrap();
+        match commit {
+            true => producer.commit_transaction(PATIENCE).unwrap(),
+            false => producer.abort_transaction(PATIENCE).unwrap(),
+        }
+    }
+
+    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    let deliveries = take(&mut commands.deliveries, 2).await;
+    assert_eq!(
+        numbers(deliveries.iter().map(|delivery| &delivery.stored)),
+        [1, 3]
+    );
+    ack(&commands, &deliveries[0]);
+    let open = deliveries[1].stored.position.unwrap().offset;
+    assert_eq!(commands.acks.commit().await.unwrap(), Mark::single(open));
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn the_inbox_sheds_finished_records_and_keeps_waiting_ones() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let leader = rig.leader().await;
+    let (session, inbox) = (&leader.0, Destination::Inbox);
+    let all = (0..10_002).map(|number| session.publish(inbox, message(number)));
+    soon(try_join_all(all)).await.unwrap();
+    let mut waiting = session.consume(inbox, 20_000).await.unwrap();
+    for delivery in take(&mut waiting.deliveries, 10_000).await {
+        ack(&waiting, &delivery);
+    }
+    waiting.acks.commit().await.unwrap();
+    let start = async || {
+        session
+            .log()
+            .unwrap()
+            .mark(inbox, Moment::Start)
+            .await
+            .unwrap()
+    };
+    eventually("the trim", PATIENCE, async || {
+        start().await == Mark::single(10_000)
+    })
+    .await;
+    step_down(leader).await;
+
+    let (session, _lease) = rig.leader().await;
+    let mut waiting = session.consume(inbox, 10).await.unwrap();
+    assert_eq!(delivered(&mut waiting, 2).await, [10_000, 10_001]);
+}

@@ -1,0 +1,208 @@
+//! TLS, SASL and ACLs. One test, because one server serves them all.
+
+use relay_bridge::broker::{self, Destination, Detail, Mark, Moment};
+use relay_bridge::config::{BrokerConfig, SaslMechanism, Secret};
+use relay_bridge::problem::Problem;
+
+use super::secured::SecuredKafka;
+use crate::contract::rig::*;
+use crate::support::{Certificates, PATIENCE, eventually};
+
+#[tokio::test]
+#[ignore = "needs a private Kafka"]
+async fn a_secured_kafka_lets_the_right_clients_in_and_tells_the_others_why_not() {
+    let kafka = SecuredKafka::start().await;
+    every_way_of_logging_in_works(&kafka).await;
+    a_wrong_login_is_a_setup_error(&kafka).await;
+    the_printed_permissions_are_enough(&kafka).await;
+    a_missing_permission_is_named(&kafka).await;
+}
+
+async fn every_way_of_logging_in_works(kafka: &SecuredKafka) {
+    use_every_method(&kafka.config_at(kafka.tls_port(), "tls")).await;
+
+    let mut mutual = kafka.config_at(kafka.mutual_tls_port(), "mutual");
+    let (tls, identity) = (mutual.tls.as_mut().unwrap(), &kafka.certificates.client);
+    (tls.cert_file, tls.key_file) = (Some(identity.cert.clone()), Some(identity.key.clone()));
+    use_every_method(&mutual).await;
+
+    for (prefix, mechanism) in [("plain", None), ("scram", Some(SaslMechanism::ScramSha256))] {
+        let mut config = kafka.config_as(SecuredKafka::ADMIN, prefix);
+        config.kafka.sasl_mechanism = mechanism;
+        use_every_method(&config).await;
+    }
+
+    let token = SecuredKafka::token(SecuredKafka::ADMIN, 3600);
+    let missing = setup_problem(open(&with_token(kafka, &token)).await);
+    assert!(missing.cause.contains("OAUTHBEARER"), "{missing}");
+    open(&kafka.config_as(SecuredKafka::ADMIN, "oauth"))
+        .await
+        .unwrap();
+    use_every_method(&with_token(kafka, &token)).await;
+}
+
+fn with_token(kafka: &SecuredKafka, token: &str) -> BrokerConfig {
+    let mut config = kafka.config_at(kafka.server.port(), "oauth");
+    config.kafka.sasl_mechanism = Some(SaslMechanism::OauthBearer);
+    config.kafka.oauth_token = Some(Secret::new(token));
+    config
+}
+
+async fn a_wrong_login_is_a_setup_error(kafka: &SecuredKafka) {
+    let refusal =
+        async |config: BrokerConfig| setup_problem(broker::connect(&config).await).to_string();
+    for mechanism in [SaslMechanism::Plain, SaslMechanism::ScramSha512] {
+        let mut config = kafka.config_as(SecuredKafka::ADMIN, "wrong");
+        config.kafka.sasl_mechanism = Some(mechanism);
+        config.password = Some(Secret::new("hunter2"));
+        let text = refusal(config).await;
+        assert!(
+            text.contains("broker.password") && !text.contains("hunter2"),
+            "{text}"
+        );
+    }
+
+    let expired = SecuredKafka::token(SecuredKafka::ADMIN, -3600);
+    let text = refusal(with_token(kafka, &expired)).await;
+    assert!(
+        text.contains("kafka.oauth_token") && !text.contains(&expired),
+        "{text}"
+    );
+
+    let strangers = Certificates::generate();
+    let mut distrustful = kafka.config_at(kafka.tls_port(), "wrong");
+    distrustful.tls.as_mut().unwrap().ca_file = Some(strangers.ca.clone());
+    assert!(refusal(distrustful).await.contains("broker.tls.ca_file"));
+
+    let anonymous = kafka.config_at(kafka.mutual_tls_port(), "wrong");
+    assert!(refusal(anonymous).await.contains("broker.tls.cert_file"));
+}
+
+fn restricted(kafka: &SecuredKafka) -> BrokerConfig {
+    BrokerConfig {
+        create: false,
+        ..kafka.config_as(SecuredKafka::USER, "acl")
+    }
+}
+
+async fn the_printed_permissions_are_enough(kafka: &SecuredKafka) {
+    let config = restricted(kafka);
+    assert!(setup_problem(open(&config).await).cause.contains("ACLs"));
+    kafka.provision(&config.prefix).await;
+    eventually("the ACLs to apply", PATIENCE, async || {
+        findings(&config).await.is_empty()
+    })
+    .await;
+    use_every_method(&config).await;
+}
+
+async fn a_missing_permission_is_named(kafka: &SecuredKafka) {
+    let config = restricted(kafka);
+    let revoke = |what: &str| {
+        format!(
+            "kafka-acls.sh - - --remove --force --allow-principal User:{} {what}\n",
+            SecuredKafka::USER
+        )
+    };
+    let revocations = [
+        "--operation Write --topic acl.events",
+        "--operation Read --topic acl.results --group acl.bridge",
+        "--operation Delete --topic acl.inbox",
+    ];
+    kafka.run_script(&revocations.map(revoke).concat()).await;
+
+    let session = open(&config).await.unwrap();
+    let ends = async || {
+        let ends = Destination::ALL.map(|of| session.log().unwrap().mark(of, Moment::End));
+        futures_util::future::try_join_all(ends).await.unwrap()
+    };
+    let before = ends().await;
+    let causes: Vec<_> = findings(&config)
+        .await
+        .into_iter()
+        .map(|problem| problem.cause)
+        .collect();
+    let denied = [
+        "write to topic acl.events",
+        "read topic acl.outbound as group acl.bridge",
+        "read topic acl.results",
+        "delete finished records of topic acl.inbox",
+    ]
+    .map(|action| format!("Kafka's ACLs do not allow this user to {action}"));
+    assert_eq!(causes, denied);
+    assert_eq!(ends().await, before, "inspecting writes nothing");
+
+    assert_eq!(
+        setup_problem(session.consume(Destination::Commands, 1).await).cause,
+        denied[1]
+    );
+    assert_eq!(
+        setup_problem(soon(session.publish(Destination::Events, event(2))).await).cause,
+        denied[0]
+    );
+    assert!(
+        soon(session.publish(Destination::Results, message(2)))
+            .await
+            .is_err()
+    );
+
+    kafka
+        .run_script(&revoke("--operation DescribeConfigs --topic acl.state"))
+        .await;
+    assert!(
+        setup_problem(open(&config).await)
+            .cause
+            .contains("DescribeConfigs")
+    );
+}
+
+async fn findings(config: &BrokerConfig) -> Vec<Problem> {
+    let checks = broker::connect(config)
+        .await
+        .unwrap()
+        .inspect()
+        .await
+        .unwrap();
+    checks
+        .into_iter()
+        .filter_map(|check| check.outcome.err())
+        .collect()
+}
+
+async fn use_every_method(config: &BrokerConfig) {
+    let session = broker::connect(config).await.unwrap();
+    assert_eq!(session.prepare().await.unwrap(), []);
+    let mut lease = session.lease("holder").await.unwrap();
+    soon(lease.acquire()).await.unwrap();
+    session.save_state("key", "value".into()).await.unwrap();
+    assert_eq!(session.load_state().await.unwrap()["key"], "value");
+
+    let log = session.log().unwrap();
+    for to in [Destination::Events, Destination::Results] {
+        let mut watched = session.watch(to).await.unwrap();
+        fill(&session, to, [1]).await;
+        assert_eq!(number(&next(&mut watched).await), 1);
+        let from = log
+            .mark(to, Moment::At(jiff::Timestamp::UNIX_EPOCH))
+            .await
+            .unwrap();
+        let until = log.mark(to, Moment::End).await.unwrap();
+        let mut read = log.read(to, &from, &until, Detail::Whole).await.unwrap();
+        assert_eq!(number(&next(&mut read).await), 1);
+    }
+    for to in [Destination::Commands, Destination::Inbox] {
+        fill(&session, to, [1]).await;
+        let mut subscription = session.consume(to, 1).await.unwrap();
+        let delivery = next(&mut subscription.deliveries).await;
+        ack(&subscription, &delivery);
+        assert_eq!(subscription.acks.commit().await.unwrap(), Mark::single(1));
+    }
+    fill(&session, Destination::DeadLetters, [1]).await;
+    let mut letters = session.browse_dead_letters().await.unwrap();
+    let (tag, _) = letters.next().await.unwrap().unwrap();
+    letters.remove(&[tag]).await.unwrap();
+    assert_eq!(session.count_dead_letters().await.unwrap(), 0);
+
+    lease.renew().await.unwrap();
+    step_down((session, lease)).await;
+}

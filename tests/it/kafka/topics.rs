@@ -1,0 +1,180 @@
+//! Topics that someone else made, changed or deleted.
+
+use futures_util::future::try_join_all;
+use rdkafka::admin::{AdminOptions, NewPartitions};
+use relay_bridge::broker::{self, BrokerError, Destination, Message};
+use relay_bridge::config::Secret;
+
+use super::client::Client;
+use crate::contract::rig::*;
+use crate::support::Kind;
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn topics_with_several_partitions_work_and_their_harmful_settings_are_named() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, names) = (Client::of(&rig.config), &rig.config.names);
+    let topics = [&names.outbound, &names.dead_letters, &names.state];
+    for topic in topics {
+        client
+            .create(topic, 3, &[("retention.ms", "86400000")])
+            .await;
+    }
+    let problems = broker::connect(&rig.config)
+        .await
+        .unwrap()
+        .prepare()
+        .await
+        .unwrap();
+    for topic in topics {
+        let named = format!("topic {topic} has retention.ms=86400000");
+        assert!(
+            problems
+                .iter()
+                .any(|problem| problem.cause.starts_with(&named)),
+            "{problems:?}"
+        );
+    }
+
+    let leader = rig.leader().await;
+    for number in 0..30 {
+        for to in [Destination::Commands, Destination::DeadLetters] {
+            let spread = Message {
+                order_key: None,
+                ..message(number)
+            };
+            leader.0.publish(to, spread).await.unwrap();
+        }
+    }
+    let mut commands = leader.0.consume(Destination::Commands, 100).await.unwrap();
+    for delivery in take(&mut commands.deliveries, 30).await {
+        ack(&commands, &delivery);
+    }
+    let floor = commands.acks.commit().await.unwrap();
+    assert!(floor.0.values().all(|offset| *offset > 0));
+    assert_eq!((floor.0.len(), floor.0.values().sum()), (3, 30));
+    step_down(leader).await;
+
+    let (session, _lease) = rig.leader().await;
+    fill(&session, Destination::Commands, [30]).await;
+    let mut commands = session.consume(Destination::Commands, 100).await.unwrap();
+    assert_eq!(delivered(&mut commands, 1).await, [30]);
+    let mut letters = session.browse_dead_letters().await.unwrap();
+    for expected in 0..30 {
+        let (tag, letter) = letters.next().await.unwrap().unwrap();
+        assert_eq!(number(&letter), expected);
+        letters.remove(&[tag]).await.unwrap();
+    }
+    assert_eq!(session.count_dead_letters().await.unwrap(), 0);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn batches_stay_under_a_small_limit_and_a_large_limit_is_used() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, names) = (Client::of(&rig.config), &rig.config.names);
+    client
+        .create(&names.events, 1, &[("max.message.bytes", "10000")])
+        .await;
+    client
+        .create(&names.results, 1, &[("max.message.bytes", "3000000")])
+        .await;
+    let session = rig.session().await;
+    let sized = |id: usize, size| Message {
+        body: vec![b'x'; size].into(),
+        ..event(id)
+    };
+
+    let burst = (0..2000).map(|id| session.publish(Destination::Events, sized(id, id * 37 % 9000)));
+    soon(try_join_all(burst)).await.unwrap();
+    let refused = session.publish(Destination::Events, sized(0, 10_000)).await;
+    assert!(matches!(refused, Err(BrokerError::Refused(_))));
+
+    let mut results = session.watch(Destination::Results).await.unwrap();
+    session
+        .publish(Destination::Results, sized(0, 2_900_000))
+        .await
+        .unwrap();
+    assert_eq!(next(&mut results).await.message.body.len(), 2_900_000);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn an_idle_session_ends_when_a_topic_is_deleted_or_gains_partitions() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, topic) = (Client::of(&rig.config), &rig.config.names.results);
+    let session = rig.session().await;
+    client.delete(topic).await;
+    assert!(soon(session.broken()).await.to_string().contains(topic));
+    assert!(
+        soon(session.publish(Destination::Results, message(1)))
+            .await
+            .is_err()
+    );
+    assert_eq!(client.partitions(topic), 0, "nothing creates it by asking");
+
+    let session = rig.session().await;
+    fill(&session, Destination::Results, [1]).await;
+    let (admin, more) = (client.admin(), NewPartitions::new(topic, 2));
+    admin
+        .create_partitions([&more], &AdminOptions::new())
+        .await
+        .unwrap();
+    assert!(
+        soon(session.broken())
+            .await
+            .to_string()
+            .contains("partitions")
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_holder_stops_when_the_state_topic_is_recreated() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (_session, mut lease) = rig.leader().await;
+    lease.renew().await.unwrap();
+    Client::of(&rig.config)
+        .delete(&rig.config.names.state)
+        .await;
+
+    let (_successor, mut new_lease) = rig.leader().await;
+    assert!(soon(lease.renew()).await.is_err());
+    new_lease.renew().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn of_rivals_one_wins_and_the_others_void_claims_do_not_depose_it() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (mut sessions, mut leases) = (Vec::new(), Vec::new());
+    for name in ["a", "b", "c"] {
+        let session = rig.session().await;
+        leases.push(session.lease(name).await.unwrap());
+        sessions.push(session);
+    }
+    let claims = leases.iter_mut().map(|lease| lease.acquire());
+    let (first, winner, _) = soon(futures_util::future::select_all(claims)).await;
+    first.unwrap();
+    let mut holder = leases.remove(winner);
+    for loser in &mut leases {
+        holder.renew().await.unwrap();
+        assert!(waits(loser.acquire()).await);
+    }
+    holder.renew().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_wrong_property_is_named_without_its_value() {
+    let url = Kind::Kafka.url([crate::support::ports::free_port()]);
+    let mut config = relay_bridge::config::BrokerConfig::from_url(&url, "relay").unwrap();
+    config
+        .kafka
+        .properties
+        .insert("ssl.key.pasword".into(), Secret::new("hunter2"));
+    let problem = setup_problem(broker::connect(&config).await).to_string();
+    assert!(
+        problem.contains("ssl.key.pasword") && !problem.contains("hunter2"),
+        "{problem}"
+    );
+}
