@@ -4,6 +4,7 @@ mod admin;
 mod config;
 mod contract;
 mod kafka;
+mod nats;
 mod sim;
 mod sqlite;
 pub mod support;

@@ -8,8 +8,8 @@ use async_nats::jetstream::stream::Config;
 use async_nats::jetstream::{Error as Rejection, ErrorCode};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
 use super::link::{Answer, Link};
@@ -37,6 +37,23 @@ pub struct StreamState {
 #[derive(Default, Deserialize)]
 pub struct Cluster {
     pub name: Option<String>,
+}
+
+/// A message as it is stored.
+#[derive(Deserialize)]
+pub struct Raw {
+    #[serde(rename = "seq")]
+    pub sequence: u64,
+    pub time: Timestamp,
+    #[serde(rename = "hdrs", default, deserialize_with = "from_base64")]
+    pub headers: Vec<u8>,
+    #[serde(rename = "data", default, deserialize_with = "from_base64")]
+    pub body: Vec<u8>,
+}
+
+fn from_base64<'de, D: Deserializer<'de>>(text: D) -> std::result::Result<Vec<u8>, D::Error> {
+    let bytes = BASE64_STANDARD.decode(String::deserialize(text)?);
+    bytes.map_err(serde::de::Error::custom)
 }
 
 impl Link {
@@ -85,26 +102,29 @@ impl Link {
         self.call(&format!("STREAM.INFO.{stream}"), json!({})).await
     }
 
-    /// One message's sequence and body, from the stream's leader: a replica may be behind.
-    pub async fn get(&self, stream: &str, which: Value) -> Result<Option<(u64, Vec<u8>)>> {
+    /// One message, from the stream's leader: a replica may be behind.
+    pub async fn get(&self, stream: &str, which: Value) -> Result<Option<Raw>> {
         #[derive(Deserialize)]
         struct Found {
             message: Raw,
         }
-        #[derive(Deserialize)]
-        struct Raw {
-            seq: u64,
-            #[serde(default)]
-            data: String,
-        }
 
         let operation = format!("STREAM.MSG.GET.{stream}");
         match self.try_call(&operation, which).await? {
-            Ok(Found { message }) => {
-                let body = BASE64_STANDARD.decode(message.data);
-                Ok(Some((message.seq, body.map_err(BrokerError::unavailable)?)))
-            }
+            Ok(Found { message }) => Ok(Some(message)),
             Err(rejection) if rejection.kind() == ErrorCode::NO_MESSAGE_FOUND => Ok(None),
+            Err(rejection) => Err(rejected(&operation, &rejection)),
+        }
+    }
+
+    /// Succeeds also if someone else has removed the message.
+    pub async fn remove(&self, stream: &str, sequence: u64) -> Result<()> {
+        let operation = format!("STREAM.MSG.DELETE.{stream}");
+        let request = json!({"seq": sequence, "no_erase": true});
+        match self.try_call::<IgnoredAny>(&operation, request).await? {
+            Ok(_) => Ok(()),
+            Err(rejection) if rejection.kind() == ErrorCode::SEQUENCE_NOT_FOUND => Ok(()),
+            Err(rejection) if rejection.to_string().contains("no message found") => Ok(()),
             Err(rejection) => Err(rejected(&operation, &rejection)),
         }
     }

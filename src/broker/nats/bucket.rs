@@ -30,7 +30,8 @@ impl Bucket {
 
     pub async fn get(&self, key: &str) -> Result<Option<(Revision, Vec<u8>)>> {
         let newest = json!({"last_by_subj": self.subject(key)});
-        self.link.get(&self.stream.name, newest).await
+        let newest = self.link.get(&self.stream.name, newest).await?;
+        Ok(newest.map(|entry| (entry.sequence, entry.body)))
     }
 
     pub async fn put(&self, key: &str, value: Bytes) -> Result<()> {

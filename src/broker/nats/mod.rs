@@ -10,6 +10,7 @@ mod queue;
 mod reading;
 mod requirements;
 mod streams;
+mod unreadable;
 mod wire;
 
 use std::collections::HashMap;

@@ -6,15 +6,16 @@
 use std::time::Duration;
 
 use async_nats::{StatusCode, Subject, Subscriber};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::task::unconstrained;
 use tokio::time::{sleep, timeout};
 
 use super::link::{LOST, Link};
 use super::streams::Stream;
-use super::wire;
+use super::{unreadable, wire};
 use crate::broker::{BrokerError, Position, Result, Stored};
 
 const BATCH_MESSAGES: usize = 4096;
@@ -206,7 +207,14 @@ impl Drop for Pull {
             // The server ignores an API request that asks for no answer.
             let subject = format!("$JS.API.CONSUMER.DELETE.{}", self.path);
             drop(self.link.write(subject, None, Default::default()));
+            return;
         }
+        while let Some(Some(unread)) = unconstrained(self.messages.next()).now_or_never() {
+            if let Some([sequence, ..]) = unread.reply.as_deref().and_then(numbers) {
+                self.next_sequence = sequence.saturating_add(1);
+            }
+        }
+        unreadable::note_stop(&self.stream, self.next_sequence);
     }
 }
 

@@ -26,6 +26,7 @@ use super::link::{Answer, Link, in_time};
 use super::plan::upper_case;
 use super::pull::Pull;
 use super::streams::Stream;
+use super::unreadable;
 use crate::broker::{
     Acknowledger, BrokerError, Delivery, DeliveryTag, Mark, Receipt, Result, Subscription,
 };
@@ -74,6 +75,7 @@ pub async fn subscribe(bucket: Bucket, stream: &Stream, window: usize) -> Result
         config["opt_start_seq"] = floor.sequence.max(1).into();
     }
     delete_consumer(&link, stream, &name).await?;
+    unreadable::move_aside(&link, stream).await?;
     let mut pull = Pull::create(&link, stream, &name, config).await?;
 
     let progress = Progress {

@@ -3,16 +3,13 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use async_nats::jetstream::ErrorCode;
 use async_stream::try_stream;
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Nats;
-use super::api::rejected;
 use super::link::Link;
 use super::pull::{Pull, Pulled};
 use super::streams::Stream;
@@ -55,7 +52,7 @@ async fn holds_any(link: &Link, stream: &Stream, range: &Range<u64>) -> Result<b
     }
     let first = json!({"seq": range.start.max(1), "next_by_subj": stream.filter});
     let first = link.get(&stream.name, first).await?;
-    Ok(first.is_some_and(|(sequence, _)| sequence < range.end))
+    Ok(first.is_some_and(|first| first.sequence < range.end))
 }
 
 /// The consumer may sit on a replica that is behind, so only the leader's word ends the reading.
@@ -154,21 +151,8 @@ impl Browser for DeadLetters {
     }
 
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
-        let (link, operation) = (&self.link, &format!("STREAM.MSG.DELETE.{}", self.stream));
-        let remove = |DeliveryTag(sequence)| async move {
-            let request = json!({"seq": sequence, "no_erase": true});
-            match link.try_call::<IgnoredAny>(operation, request).await? {
-                Err(rejection) if !is_gone(&rejection) => Err(rejected(operation, &rejection)),
-                _ => Ok(()),
-            }
-        };
+        let remove = |DeliveryTag(sequence)| self.link.remove(&self.stream, sequence);
         let tags = stream::iter(tags.to_vec()).map(Ok);
         tags.try_for_each_concurrent(REMOVALS_AT_ONCE, remove).await
     }
-}
-
-/// Someone else has removed the message. Servers differ in how they say so.
-fn is_gone(rejection: &async_nats::jetstream::Error) -> bool {
-    let text = rejection.to_string();
-    rejection.kind() == ErrorCode::SEQUENCE_NOT_FOUND || text.contains("no message found")
 }

@@ -35,6 +35,7 @@ impl Needs {
             publish.extend([
                 plan.filter.clone(),
                 format!("$JS.API.STREAM.INFO.{stream}"),
+                format!("$JS.API.STREAM.MSG.GET.{stream}"),
                 format!("$JS.API.CONSUMER.CREATE.{stream}.*"),
                 format!("$JS.API.CONSUMER.DELETE.{stream}.*"),
                 format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.*"),
@@ -44,10 +45,8 @@ impl Needs {
                     format!("$JS.ACK.{stream}.>"),
                     format!("$JS.ACK.*.*.{stream}.>"),
                 ]);
-            } else {
-                publish.push(format!("$JS.API.STREAM.MSG.GET.{stream}"));
             }
-            if plan.destination == Some(Destination::DeadLetters) {
+            if plan.is_queue() || plan.destination == Some(Destination::DeadLetters) {
                 publish.push(format!("$JS.API.STREAM.MSG.DELETE.{stream}"));
             }
             if create {

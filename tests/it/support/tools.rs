@@ -59,7 +59,7 @@ fn program(package: &str, name: &str) -> Command {
     command
 }
 
-pub(super) fn installed(name: &str) -> PathBuf {
+pub fn installed(name: &str) -> PathBuf {
     stdout_of(Command::new(in_checkout("tests/install")).arg(name))
         .trim_end()
         .into()

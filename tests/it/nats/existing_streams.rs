@@ -1,0 +1,162 @@
+//! Streams that someone else has made.
+
+use std::time::Duration;
+
+use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
+use futures_util::TryStreamExt;
+use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox};
+use relay_bridge::broker::{self, BrokerError, Detail, Mark, Message};
+
+use super::{client, stream_name};
+use crate::contract::rig::*;
+use crate::support::Kind;
+
+async fn make(rig: &Rig, name: &str, subject: &str, settings: Config) {
+    let config = Config {
+        name: stream_name(rig, name),
+        subjects: vec![format!("{}.{subject}", rig.config.prefix)],
+        ..settings
+    };
+    client(rig).await.create_stream(config).await.unwrap();
+}
+
+/// Takes over, finishes all of the next `count` commands but `unfinished`, and steps down.
+async fn lead(rig: &Rig, count: usize, unfinished: &[u32]) -> Vec<u32> {
+    let leader = rig.leader().await;
+    let mut commands = leader.0.consume(Commands, 10).await.unwrap();
+    let deliveries = take(&mut commands.deliveries, count).await;
+    for delivery in &deliveries {
+        if !unfinished.contains(&number(&delivery.stored)) {
+            ack(&commands, delivery);
+        }
+    }
+    commands.acks.commit().await.unwrap();
+    step_down(leader).await;
+    numbers(deliveries.iter().map(|delivery| &delivery.stored))
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn one_stream_may_hold_every_destination() {
+    let rig = Rig::new(Kind::Nats).await;
+    make(&rig, "ALL", ">", Config::default()).await;
+    let session = rig.session().await;
+    for destination in [Inbox, Events, Commands, DeadLetters, Events] {
+        fill(&session, destination, 0..2).await;
+    }
+
+    let (start, end) = (Mark::default(), Mark::single(100));
+    let events = session
+        .log()
+        .unwrap()
+        .read(Events, &start, &end, Detail::Whole);
+    let events: Vec<_> = soon(events.await.unwrap().try_collect()).await.unwrap();
+    assert_eq!(numbers(&events), [0, 1]);
+    assert_eq!(events[0].message.id.as_deref(), Some("0"));
+    assert_eq!(session.count_dead_letters().await.unwrap(), 2);
+    assert_eq!(lead(&rig, 2, &[]).await, [0, 1]);
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_stream_that_keeps_finished_commands_resumes_at_the_floor() {
+    let rig = Rig::new(Kind::Nats).await;
+    make(&rig, "MINE", "outbound", Config::default()).await;
+    fill(&rig.session().await, Commands, 0..4).await;
+    assert_eq!(lead(&rig, 4, &[2]).await, [0, 1, 2, 3]);
+    assert!(lead(&rig, 0, &[]).await.is_empty());
+    assert_eq!(lead(&rig, 2, &[]).await, [2, 3]);
+    fill(&rig.session().await, Commands, [4]).await;
+    assert_eq!(lead(&rig, 1, &[]).await, [4]);
+
+    // The floor says nothing about a new stream of the same name.
+    client(&rig)
+        .await
+        .delete_stream(stream_name(&rig, "MINE"))
+        .await
+        .unwrap();
+    make(&rig, "MINE", "outbound", Config::default()).await;
+    fill(&rig.session().await, Commands, 10..20).await;
+    assert_eq!(lead(&rig, 1, &[]).await, [10]);
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn settings_that_break_a_promise_are_named_and_left_alone() {
+    let rig = Rig::new(Kind::Nats).await;
+    let forgetful = Config {
+        storage: StorageType::Memory,
+        max_age: Duration::from_secs(10),
+        max_messages: 100,
+        ..Config::default()
+    };
+    make(&rig, "A", "events.>", forgetful).await;
+    let by_interest = Config {
+        retention: RetentionPolicy::Interest,
+        max_age: Duration::from_secs(3600),
+        ..Config::default()
+    };
+    make(&rig, "B", "outbound", by_interest).await;
+
+    let session = broker::connect(&rig.config).await.unwrap();
+    let problems = session.prepare().await.unwrap();
+    let expected = [
+        "A is kept in memory",
+        "A keeps events for less",
+        "A drops its oldest",
+        "A forgets ids",
+        "B has interest retention",
+        "B lets messages expire",
+    ];
+    assert_eq!(problems.len(), expected.len(), "{problems:?}");
+    for (problem, cause) in problems.iter().zip(expected) {
+        assert!(problem.cause.contains(cause), "{problem}");
+    }
+    let checks = session.inspect().await.unwrap().into_iter();
+    assert_eq!(
+        Vec::from_iter(checks.filter_map(|check| check.outcome.err())),
+        problems
+    );
+    let refusal = setup_problem(session.consume(Commands, 10).await);
+    assert!(refusal.cause.contains("interest retention"));
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_stream_in_the_way_is_named() {
+    for (name, subject, cause) in [
+        ("PART", "events.*", "holds only some"),
+        ("EVENTS", "other", "exists, but does not hold"),
+    ] {
+        let rig = Rig::new(Kind::Nats).await;
+        make(&rig, name, subject, Config::default()).await;
+        let problem = setup_problem(open(&rig.config).await);
+        assert!(problem.cause.contains(cause), "{problem}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_streams_own_limits_count() {
+    let rig = Rig::new(Kind::Nats).await;
+    let small = Config {
+        max_message_size: 1000,
+        max_messages: 1,
+        discard: DiscardPolicy::New,
+        ..Config::default()
+    };
+    make(&rig, "SMALL", "inbox", small).await;
+    let session = rig.session().await;
+    assert_eq!(session.size_limit(Inbox), 1000);
+    let headers = "NATS/1.0\r\nNats-Msg-Id: 1\r\nContent-Type: application/json\r\n\r\n";
+    let sized = |size: usize| Message {
+        body: vec![b' '; size - headers.len()].into(),
+        ..message(1)
+    };
+    let too_large = session.publish(Inbox, sized(1001)).await;
+    assert!(matches!(too_large, Err(BrokerError::Refused(_))));
+    session.publish(Inbox, sized(1000)).await.unwrap();
+
+    let full = setup_problem(session.publish(Inbox, message(2)).await);
+    assert!(full.cause.contains("maximum messages exceeded"), "{full}");
+}

@@ -1,0 +1,265 @@
+//! Whatever might have cost a message ends the session, and the next one makes up for it.
+
+use std::collections::BTreeSet;
+
+use futures_util::{StreamExt, TryStreamExt};
+use relay_bridge::broker::Destination::{Commands, Events};
+use relay_bridge::broker::{BrokerError, Detail, Mark, Moment};
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+
+use super::{client, stream_name};
+use crate::contract::rig::*;
+use crate::support::servers::Signal;
+use crate::support::{Cluster, Kind, PATIENCE, Server, TestBroker, eventually};
+
+async fn stored_events(session: &Session) -> relay_bridge::broker::Result<Vec<u32>> {
+    let log = session.log().unwrap();
+    let end = log.mark(Events, Moment::End).await?;
+    let events = log
+        .read(Events, &Mark::default(), &end, Detail::Whole)
+        .await?;
+    events.map_ok(|stored| number(&stored)).try_collect().await
+}
+
+async fn connections(server: &Server, expected: u64) {
+    let count = async || server.nats_report("/connz").await.unwrap()["num_connections"] == expected;
+    eventually(&format!("{expected} connections"), PATIENCE, count).await;
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn an_idle_session_ends_with_its_server() {
+    for (signal, cause) in [
+        (Signal::SIGKILL, "connection to NATS was lost"),
+        (Signal::SIGUSR2, "shutting down"),
+        (Signal::SIGSTOP, "connection to NATS was lost"),
+    ] {
+        let server = Server::start(Kind::Nats).await;
+        let session = Rig::on(server.broker()).session().await;
+        server.signal(signal);
+        let error = soon(session.broken()).await;
+        assert!(error.to_string().contains(cause), "{signal}: {error}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn nothing_is_sent_over_a_second_connection() {
+    let server = Server::start(Kind::Nats).await;
+    let (proxy, url) = server.proxy().await;
+    let rig = Rig::on(TestBroker::at(Kind::Nats, url));
+    let session = rig.session().await;
+    fill(&session, Events, [0]).await;
+
+    let ever_connected = async || {
+        let report = server.nats_report("/varz").await.unwrap();
+        report["total_connections"].as_u64().unwrap()
+    };
+    let before = ever_connected().await;
+    proxy.black_hole();
+    let large = |n| relay_bridge::broker::Message {
+        body: format!("{n:0>500}").repeat(1000).into(),
+        ..event(n)
+    };
+    let mut pending: Vec<_> = (1..100)
+        .map(|n| session.publish(Events, large(n)))
+        .collect();
+    assert!(waits(&mut pending[0]).await);
+    proxy.cut();
+    proxy.heal();
+    for publish in pending {
+        assert!(matches!(
+            soon(publish).await,
+            Err(BrokerError::Unavailable(_))
+        ));
+    }
+
+    assert_eq!(stored_events(&rig.session().await).await.unwrap(), [0]);
+    connections(&server, 0).await;
+    assert_eq!(ever_connected().await, before + 1);
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn closing_hangs_up_and_sends_nothing_that_is_queued() {
+    let server = Server::start(Kind::Nats).await;
+    let rig = Rig::on(server.broker());
+    let session = rig.session().await;
+    let queued = session.publish(Events, event(1));
+    session.close().await;
+    assert!(queued.await.is_err());
+    connections(&server, 0).await;
+    assert!(
+        stored_events(&rig.session().await)
+            .await
+            .unwrap()
+            .is_empty()
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_deleted_stream_ends_an_idle_session_and_is_made_again() {
+    let rig = Rig::new(Kind::Nats).await;
+    let session = rig.session().await;
+    let name = stream_name(&rig, "EVENTS");
+    client(&rig).await.delete_stream(&name).await.unwrap();
+    let error = soon(session.broken()).await.to_string();
+    assert!(error.contains(&format!("{name} was deleted")), "{error}");
+    assert!(session.publish(Events, event(1)).await.is_err());
+    fill(&rig.session().await, Events, [1]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_deleted_consumer_ends_the_session() {
+    let rig = Rig::new(Kind::Nats).await;
+    let (session, _lease) = rig.leader().await;
+    let mut commands = session.consume(Commands, 10).await.unwrap();
+    fill(&session, Commands, [1]).await;
+    assert_eq!(delivered(&mut commands, 1).await, [1]);
+
+    let stream = stream_name(&rig, "OUTBOUND");
+    let consumer = format!("relay-bridge-{stream}");
+    client(&rig)
+        .await
+        .delete_consumer_from_stream(consumer, stream)
+        .await
+        .unwrap();
+    assert!(soon(commands.deliveries.next()).await.unwrap().is_err());
+    soon(session.broken()).await;
+    let mut commands = rig.session().await.consume(Commands, 10).await.unwrap();
+    assert_eq!(delivered(&mut commands, 1).await, [1]);
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_command_that_went_elsewhere_is_noticed() {
+    // By the next command, or on an idle queue by the heartbeat.
+    for count in [2, 1] {
+        let rig = Rig::new(Kind::Nats).await;
+        let (session, _lease) = rig.leader().await;
+        let mut commands = session.consume(Commands, 10).await.unwrap();
+        fill(&session, Commands, 0..count).await;
+        let stream = stream_name(&rig, "OUTBOUND");
+        let pull = format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.relay-bridge-{stream}");
+        let other = client(&rig).await.client();
+        let request = async_nats::Request::new().inbox(other.new_inbox());
+        assert_eq!(
+            other.send_request(pull, request).await.unwrap().payload,
+            "0"
+        );
+
+        assert!(soon(commands.deliveries.next()).await.unwrap().is_err());
+        soon(session.broken()).await;
+        let mut commands = rig.session().await.consume(Commands, 10).await.unwrap();
+        assert_eq!(delivered(&mut commands, 1).await, [0]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_command_with_unreadable_headers_holds_up_no_other() {
+    let rig = Rig::new(Kind::Nats).await;
+    let mut session = rig.session().await;
+    fill(&session, Commands, 0..200).await;
+    let mut sender = TcpStream::connect(&rig.config.servers[0]).await.unwrap();
+    let mut script = b"CONNECT {\"headers\":true,\"verbose\":false}\r\n".to_vec();
+    let lines = [
+        &b"My Trace: 1"[..],
+        b"Folded: a\r\n b",
+        b"Name: Zo\xeb",
+        b"Plain: 1",
+    ];
+    for (body, line) in (200..).zip(lines) {
+        let headers = [b"NATS/1.0\r\n", line, b"\r\n\r\n"].concat();
+        let (subject, size) = (&rig.config.names.outbound, headers.len());
+        script.extend(format!("HPUB {subject} {size} {}\r\n", size + 3).bytes());
+        script.extend(headers.into_iter().chain(format!("{body}\r\n").bytes()));
+    }
+    sender.write_all(&script).await.unwrap();
+    let end = async || {
+        session
+            .log()
+            .unwrap()
+            .mark(Commands, Moment::End)
+            .await
+            .unwrap()
+    };
+    eventually("the commands", PATIENCE, async || {
+        end().await == Mark::single(205)
+    })
+    .await;
+
+    for _each_unreadable in 0..2 {
+        let mut commands = session.consume(Commands, 1000).await.unwrap();
+        while soon(commands.deliveries.next()).await.unwrap().is_ok() {}
+        session = rig.session().await;
+    }
+    let mut commands = session.consume(Commands, 1000).await.unwrap();
+    let expected = Vec::from_iter((0..200).chain([201, 203, 200, 202]));
+    assert_eq!(delivered(&mut commands, 204).await, expected);
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_session_opens_on_whichever_server_answers() {
+    let (frozen, working) = tokio::join!(Server::start(Kind::Nats), Server::start(Kind::Nats));
+    let stopped = Server::stopped(Kind::Nats, Default::default());
+    frozen.freeze();
+    let url = Kind::Nats.url([&frozen, &stopped, &working].map(Server::port));
+    let rig = Rig::on(TestBroker::at(Kind::Nats, url));
+    for n in 0..5 {
+        fill(&rig.session().await, Events, [n]).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs NATS"]
+async fn every_confirmed_event_outlives_the_streams_leader_once() {
+    const COUNT: u32 = 3000;
+    let mut cluster = Cluster::start(Kind::Nats).await;
+    let rig = Rig::on(TestBroker::at(Kind::Nats, cluster.url()));
+    let reopen = async || eventually("a session", PATIENCE, async || open(&rig.config).await).await;
+    let mut session = reopen().await;
+    let stream = client(&rig)
+        .await
+        .get_stream(stream_name(&rig, "EVENTS"))
+        .await
+        .unwrap();
+    let info = stream.cached_info();
+    assert_eq!(info.config.num_replicas, 3);
+    let mut leader = info.cluster.as_ref().unwrap().leader.clone();
+
+    let mut unconfirmed = BTreeSet::from_iter(0..COUNT);
+    while !unconfirmed.is_empty() {
+        let window = unconfirmed.iter().take(100);
+        let window: Vec<_> = window
+            .map(|n| (*n, session.publish(Events, event(n))))
+            .collect();
+        if let Some(name) = leader.take_if(|_| unconfirmed.len() < 2000) {
+            let is_leader = |node: &&mut Server| name.ends_with(&node.port().to_string());
+            cluster.nodes.iter_mut().find(is_leader).unwrap().kill();
+        }
+        for (n, publish) in window {
+            match tokio::time::timeout(relay_bridge::broker::LONGEST_WRITE, publish).await {
+                Ok(Ok(_)) => drop(unconfirmed.remove(&n)),
+                Ok(Err(BrokerError::Unavailable(_))) | Err(_) => {
+                    session.close().await;
+                    session = reopen().await;
+                    break;
+                }
+                Ok(Err(error)) => panic!("{error}"),
+            }
+        }
+    }
+    let read = async || stored_events(&reopen().await).await;
+    let mut stored = eventually("the events", PATIENCE, read).await;
+    stored.sort_unstable();
+    assert!(
+        stored == Vec::from_iter(0..COUNT),
+        "{} stored",
+        stored.len()
+    );
+}

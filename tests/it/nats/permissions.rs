@@ -1,0 +1,137 @@
+//! What `check --requirements` prints is enough, and what is lacking is named.
+
+use std::process::Command;
+
+use futures_util::TryStreamExt;
+use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox, Results};
+use relay_bridge::broker::{self, Destination, Detail, Mark, Moment, ReplyTo};
+use relay_bridge::config::{BrokerConfig, Secret};
+
+use super::security::server_with;
+use crate::contract::rig::*;
+use crate::support::Server;
+use crate::support::tools::{installed, stdout_of, unblocked};
+
+/// A server with the printed permissions, less the lines in `withheld`, and the printed streams.
+async fn provisioned(create: bool, withheld: &[&str]) -> (Server, BrokerConfig) {
+    let mut config = BrokerConfig::from_url("nats://127.0.0.1", "relay").unwrap();
+    config.create = create;
+    let script = broker::requirements(&config);
+    let permissions = script.lines().filter_map(|line| line.strip_prefix("#   "));
+    let permissions = permissions.filter(|line| !withheld.contains(&line.trim().trim_matches('"')));
+    let (server, addressed) = server_with(&format!(
+        "authorization {{ users: [\n{{ user: admin, password: admin }}\n\
+         {{ user: bridge, password: bridge\n{}\n}} ] }}",
+        Vec::from_iter(permissions).join("\n")
+    ))
+    .await;
+    config.servers = addressed.servers;
+    (config.username, config.password) = (Some("bridge".into()), Some(Secret::new("bridge")));
+
+    if !create {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-ec", &script]).env_clear();
+        shell
+            .env("HOME", server.dir())
+            .env("NATS_URL", server.url());
+        shell.envs([
+            ("NATS_USER", "admin"),
+            ("NATS_PASSWORD", "admin"),
+            ("REPLICAS", "1"),
+        ]);
+        unblocked(move || stdout_of(shell.env("PATH", installed("nats-cli")))).await;
+    }
+    (server, config)
+}
+
+async fn failed_checks(session: &Session) -> Vec<String> {
+    let checks = session.inspect().await.unwrap().into_iter();
+    (checks.filter_map(|check| Some(check.outcome.err()?.cause))).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs NATS and its command-line tool"]
+async fn the_printed_requirements_suffice() {
+    for create in [false, true] {
+        let (_server, config) = provisioned(create, &[]).await;
+        let session = broker::connect(&config).await.unwrap();
+        assert_eq!(failed_checks(&session).await, [""; 0]);
+        assert_eq!(session.prepare().await.unwrap(), []);
+
+        let mut lease = session.lease("holder").await.unwrap();
+        lease.acquire().await.unwrap();
+        session.save_state("key", "value".into()).await.unwrap();
+        assert_eq!(session.load_state().await.unwrap().len(), 1);
+        for destination in Destination::ALL {
+            fill(&session, destination, 0..2).await;
+        }
+        for queue in [Commands, Inbox] {
+            let mut subscription = session.consume(queue, 10).await.unwrap();
+            let delivery = next(&mut subscription.deliveries).await;
+            ack(&subscription, &delivery);
+            subscription.acks.commit().await.unwrap();
+        }
+        for destination in [Events, Results] {
+            let mut watcher = session.watch(destination).await.unwrap();
+            fill(&session, destination, [2]).await;
+            let moment = Moment::At(next(&mut watcher).await.time.unwrap());
+            let log = session.log().unwrap();
+            let (from, until) = (
+                log.mark(destination, moment).await.unwrap(),
+                Mark::single(9),
+            );
+            let found = log
+                .read(destination, &from, &until, Detail::Whole)
+                .await
+                .unwrap();
+            assert_eq!(numbers(&found.try_collect::<Vec<_>>().await.unwrap()), [2]);
+        }
+        let mut letters = session.browse_dead_letters().await.unwrap();
+        let (tag, _) = letters.next().await.unwrap().unwrap();
+        letters.remove(&[tag, tag]).await.unwrap();
+        assert_eq!(session.count_dead_letters().await.unwrap(), 1);
+        lease.release().await.unwrap();
+        assert!(waits(session.broken()).await);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_missing_permission_is_named() {
+    let (_server, config) = provisioned(true, &["relay.dead-letters"]).await;
+    let session = open(&config).await.unwrap();
+    let expected = "the NATS user may not publish to `relay.dead-letters`";
+    assert_eq!(failed_checks(&session).await, [expected]);
+    let denied = setup_problem(soon(session.publish(DeadLetters, message(1))).await);
+    assert!(denied.cause.contains("relay.dead-letters"), "{denied}");
+    assert!(denied.fix.contains("--requirements"));
+
+    for subject in [
+        "$JS.API.STREAM.CREATE.RELAY_INBOX",
+        "$JS.API.INFO",
+        "_INBOX.>",
+    ] {
+        let (_server, config) = provisioned(true, &[subject]).await;
+        let denied = setup_problem(open(&config).await);
+        assert!(
+            denied.cause.contains(subject.trim_end_matches('>')),
+            "{denied}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_reply_that_is_not_permitted_costs_nothing_else() {
+    let user = r#"{ user: a, password: a, permissions { publish { deny: "_INBOX.>" } } }"#;
+    let lines = format!("authorization {{ users: [{user}] }}\nno_auth_user: a");
+    let (_server, config) = server_with(&lines).await;
+    let session = open(&config).await.unwrap();
+    let sender = ReplyTo {
+        address: "_INBOX.sender".into(),
+        correlation_id: None,
+    };
+    session.reply(&sender, message(1)).await;
+    fill(&session, Results, [1]).await;
+    assert!(waits(session.broken()).await);
+}
