@@ -4,14 +4,7 @@ use relay_bridge::{admin, cli};
 
 fn main() -> ExitCode {
     let command = cli::parse();
-    // Several crates bring rustls, which panics on first use unless one provider is chosen.
-    #[allow(
-        deprecated,
-        reason = "ring has no post-quantum key exchange, but builds without CMake"
-    )]
-    rustls::crypto::ring::default_provider()
-        .install_default()
-        .ok();
+    relay_bridge::choose_tls_provider();
     // Each agent holds sockets. Where the limit cannot be raised, the old one may still do.
     rlimit::increase_nofile_limit(u64::MAX).ok();
 

@@ -63,4 +63,69 @@ impl Mark {
     pub fn offset(&self, partition: u32) -> u64 {
         self.0.get(&partition).copied().unwrap_or(0)
     }
+
+    /// Whether nothing lies between `self` and `other`.
+    pub fn reaches(&self, other: &Self) -> bool {
+        (other.0.iter()).all(|(&partition, &offset)| self.offset(partition) >= offset)
+    }
+
+    /// Moves the cut to just past `position`, if it lies before it.
+    pub fn pass(&mut self, position: Position) {
+        let offset = self.0.entry(position.partition).or_default();
+        *offset = position.offset.saturating_add(1).max(*offset);
+    }
+
+    /// A saved mark, fitted to a log that now ends at `end`. A partition that ends before the mark
+    /// was made anew, so all of it counts as later.
+    #[must_use]
+    pub fn within(&self, end: &Self) -> Self {
+        end.map(|partition, end| {
+            Some(self.offset(partition))
+                .filter(|&at| at <= end)
+                .unwrap_or(0)
+        })
+    }
+
+    /// The cut between `self` and `end` that leaves about `most` messages after it, each partition
+    /// keeping its share.
+    #[must_use]
+    pub fn at_most(&self, most: u64, end: &Self) -> Self {
+        let span = |partition, end: u64| u128::from(end.saturating_sub(self.offset(partition)));
+        let total: u128 = end
+            .0
+            .iter()
+            .map(|(&partition, &end)| span(partition, end))
+            .sum();
+        let kept = total.min(most.into());
+        end.map(|partition, end| end - (span(partition, end) * kept / total.max(1)) as u64)
+    }
+
+    fn map(&self, offset: impl Fn(u32, u64) -> u64) -> Self {
+        Self(
+            self.0
+                .iter()
+                .map(|(&partition, &at)| (partition, offset(partition, at)))
+                .collect(),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn mark<const N: usize>(offsets: [u64; N]) -> Mark {
+        Mark((0..).zip(offsets).collect())
+    }
+
+    #[test]
+    fn a_cap_takes_from_each_partition_by_its_share() {
+        assert_eq!(mark([0, 0]).at_most(40, &mark([300, 100])), mark([270, 90]));
+        assert_eq!(mark([5, 7]).at_most(40, &mark([9, 7])), mark([5, 7]));
+    }
+
+    #[test]
+    fn a_recreated_or_added_partition_is_read_from_its_start() {
+        assert_eq!(mark([50, 3]).within(&mark([4, 9, 2])), mark([0, 3, 0]));
+    }
 }

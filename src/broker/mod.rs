@@ -12,6 +12,7 @@ mod log;
 mod message;
 mod nats;
 mod rabbitmq;
+mod session;
 mod sqlite;
 
 use std::collections::HashMap;
@@ -26,6 +27,7 @@ pub use self::error::{BrokerError, Result};
 pub use self::lease::{LEASE_TERM, LONGEST_WRITE, Lease, Register, RegisterLease, Revision};
 pub use self::log::{Detail, Log, Mark, Moment, Position};
 pub use self::message::{Attributes, Destination, Message, Receipt, ReplyTo, Stored};
+pub use self::session::{Commits, Deliveries, Session, lease_ran_out};
 use crate::config::{BrokerConfig, BrokerKind};
 use crate::problem::Problem;
 

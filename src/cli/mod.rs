@@ -4,6 +4,8 @@ mod config;
 mod failure;
 mod flags;
 pub mod output;
+mod run;
+mod signals;
 mod status;
 
 use clap::error::{ContextKind, ContextValue};
@@ -41,6 +43,10 @@ struct Cli {
 #[derive(clap::Subcommand)]
 #[allow(clippy::large_enum_variant, reason = "there is one value per process")]
 pub enum Command {
+    /// Run the bridge
+    #[command(after_help = run::EXAMPLES)]
+    Run(ConfigFlags),
+
     /// Simulate Relay on this machine, for development and CI
     Sim(crate::sim::cli::Args),
 
@@ -62,6 +68,8 @@ pub enum Command {
 impl Command {
     pub async fn run(self) -> Outcome {
         match self {
+            Self::Run(flags) => run::run(&flags).await,
+
             Self::Sim(args) => {
                 logging::init(LogFormat::Auto, Level::INFO);
                 Ok(crate::sim::cli::run(args).await?)

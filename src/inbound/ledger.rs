@@ -1,0 +1,201 @@
+//! Carries the leader's [`Memory`] over to the next leader.
+//!
+//! A checkpoint saves each agent's newest events, and then a mark in the events' log. Whatever was
+//! stored after the mark, a successor reads back from the log itself.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::{Notify, OnceCell};
+use tokio::time::{Instant, sleep};
+use tracing::info;
+
+use super::memory::{Memory, Trace};
+use super::recent::{Entry, MOST_KEPT};
+use super::seen::{Fingerprint, MOST_REMEMBERED};
+use crate::broker::Destination::Events;
+use crate::broker::{Detail, Mark, Moment, Result};
+use crate::config::Transport;
+use crate::event::Event;
+use crate::state::{self, agent_key};
+use crate::term::Term;
+
+const MARK: &str = "events";
+const RECENT: &str = "recent";
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
+const SAVES_AT_ONCE: usize = 32;
+/// Covers Relay's retries of a webhook.
+const WEBHOOK_REPEATS_WITHIN: Duration = Duration::from_secs(3600);
+
+pub struct Ledger {
+    term: Arc<Term>,
+    memory: Mutex<Memory>,
+    changed: Notify,
+    checkpointing: tokio::sync::Mutex<()>,
+    recalled: OnceCell<()>,
+}
+
+impl Ledger {
+    /// Learns what earlier leaders have stored. They must have stopped writing.
+    pub async fn take_over(term: Arc<Term>) -> Result<Self> {
+        let ledger = Self {
+            memory: Mutex::new(Memory::new(term.state.take_all(RECENT)?)),
+            changed: Notify::new(),
+            checkpointing: tokio::sync::Mutex::new(()),
+            recalled: OnceCell::new(),
+            term,
+        };
+        let (started, session) = (Instant::now(), &ledger.term.session);
+        let end = session.mark(Events, Moment::End).await?;
+        let checkpoint = match ledger.term.state.get::<Mark>(MARK)? {
+            Some(mark) => mark.within(&end),
+            None => ledger.capped(Moment::Start, &end).await?,
+        };
+        let mut events = 0;
+        if let Some(moment) = ledger.repeats_reach_back_to() {
+            events += ledger.read_ids(moment, &checkpoint).await?;
+        }
+        events += ledger.read_since_checkpoint(&checkpoint, &end).await?;
+        info!(
+            events,
+            ms = started.elapsed().as_millis() as u64,
+            "read the broker back"
+        );
+        ledger.note_change();
+        Ok(ledger)
+    }
+
+    pub fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock()
+    }
+
+    /// Asks for a checkpoint soon.
+    pub fn note_change(&self) {
+        self.changed.notify_one();
+    }
+
+    /// How far before the checkpoint a repeat's original may lie.
+    fn repeats_reach_back_to(&self) -> Option<Moment> {
+        let (roster, now) = (&self.term.roster, Timestamp::now());
+        let mut moment = None;
+        if roster
+            .members
+            .iter()
+            .any(|member| member.config.webhook_secrets.is_some())
+        {
+            moment = now.checked_sub(WEBHOOK_REPEATS_WITHIN).ok().map(Moment::At);
+        }
+        for recent in self.memory().agents() {
+            let Some(member) = recent.agent.as_ref().and_then(|name| roster.find(name)) else {
+                continue;
+            };
+            // Webhooks repeat what was polled up to a day before, and may come before the token
+            // has been identified.
+            let polled = recent.transport == Some(Transport::Poll);
+            if recent.expects_old_events() || polled && member.config.webhook_secrets.is_some() {
+                recent.expect_old_events(now);
+                moment = Some(Moment::Start);
+            }
+        }
+        moment
+    }
+
+    async fn capped(&self, moment: Moment, until: &Mark) -> Result<Mark> {
+        let from = self.term.session.mark(Events, moment).await?;
+        Ok(from.at_most(MOST_REMEMBERED as u64, until))
+    }
+
+    async fn read_ids(&self, moment: Moment, until: &Mark) -> Result<u64> {
+        self.memory().seen.widen();
+        let from = self.capped(moment, until).await?;
+        let read = (self.term.session).read(Events, (&from, until), Detail::Headers, |stored| {
+            if let Some(attributes) = stored.message.attributes {
+                let fingerprint = Fingerprint::of(&attributes.source, &attributes.id);
+                self.memory().seen.insert(fingerprint);
+            }
+        });
+        read.await
+    }
+
+    /// Partitions are read in no common order, so each agent's newest are picked by time.
+    async fn read_since_checkpoint(&self, checkpoint: &Mark, end: &Mark) -> Result<u64> {
+        let mut newest: HashMap<String, Vec<(Timestamp, Entry)>> = HashMap::new();
+        let read = (self.term.session).read(Events, (checkpoint, end), Detail::Whole, |stored| {
+            let Ok(event) = Event::parse(stored.message.body) else {
+                return;
+            };
+            let trace = Trace::of(&event);
+            self.memory().seen.insert(trace.entry.event);
+            if let Some((source, entry)) = trace.for_recent() {
+                let entries = newest.entry(source).or_default();
+                entries.push((stored.time.unwrap_or_else(Timestamp::now), entry));
+                if entries.len() > 2 * MOST_KEPT {
+                    entries.sort_by_key(|(time, _)| *time);
+                    entries.drain(..MOST_KEPT);
+                }
+            }
+        });
+        let count = read.await?;
+        let mut memory = self.memory();
+        for (source, mut entries) in newest {
+            entries.sort_by_key(|(time, _)| *time);
+            let recent = memory.change(&source);
+            // A checkpoint's records are newer than its mark, so the two overlap.
+            entries.retain(|(_, entry)| !recent.contains(entry.event));
+            entries
+                .into_iter()
+                .for_each(|(time, entry)| recent.remember(entry, time));
+        }
+        Ok(count)
+    }
+
+    /// Reads back as many events as memory holds, for when repeats of old ones are about to come.
+    /// Once is enough: from then on, memory keeps up.
+    pub async fn recall(&self) -> Result<()> {
+        let recall = || async {
+            let end = self.term.session.mark(Events, Moment::End).await?;
+            self.read_ids(Moment::Start, &end).await.map(drop)
+        };
+        self.recalled.get_or_try_init(recall).await.copied()
+    }
+
+    /// Makes a checkpoint a little after each change, until the term is stopped.
+    pub async fn keep_checkpointing(&self) -> Result<()> {
+        let due = || async {
+            self.changed.notified().await;
+            sleep(CHECKPOINT_EVERY).await;
+        };
+        while self.term.stop.run_until_cancelled(due()).await.is_some() {
+            self.checkpoint().await?;
+        }
+        Ok(())
+    }
+
+    pub async fn checkpoint(&self) -> Result<()> {
+        let _alone = self.checkpointing.lock().await;
+        let Term { session, state, .. } = &*self.term;
+        let mark = session.mark(Events, Moment::End).await?;
+        // An event may lie before the mark while its confirmation is still on the way.
+        let begun = std::mem::take(&mut self.memory().writes);
+        begun.close();
+        begun.wait().await;
+
+        let unsaved = self.memory().take_unsaved();
+        let saves = stream::iter(unsaved).map(|source| async move {
+            let value = state::encode(self.memory().agent(&source));
+            state.save(&agent_key(RECENT, &source), value).await
+        });
+        saves
+            .buffer_unordered(SAVES_AT_ONCE)
+            .try_collect::<()>()
+            .await?;
+        if state.get(MARK)?.unwrap_or_else(Mark::default) != mark {
+            state.put(MARK, &mark).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,108 @@
+//! The events stored lately, by fingerprint, in bounded memory.
+
+use std::collections::{HashSet, VecDeque};
+use std::hash::{BuildHasherDefault, Hasher};
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+/// 64 bits of an agent and an id. Against a million others, the chance of a clash is 1 in 10^13.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Fingerprint(pub u64);
+
+impl Fingerprint {
+    pub fn of(source: &str, id: &str) -> Self {
+        Self(xxh3_64_with_seed(id.as_bytes(), xxh3_64(source.as_bytes())))
+    }
+}
+
+/// For maps keyed by [`Fingerprint`], which is a hash already.
+pub type Prehashed = BuildHasherDefault<Identity>;
+
+#[derive(Default)]
+pub struct Identity(u64);
+
+impl Hasher for Identity {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = xxh3_64_with_seed(bytes, self.0);
+    }
+
+    fn write_u64(&mut self, hash: u64) {
+        self.0 = hash;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// Fills a table of 2^17 slots, 1.1 MiB, without making it grow.
+const GENERATION: usize = 114_688;
+
+/// The most that is ever asked for, and the most that a takeover reads back.
+pub const MOST_REMEMBERED: usize = 1_000_000;
+
+/// Forgets a whole generation at a time, which needs no queue beside the tables.
+pub struct Seen {
+    /// Newest first.
+    generations: VecDeque<HashSet<Fingerprint, Prehashed>>,
+    most_generations: usize,
+}
+
+impl Default for Seen {
+    fn default() -> Self {
+        Self {
+            generations: VecDeque::from([HashSet::default()]),
+            most_generations: 2,
+        }
+    }
+}
+
+impl Seen {
+    /// Remembers [`MOST_REMEMBERED`] events from now on, rather than a tenth of that.
+    pub fn widen(&mut self) {
+        self.most_generations = MOST_REMEMBERED.div_ceil(GENERATION) + 1;
+    }
+
+    pub fn contains(&self, fingerprint: Fingerprint) -> bool {
+        self.generations
+            .iter()
+            .any(|generation| generation.contains(&fingerprint))
+    }
+
+    pub fn insert(&mut self, fingerprint: Fingerprint) {
+        match self.generations.front_mut() {
+            Some(newest) if newest.len() < GENERATION => {
+                newest.insert(fingerprint);
+            }
+            _ => {
+                self.generations.truncate(self.most_generations - 1);
+                let mut newest = HashSet::with_capacity_and_hasher(GENERATION, Prehashed::new());
+                newest.insert(fingerprint);
+                self.generations.push_front(newest);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_fingerprint_is_the_one_that_stored_state_was_made_with() {
+        assert_eq!(
+            Fingerprint::of("/relay/agents/a", "e"),
+            Fingerprint(1_976_596_098_409_251_777)
+        );
+    }
+
+    #[test]
+    fn the_newest_generation_is_always_whole_and_the_oldest_goes() {
+        let numbered = |number: usize| Fingerprint(xxh3_64(&number.to_le_bytes()));
+        let mut seen = Seen::default();
+        let count = 2 * GENERATION + 1;
+        (0..count).for_each(|number| seen.insert(numbered(number)));
+        assert!((count - GENERATION..count).all(|number| seen.contains(numbered(number))));
+        assert!(!seen.contains(numbered(0)));
+    }
+}

@@ -1,0 +1,232 @@
+//! The only writer of events: it skips repeats, keeps each conversation in order, and turns the
+//! broker's receipt into the source's acknowledgement.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use jiff::Timestamp;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::ledger::Ledger;
+use super::memory::Trace;
+use super::refused::{self, Route};
+use super::seen::{Fingerprint, Prehashed};
+use crate::admin::traces::{Kind, Parent};
+use crate::broker::{Attributes, BrokerError, Destination, Message, Receipt, Result};
+use crate::event::{Event, NotAnEvent};
+use crate::lanes::Lanes;
+use crate::source::Ack;
+use crate::term::Term;
+
+pub struct Offer {
+    pub event: std::result::Result<Event, (NotAnEvent, Bytes)>,
+    pub route: Arc<Route>,
+    pub ack: Ack,
+}
+
+impl Offer {
+    pub fn new(body: Bytes, route: Arc<Route>, ack: Ack) -> Self {
+        let event = Event::parse(body.clone()).map_err(|why| (why, body));
+        Self { event, route, ack }
+    }
+}
+
+/// An event that is new, waiting for its turn or for the broker.
+struct Write {
+    event: Event,
+    ticket: Ticket,
+}
+
+struct Ticket {
+    trace: Trace,
+    lane: Option<Fingerprint>,
+    route: Arc<Route>,
+    ack: Ack,
+    _holds_back_checkpoint: TaskTrackerToken,
+}
+
+enum Stored {
+    Published(Receipt),
+    DeadLettered(Receipt),
+}
+
+struct Writer {
+    term: Arc<Term>,
+    ledger: Arc<Ledger>,
+    /// For each event being written, its later deliveries. They wait for the first one's receipt.
+    repeats: HashMap<Fingerprint, Vec<Ack>, Prehashed>,
+    lanes: Lanes<Fingerprint, Write>,
+}
+
+/// Runs until a write fails. The sources bound how many offers are open.
+pub async fn run(
+    term: Arc<Term>,
+    ledger: Arc<Ledger>,
+    mut offers: mpsc::UnboundedReceiver<Offer>,
+) -> Result<()> {
+    let mut writer = Writer {
+        term: term.clone(),
+        ledger,
+        repeats: HashMap::default(),
+        lanes: Lanes::default(),
+    };
+    let (mut writes, mut burials) = (FuturesUnordered::new(), FuturesUnordered::new());
+    loop {
+        let ready = tokio::select! {
+            biased;
+            Some(written) = writes.next() => writer.finish(written)?,
+            Some(buried) = burials.next() => {
+                buried?;
+                None
+            }
+            Some(Offer { event, route, ack }) = offers.recv() => match event {
+                Ok(event) => writer.admit(event, route, ack),
+                Err((why, body)) => {
+                    burials.push(refused::not_an_event(&term, why, body, route, ack));
+                    None
+                }
+            },
+            else => return Ok(()),
+        };
+        writes.extend(ready.map(|write| start(&term, write)));
+    }
+}
+
+impl Writer {
+    /// Returns the write if it may start now.
+    fn admit(&mut self, event: Event, route: Arc<Route>, ack: Ack) -> Option<Write> {
+        let trace = Trace::of(&event).out_of_turn(route.redrive.is_some());
+        let mut memory = self.ledger.memory();
+        if let Some(repeats) = self.repeats.get_mut(&trace.entry.event) {
+            route.metrics.events_duplicate.inc();
+            repeats.push(ack);
+            return None;
+        }
+        // An excluded event is remembered too, or a gap would count its message as missed.
+        let excluded = self.excludes(&event.event_type);
+        if excluded || memory.holds(&trace) {
+            memory.refresh(trace, Timestamp::now());
+            self.ledger.note_change();
+            if excluded {
+                route.metrics.events_excluded.inc();
+                ack.exclude();
+            } else {
+                route.metrics.events_duplicate.inc();
+                ack.confirm(Receipt::already_stored());
+            }
+            return None;
+        }
+
+        self.repeats.insert(trace.entry.event, Vec::new());
+        let needs_lane = !self.term.session.broker().pipelines_in_order();
+        let conversation = event.conversation.as_ref().filter(|_| needs_lane);
+        let lane = conversation.map(|conversation| Fingerprint::of(&event.source, conversation));
+        let ticket = Ticket {
+            trace,
+            lane,
+            route,
+            ack,
+            _holds_back_checkpoint: memory.writes.token(),
+        };
+        let write = Write { event, ticket };
+        match lane {
+            Some(lane) => self.lanes.enter(lane, write),
+            None => Some(write),
+        }
+    }
+
+    fn excludes(&self, event_type: &str) -> bool {
+        let patterns = &self.term.config.events.exclude;
+        patterns.iter().any(|pattern| pattern.matches(event_type))
+            || !self.term.session.broker().routes(event_type)
+    }
+
+    /// Returns the next write of the same conversation.
+    fn finish(&mut self, (ticket, stored): (Ticket, Result<Stored>)) -> Result<Option<Write>> {
+        let repeats = self.repeats.remove(&ticket.trace.entry.event);
+        let receipt = match stored? {
+            Stored::Published(receipt) => {
+                ticket.route.metrics.events_published.inc();
+                self.ledger
+                    .memory()
+                    .remember(ticket.trace, Timestamp::now());
+                self.ledger.note_change();
+                receipt
+            }
+            // Not remembered, or its redrive would be skipped as a repeat.
+            Stored::DeadLettered(receipt) => receipt,
+        };
+        ticket.ack.confirm(receipt);
+        repeats
+            .into_iter()
+            .flatten()
+            .for_each(|ack| ack.confirm(receipt));
+        Ok(ticket.lane.and_then(|lane| self.lanes.leave(&lane)))
+    }
+}
+
+/// Publishes at once, and not when first polled, which keeps the order of the calls.
+fn start(term: &Term, write: Write) -> impl Future<Output = (Ticket, Result<Stored>)> {
+    let Write { event, ticket } = write;
+    let parent = event
+        .trace_id
+        .as_deref()
+        .map_or(Parent::None, Parent::TraceId);
+    let mut span = term.span(Kind::Producer, Destination::Events, parent);
+    span.set("messaging.message.id", &event.id);
+    if let Some(conversation) = &event.conversation {
+        span.set("messaging.message.conversation_id", conversation);
+    }
+    let (body, created_at, started) = (event.body.clone(), event.time(), Instant::now());
+    let message = message(event, &ticket.route.agent).with("traceparent", span.traceparent());
+    let published = term.session.publish(Destination::Events, message);
+    async move {
+        let stored = match published.await {
+            Ok(receipt) => {
+                term.metrics
+                    .broker_ack_seconds
+                    .observe(started.elapsed().as_secs_f64());
+                if let Some(created_at) = created_at {
+                    let age = Timestamp::now().duration_since(created_at).as_secs_f64();
+                    term.metrics.event_age_seconds.observe(age.max(0.0));
+                }
+                Ok(Stored::Published(receipt))
+            }
+            Err(BrokerError::Refused(reason)) => {
+                span.fail(refused::BY_THE_BROKER);
+                let route = &ticket.route;
+                let buried = route.bury(&term.session, refused::BY_THE_BROKER, reason, body);
+                // Rare, and large: unboxed, it would be part of every write.
+                Box::pin(buried).await.map(Stored::DeadLettered)
+            }
+            Err(error) => {
+                span.fail("broker_unavailable");
+                Err(error)
+            }
+        };
+        (ticket, stored)
+    }
+}
+
+fn message(event: Event, agent: &str) -> Message {
+    Message {
+        id: Some(event.id.clone()),
+        order_key: event.conversation.clone(),
+        attributes: Some(Box::new(Attributes {
+            id: event.id,
+            event_type: event.event_type,
+            source: event.source,
+            subject: event.conversation,
+            time: event.created_at.map(|(text, _)| text),
+            agent: agent.to_owned(),
+            sender_kind: event.sender_kind,
+        })),
+        headers: Vec::new(),
+        body: event.body,
+    }
+}

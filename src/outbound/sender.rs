@@ -1,0 +1,231 @@
+//! Performs one agent's commands at Relay, pacing and retrying each request.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use http::StatusCode;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, sleep};
+
+use super::pace::Pacer;
+use super::patience::Patience;
+use crate::admin::health::Condition;
+use crate::admin::traces::{Kind, Parent, Span};
+use crate::command::{Action, Command, Failure};
+use crate::relay::{Agent, Call, ErrorKind, Outcome, RelayError, Retries};
+use crate::roster::{Member, condition};
+use crate::term::Term;
+
+/// With several agents, a blocked one's commands would in the end fill the window for all.
+pub const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
+const REQUESTS_AT_ONCE: usize = 1024;
+/// Failures among successes are routine. This many in a row are an outage.
+const OUTAGE_AFTER_FAILURES: u64 = 5;
+const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(1);
+
+/// Why a command was not performed.
+pub enum Unsent {
+    Failed(Failure),
+    /// The term is ending. The command stays in the broker.
+    Interrupted,
+}
+
+impl From<Failure> for Unsent {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+/// It lasts as long as the process, as Relay's count of its requests does.
+pub struct Sender {
+    pub member: Arc<Member>,
+    pacer: Pacer,
+    requests: Semaphore,
+    successes: AtomicU64,
+    failures_in_a_row: AtomicU64,
+}
+
+pub struct Task<'a> {
+    pub term: &'a Term,
+    pub command: &'a Command,
+    pub key: &'a str,
+    pub conversation: &'a str,
+    pub traceparent: Option<&'a str>,
+}
+
+impl Sender {
+    pub fn new(member: Arc<Member>) -> Self {
+        Self {
+            member,
+            pacer: Pacer::default(),
+            requests: Semaphore::new(REQUESTS_AT_ONCE),
+            successes: AtomicU64::new(0),
+            failures_in_a_row: AtomicU64::new(0),
+        }
+    }
+
+    /// Adds to `outcome` as it goes, so that a failure half way still lists what was sent.
+    pub async fn perform(&self, task: &Task<'_>, outcome: &mut Outcome) -> Result<(), Unsent> {
+        let (mut done, mut retrying) = (0, None);
+        loop {
+            // Once part of a long text has gone, the rest follows it.
+            let expires_at = task.command.expires_at.filter(|_| done == 0);
+            let (agent, replaced) =
+                unless_over(task, expires_at, self.identified(task.term)).await??;
+            let plan = agent.plan(&task.command.action, task.key)?;
+            let error = loop {
+                let Some(call) = plan.get(done) else {
+                    return Ok(());
+                };
+                match self
+                    .attempt(task, &agent, call, expires_at.filter(|_| done == 0))
+                    .await?
+                {
+                    Ok(answer) => outcome.add(answer),
+                    Err(error) => break error,
+                }
+                (done, retrying) = (done + 1, None);
+            };
+
+            let (patience, retries): &mut (Patience, Retries) =
+                retrying.get_or_insert_with(Box::default);
+            patience.judge(&error, self.successes.load(Ordering::Relaxed))?;
+            self.note_failure(&error);
+            if error.kind() == ErrorKind::ThisSetup {
+                self.check_blocked(task.term)?;
+            }
+            let wait = retries.after(&error);
+            let pause = tokio::time::timeout(wait, replaced);
+            unless_over(task, expires_at.filter(|_| done == 0), pause)
+                .await?
+                .ok();
+        }
+    }
+
+    async fn identified(
+        &self,
+        term: &Term,
+    ) -> Result<(Arc<Agent>, impl Future<Output = ()> + use<>), Failure> {
+        loop {
+            tokio::select! {
+                biased;
+                identified = self.member.identified() => return Ok(identified),
+                checked = async {
+                    self.check_blocked(term)?;
+                    sleep(LOOK_AGAIN_EVERY).await;
+                    Ok::<(), Failure>(())
+                } => checked?,
+            }
+        }
+    }
+
+    fn check_blocked(&self, term: &Term) -> Result<(), Failure> {
+        if term.roster.members.len() > 1 && self.member.blocked_for() >= BLOCKED_FOR_AT_MOST {
+            let message =
+                "Relay has refused this agent for 15 minutes; `relay-bridge status` says why";
+            return Err(Failure::new("agent_blocked", message));
+        }
+        Ok(())
+    }
+
+    async fn attempt(
+        &self,
+        task: &Task<'_>,
+        agent: &Agent,
+        call: &Call,
+        expires_at: Option<Timestamp>,
+    ) -> Result<Result<Outcome, RelayError>, Unsent> {
+        let (term, action) = (task.term, &task.command.action);
+        let admitted = async {
+            let turn = match term.config.outbound.pace {
+                true => Some(
+                    self.pacer
+                        .turn(agent.rates(action), task.conversation)
+                        .await,
+                ),
+                false => None,
+            };
+            (turn, self.requests.acquire().await)
+        };
+        let _admitted = unless_over(task, expires_at, admitted).await?;
+        term.session.check().map_err(|_| Unsent::Interrupted)?;
+
+        let method = call.method().as_str();
+        let parent = task.traceparent.map_or(Parent::None, Parent::Traceparent);
+        let mut span = Span::start(Kind::Client, &[method], parent);
+        span.set("http.request.method", method);
+        span.set(
+            "server.address",
+            term.config.relay.url.host_str().unwrap_or_default(),
+        );
+        let started = Instant::now();
+        // Not cut short by a stop: the answer is worth the wait.
+        let answer = agent.perform(action, call).await;
+        term.metrics
+            .relay_request_seconds
+            .observe(started.elapsed().as_secs_f64());
+        match &answer {
+            Ok(_) => self.note_success(action),
+            Err(error) => span.fail(
+                error
+                    .status()
+                    .as_ref()
+                    .map_or("connection", StatusCode::as_str),
+            ),
+        }
+        Ok(answer)
+    }
+
+    fn note_success(&self, action: &Action) {
+        // Reads and typing may work while sending is down.
+        if matches!(action, Action::Send(_)) {
+            self.successes.fetch_add(1, Ordering::Relaxed);
+        }
+        if self.failures_in_a_row.swap(0, Ordering::Relaxed) > 0 {
+            self.member.unblock();
+            self.member.health.set_sending(Condition::Working);
+        }
+    }
+
+    fn note_failure(&self, error: &RelayError) {
+        let Member {
+            metrics, health, ..
+        } = &*self.member;
+        metrics.command_retries.inc();
+        if error.status() == Some(StatusCode::TOO_MANY_REQUESTS) {
+            metrics.rate_limited.inc();
+            return;
+        }
+        let in_a_row = self.failures_in_a_row.fetch_add(1, Ordering::Relaxed) + 1;
+        if error.kind() == ErrorKind::ThisSetup {
+            self.member.block();
+            health.set_sending(condition(error));
+        } else if in_a_row >= OUTAGE_AFTER_FAILURES && !error.awaits_upload() {
+            health.set_sending(condition(error));
+        }
+    }
+}
+
+/// Awaits `wait`, unless the term is stopped or the command expires first.
+async fn unless_over<T>(
+    task: &Task<'_>,
+    expires_at: Option<Timestamp>,
+    wait: impl Future<Output = T>,
+) -> Result<T, Unsent> {
+    let expired = async {
+        let Some(expires_at) = expires_at else {
+            return std::future::pending().await;
+        };
+        if let Ok(left) = expires_at.duration_since(Timestamp::now()).try_into() {
+            sleep(left).await;
+        }
+        Failure::new("expired", format!("it was not sent before {expires_at}"))
+    };
+    tokio::select! {
+        biased;
+        failure = expired => Err(failure.into()),
+        waited = task.term.stop.run_until_cancelled(wait) => waited.ok_or(Unsent::Interrupted),
+    }
+}

@@ -1,0 +1,228 @@
+//! HTTP to Relay's origin, and to no other.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderValue, Method};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use reqwest::{Certificate, ClientBuilder, RequestBuilder, Response, redirect};
+use secrecy::ExposeSecret;
+use serde::{Deserialize, Serialize};
+use url::Url;
+use url::form_urlencoded::Serializer;
+
+use super::RelayError;
+use crate::config::{RelayConfig, Secret};
+use crate::json;
+use crate::problem::{Problem, describe};
+
+const TIMEOUT: Duration = Duration::from_secs(15);
+
+/// A full page of the largest messages that Relay takes.
+pub const MAX_ANSWER_BYTES: usize = 64 * 1024 * 1024;
+
+/// The connection pools, shared by all agents.
+#[derive(Clone)]
+pub struct Relay(Arc<Pools>);
+
+struct Pools {
+    config: RelayConfig,
+    http: reqwest::Client,
+    /// An upgrade needs HTTP/1.1, which the main client may negotiate away.
+    upgrading: OnceLock<Result<reqwest::Client, Problem>>,
+}
+
+impl Relay {
+    pub fn new(config: &RelayConfig) -> Result<Self, Problem> {
+        let http = build(config, |builder| {
+            builder
+                .http2_keep_alive_interval(Duration::from_secs(10))
+                .http2_keep_alive_timeout(Duration::from_secs(10))
+        })?;
+        Ok(Self(Arc::new(Pools {
+            config: config.clone(),
+            http,
+            upgrading: OnceLock::new(),
+        })))
+    }
+
+    /// Speaks with the token's present value. A replacement may stand for another agent.
+    pub(super) fn client(&self, token: &Secret) -> Result<Client, RelayError> {
+        let bearer = format!("Bearer {}", token.current().expose_secret());
+        let mut authorization = HeaderValue::try_from(bearer).map_err(|_| {
+            let cause = "the Agent Token holds a character that no token has";
+            RelayError::Setup(Problem::new(cause, "Copy it again."))
+        })?;
+        authorization.set_sensitive(true);
+        Ok(Client {
+            relay: self.clone(),
+            authorization,
+        })
+    }
+}
+
+fn build(
+    config: &RelayConfig,
+    adjust: impl FnOnce(ClientBuilder) -> ClientBuilder,
+) -> Result<reqwest::Client, Problem> {
+    let problem = |error| {
+        let cause = format!("the HTTP client cannot start: {}", describe(error));
+        Problem::new(
+            cause,
+            "Check `relay.ca_file` and the system's CA certificates.",
+        )
+    };
+    let private_roots = config.ca.as_deref().map(Certificate::from_pem_bundle);
+    let builder = reqwest::Client::builder()
+        .user_agent(concat!("relay-bridge/", env!("CARGO_PKG_VERSION")))
+        .redirect(redirect::Policy::none())
+        .connect_timeout(Duration::from_secs(10));
+    let builder = match config.url.scheme() {
+        // A proxy could read the token.
+        "http" => builder.no_proxy().tls_certs_only([]),
+        _ => builder.tls_certs_merge(
+            private_roots
+                .transpose()
+                .map_err(problem)?
+                .unwrap_or_default(),
+        ),
+    };
+    adjust(builder).build().map_err(problem)
+}
+
+/// One request, ready to be made any number of times. It cannot name a host.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub(super) method: Method,
+    pub(super) path: Vec<String>,
+    pub(super) query: Option<String>,
+    pub(super) idempotency_key: Option<String>,
+    pub(super) body: Option<Bytes>,
+    /// How long Relay may hold the request on purpose.
+    pub(super) hold: Duration,
+}
+
+impl Call {
+    pub(super) fn new(method: Method, path: &[&str]) -> Self {
+        Self {
+            method,
+            path: path.iter().map(|&segment| segment.to_owned()).collect(),
+            query: None,
+            idempotency_key: None,
+            body: None,
+            hold: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn get(path: &[&str]) -> Self {
+        Self::new(Method::GET, path)
+    }
+
+    pub(super) fn post(path: &[&str], body: &impl Serialize) -> Self {
+        Self::new(Method::POST, path).json(body)
+    }
+
+    pub(super) fn json(mut self, body: &impl Serialize) -> Self {
+        self.body = Some(json::to_bytes(body));
+        self
+    }
+
+    /// Adds a query parameter, unless `value` is `None`.
+    pub(super) fn query<'a>(mut self, name: &str, value: impl Into<Option<&'a str>>) -> Self {
+        if let Some(value) = value.into() {
+            Serializer::for_suffix(self.query.get_or_insert_default(), 0).append_pair(name, value);
+        }
+        self
+    }
+
+    pub(super) fn keyed(mut self, idempotency_key: String) -> Self {
+        self.idempotency_key = Some(idempotency_key);
+        self
+    }
+
+    pub fn method(&self) -> &Method {
+        &self.method
+    }
+}
+
+/// Relay as one token sees it.
+#[derive(Clone)]
+pub struct Client {
+    relay: Relay,
+    authorization: HeaderValue,
+}
+
+impl Client {
+    fn url(&self, call: &Call) -> Url {
+        let mut url = self.relay.0.config.url.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.clear().extend(&call.path);
+        }
+        url.set_query(call.query.as_deref());
+        url
+    }
+
+    fn request(&self, http: &reqwest::Client, call: &Call) -> RequestBuilder {
+        http.request(call.method.clone(), self.url(call))
+            .header(AUTHORIZATION, self.authorization.clone())
+            .timeout(TIMEOUT + call.hold)
+    }
+
+    /// The start of a request that will leave HTTP.
+    pub fn upgrading(&self, call: &Call) -> Result<RequestBuilder, RelayError> {
+        let Pools {
+            config, upgrading, ..
+        } = &*self.relay.0;
+        match upgrading.get_or_init(|| build(config, ClientBuilder::http1_only)) {
+            Ok(http) => Ok(self.request(http, call)),
+            Err(problem) => Err(RelayError::Setup(problem.clone())),
+        }
+    }
+
+    pub async fn call(&self, call: &Call) -> Result<Answer, RelayError> {
+        let mut request = self.request(&self.relay.0.http, call);
+        if let Some(key) = &call.idempotency_key {
+            request = request.header("idempotency-key", key);
+        }
+        if let Some(body) = &call.body {
+            let json = HeaderValue::from_static("application/json");
+            request = request.header(CONTENT_TYPE, json).body(body.clone());
+        }
+        Answer::read(request.send().await?).await
+    }
+}
+
+/// A successful response.
+pub struct Answer {
+    status: http::StatusCode,
+    pub body: Bytes,
+}
+
+impl Answer {
+    pub async fn read(response: Response) -> Result<Self, RelayError> {
+        let (head, body) = http::Response::from(response).into_parts();
+        let body = match Limited::new(body, MAX_ANSWER_BYTES).collect().await {
+            Ok(body) => body.to_bytes(),
+            Err(error) if error.is::<LengthLimitError>() => {
+                return Err(RelayError::TooLarge(MAX_ANSWER_BYTES));
+            }
+            Err(error) => return Err(RelayError::Connection(error.to_string())),
+        };
+        let status = head.status;
+        if status.is_success() {
+            Ok(Self { status, body })
+        } else {
+            Err(RelayError::from_answer(status, &head.headers, &body))
+        }
+    }
+
+    /// A success that is not the JSON expected, such as a proxy's login page, is no success.
+    pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, RelayError> {
+        serde_json::from_slice(&self.body).map_err(|_| RelayError::Foreign {
+            status: self.status,
+            retry_after: None,
+        })
+    }
+}

@@ -1,0 +1,234 @@
+//! Every way that Relay can fail, and the one place that says what each means.
+
+use std::time::Duration;
+
+use http::header::RETRY_AFTER;
+use http::{HeaderMap, StatusCode};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::command::Failure;
+use crate::dead_letter::brief;
+use crate::problem::{Problem, describe};
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum RelayError {
+    #[error("the connection to Relay failed: {0}")]
+    Connection(String),
+    #[error("Relay answered {} ({})", .0.status, .0.code)]
+    Refused(Box<Refusal>),
+    /// From something in front of Relay, or in its place.
+    #[error("the answer ({status}) is not Relay's")]
+    Foreign {
+        status: StatusCode,
+        retry_after: Option<Duration>,
+    },
+    #[error("Relay's answer is larger than {0} bytes")]
+    TooLarge(usize),
+    #[error("Relay broke its protocol: {0}")]
+    Protocol(String),
+    #[error("another consumer is polling this agent's events")]
+    Rival,
+    #[error(transparent)]
+    Setup(Problem),
+}
+
+/// An error in Relay's own words.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub code: String,
+    /// May quote what was sent, so it stays out of logs.
+    pub message: String,
+    pub details: Value,
+    pub retry_after: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
+    /// Try again for as long as it takes.
+    Passing,
+    /// This request will never succeed, but others may.
+    ThisMessage,
+    /// Nothing will succeed until someone acts.
+    ThisSetup,
+}
+
+const ATTACHMENT_NOT_COMPLETE: &str = "2007";
+const LONGEST_RETRY_AFTER: f64 = 3600.0;
+
+impl RelayError {
+    pub(super) fn from_answer(status: StatusCode, headers: &HeaderMap, body: &[u8]) -> Self {
+        #[derive(Deserialize)]
+        struct Body {
+            error: Described,
+        }
+        #[derive(Deserialize)]
+        struct Described {
+            code: Value,
+            #[serde(default)]
+            message: String,
+            #[serde(default)]
+            details: Value,
+            retry_after: Option<f64>,
+        }
+
+        let wait =
+            |seconds: f64| Duration::try_from_secs_f64(seconds.min(LONGEST_RETRY_AFTER)).ok();
+        let header = headers
+            .get(RETRY_AFTER)
+            .and_then(|value| value.to_str().ok());
+        let retry_after = header.and_then(|text| wait(text.trim().parse().ok()?));
+        match serde_json::from_slice(body) {
+            Ok(Body { error }) if !status.is_redirection() => Self::Refused(Box::new(Refusal {
+                status,
+                code: brief(
+                    &error
+                        .code
+                        .as_str()
+                        .map_or(error.code.to_string(), Into::into),
+                ),
+                message: brief(&error.message),
+                details: error.details,
+                retry_after: retry_after.or_else(|| wait(error.retry_after?)),
+            })),
+            _ => Self::Foreign {
+                status,
+                retry_after,
+            },
+        }
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        use ErrorKind::{Passing, ThisMessage, ThisSetup};
+        match (self, self.status().map(|status| status.as_u16())) {
+            (Self::Connection(_) | Self::Protocol(_), _) | (_, Some(408 | 429 | 500..)) => Passing,
+            (Self::TooLarge(_), _) | (_, Some(413 | 414)) => ThisMessage,
+            (Self::Rival | Self::Setup(_) | Self::Foreign { .. }, _) | (_, Some(401)) => ThisSetup,
+            // The first attempt with this key is still running.
+            (Self::Refused(refusal), Some(409)) if refusal.retry_after.is_some() => Passing,
+            (Self::Refused(_), _) if self.awaits_upload() => Passing,
+            (Self::Refused(_), _) => ThisMessage,
+        }
+    }
+
+    /// For the operator, when the failure stops an agent.
+    pub fn problem(&self) -> Problem {
+        let fix = match (self, self.status()) {
+            (Self::Setup(problem), _) => return problem.clone(),
+            (Self::Connection(_), _) => {
+                "If it lasts, check `relay.url`, `HTTPS_PROXY` and `relay.ca_file`."
+            }
+            _ if self.kind() == ErrorKind::Passing => "The bridge keeps trying.",
+            (Self::Rival, _) => {
+                "Stop the other program that uses this token, or a bridge with another prefix."
+            }
+            (_, Some(StatusCode::UNAUTHORIZED)) => {
+                "The Agent Token is wrong or revoked: give the bridge a valid one."
+            }
+            (Self::Foreign { .. }, _) => {
+                "Check `relay.url` and `relay.api`, and any proxy or firewall on the way."
+            }
+            (_, Some(StatusCode::FORBIDDEN)) => "Check that the token is an Agent Token in use.",
+            _ => "Check `relay.api`: `relay-bridge check` shows what Relay serves.",
+        };
+        Problem::new(self.to_string(), fix)
+    }
+
+    /// For a command's author, when the failure ends the command.
+    pub fn failure(&self) -> Failure {
+        match self {
+            Self::Refused(refusal) => {
+                let message = format!("Relay answered {}: {}", refusal.status, refusal.message);
+                Failure::new(&refusal.code, message)
+            }
+            _ if self.kind() == ErrorKind::ThisMessage => {
+                Failure::new("too_large", self.to_string())
+            }
+            _ => Failure::new("relay_error", self.to_string()),
+        }
+    }
+
+    pub fn status(&self) -> Option<StatusCode> {
+        match self {
+            Self::Refused(refusal) => Some(refusal.status),
+            Self::Foreign { status, .. } => Some(*status),
+            _ => None,
+        }
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Self::Refused(refusal) => refusal.retry_after,
+            Self::Foreign { retry_after, .. } => *retry_after,
+            _ => None,
+        }
+    }
+
+    pub fn awaits_upload(&self) -> bool {
+        matches!(self, Self::Refused(refusal) if refusal.code == ATTACHMENT_NOT_COMPLETE)
+    }
+
+    pub(super) fn is_not_found(&self) -> bool {
+        self.status() == Some(StatusCode::NOT_FOUND)
+    }
+
+    pub(super) fn webhook_in_the_way() -> Self {
+        Self::Setup(Problem::new(
+            "this agent has a webhook, so Relay refuses the socket and the poll",
+            "Give the bridge its secret in `webhook.secret`, \
+             or remove it with `relay-bridge webhook delete`.",
+        ))
+    }
+}
+
+impl From<reqwest::Error> for RelayError {
+    fn from(error: reqwest::Error) -> Self {
+        // A `request` command's query is the user's text.
+        Self::Connection(describe(error.without_url()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ErrorKind::{Passing, ThisMessage, ThisSetup};
+    use super::*;
+
+    fn answer(status: u16, retry_after: Option<&str>, body: &str) -> RelayError {
+        let headers = retry_after.map(|value| (RETRY_AFTER, value.parse().unwrap()));
+        let status = StatusCode::from_u16(status).unwrap();
+        RelayError::from_answer(status, &headers.into_iter().collect(), body.as_bytes())
+    }
+
+    #[test]
+    fn each_answer_has_its_kind() {
+        let relays = |code: &str| format!(r#"{{"error":{{"code":{code},"message":"m"}}}}"#);
+        for (status, retry_after, body, kind) in [
+            (429, Some("3"), relays("2008"), Passing),
+            (503, None, "<html>".into(), Passing),
+            (404, None, relays("2007"), Passing),
+            (409, Some("1"), relays(r#""idempotency_conflict""#), Passing),
+            (409, None, relays(r#""idempotency_conflict""#), ThisMessage),
+            (404, None, relays("2001"), ThisMessage),
+            (403, None, relays("2026"), ThisMessage),
+            (413, None, "<html>".into(), ThisMessage),
+            (401, None, relays("2004"), ThisSetup),
+            (403, None, "error 1010".into(), ThisSetup),
+            (404, None, "<html>".into(), ThisSetup),
+            (302, None, relays("1"), ThisSetup),
+        ] {
+            assert_eq!(
+                answer(status, retry_after, &body).kind(),
+                kind,
+                "{status} {body}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_absurd_retry_after_is_capped_or_ignored() {
+        let wait = |value| answer(429, Some(value), "").retry_after();
+        assert_eq!(wait("1e300"), Some(Duration::from_secs(3600)));
+        assert_eq!((wait("-1"), wait("soon")), (None, None));
+    }
+}

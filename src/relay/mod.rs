@@ -1,0 +1,21 @@
+//! All that knows Relay's wire. What differs between API generations is in `generation`.
+
+mod agent;
+mod client;
+mod error;
+mod generation;
+mod history;
+mod poll;
+mod retries;
+mod socket;
+mod subscriptions;
+mod text;
+pub mod webhook;
+
+pub use self::agent::{Agent, Outcome};
+pub use self::client::{Call, Relay};
+pub use self::error::{ErrorKind, Refusal, RelayError};
+pub use self::generation::{Rate, Rates};
+pub use self::history::{Chat, HistoryMessage};
+pub use self::retries::Retries;
+pub use self::subscriptions::Subscription;

@@ -1,0 +1,219 @@
+//! The long poll of the `cursor` and `after` generations.
+//!
+//! A page is stored whole, then its position is saved, and only then does the next poll name it.
+//! On `cursor` that poll is the acknowledgement.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use serde::Deserialize;
+use serde_json::json;
+use serde_json::value::RawValue;
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::client::{Answer, Call, Client};
+use super::{Refusal, RelayError};
+use crate::digest;
+use crate::json::Loose;
+use crate::problem::Problem;
+use crate::source::{Gap, Sink, SourceError, offer_all};
+
+const PAGE: usize = 100;
+const HOLD: Duration = Duration::from_secs(25);
+/// Keeps a Relay that does not hold empty polls from being asked in a tight loop.
+const BETWEEN_EMPTY_POLLS: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Style {
+    Cursor,
+    After,
+}
+
+#[derive(Deserialize)]
+struct Page<'a> {
+    #[serde(borrow)]
+    events: Vec<&'a RawValue>,
+    next_cursor: Loose<'a>,
+    #[serde(default)]
+    latest: Loose<'a>,
+}
+
+struct Poller<'a> {
+    client: &'a Client,
+    style: Style,
+    sink: &'a dyn Sink,
+    position: String,
+}
+
+pub async fn run(
+    client: &Client,
+    style: Style,
+    sink: &dyn Sink,
+    stop: &CancellationToken,
+) -> Result<(), SourceError> {
+    let position = sink.position()?.unwrap_or_else(|| "0".to_owned());
+    let mut poller = Poller {
+        client,
+        style,
+        sink,
+        position,
+    };
+    // The first poll is not held, so that an idle agent is seen to work at once.
+    let mut hold = Duration::ZERO;
+    let mut unacknowledged = false;
+    loop {
+        let started = Instant::now();
+        let poll = poller.poll(hold, PAGE);
+        let Some(answer) = stop.run_until_cancelled(client.call(&poll)).await else {
+            break;
+        };
+        let moved = match answer {
+            Ok(answer) => poller.store(&answer).await?,
+            Err(RelayError::Refused(refusal)) => poller.recover(refusal).await.map(|()| true)?,
+            Err(error) => return Err(error.into()),
+        };
+        if !moved && !hold.is_zero() {
+            sleep_until(started + BETWEEN_EMPTY_POLLS).await;
+        }
+        (hold, unacknowledged) = (if moved && hold.is_zero() { hold } else { HOLD }, moved);
+    }
+    if unacknowledged && style == Style::Cursor {
+        // What this poll returns stays unacknowledged, for the successor.
+        client.call(&poller.poll(Duration::ZERO, 1)).await?;
+    }
+    Ok(())
+}
+
+impl Poller<'_> {
+    fn poll(&self, hold: Duration, limit: usize) -> Call {
+        let parameter = match self.style {
+            Style::Cursor => "cursor",
+            Style::After => "after",
+        };
+        Call {
+            hold,
+            ..Call::get(&["v1", "events"])
+                .query(parameter, &*self.position)
+                .query("timeout", &*hold.as_secs().to_string())
+                .query("limit", &*limit.to_string())
+        }
+    }
+
+    async fn move_to(&mut self, position: String) -> Result<(), SourceError> {
+        self.sink.keep_position(&position).await?;
+        self.position = position;
+        Ok(())
+    }
+
+    /// Returns whether the position has moved.
+    async fn store(&mut self, answer: &Answer) -> Result<bool, SourceError> {
+        let page: Page = answer.json()?;
+        let no_cursor = || RelayError::Protocol("a page has no `next_cursor`".into());
+        let next = page.next_cursor.scalar().ok_or_else(no_cursor)?;
+        self.sink.connected(PAGE);
+        if page.events.is_empty() && self.is_beyond(page.latest.read()) {
+            // Nothing says where the log was cut back to, or whether it has grown again since.
+            return self.rewind(0).await.map(|()| true);
+        }
+        let slice = |event: &&RawValue| answer.body.slice_ref(event.get().as_bytes());
+        let events: Vec<Bytes> = page.events.iter().map(slice).collect();
+        if let Some(hole) = events.first().and_then(|first| self.hole_before(first)) {
+            self.sink.fill(hole).await?;
+        }
+        offer_all(self.sink, events).await?;
+        let moved = next != self.position;
+        if moved {
+            self.move_to(next).await?;
+        }
+        Ok(moved)
+    }
+
+    fn is_beyond(&self, end: Option<u64>) -> bool {
+        (self.position.parse().ok().zip(end))
+            .is_some_and(|(position, end): (u64, _)| position > end)
+    }
+
+    /// `after` drops old events without a word.
+    fn hole_before(&self, first: &Bytes) -> Option<Gap> {
+        #[derive(Deserialize)]
+        struct Numbered {
+            sequence: u64,
+        }
+
+        let is_after = self.style == Style::After;
+        let position: u64 = self
+            .position
+            .parse()
+            .ok()
+            .filter(|at| is_after && *at > 0)?;
+        let Numbered { sequence } = serde_json::from_slice(first).ok()?;
+        (sequence.saturating_sub(position) > 1).then(|| Gap::Hole {
+            after: self.position.clone(),
+            next: first.clone(),
+        })
+    }
+
+    async fn rewind(&mut self, position: u64) -> Result<(), SourceError> {
+        tracing::warn!(
+            from = self.position,
+            to = position,
+            "the poll was ahead of Relay's log"
+        );
+        self.sink.expect_old_events().await?;
+        self.move_to(position.to_string()).await
+    }
+
+    /// Moves off a cursor that Relay will never take again, or fails.
+    async fn recover(&mut self, refusal: Box<Refusal>) -> Result<(), SourceError> {
+        let detail = |name: &str| refusal.details.get(name)?.as_u64();
+        let highest = detail("highest_delivered_cursor");
+        let end = highest.or_else(|| detail("latest_sequence"));
+        let error = match (refusal.status, refusal.code.as_str(), highest, end) {
+            (StatusCode::CONFLICT, "terminated_by_other_consumer", ..) => RelayError::Rival,
+            (StatusCode::CONFLICT, "conflict", ..) => RelayError::webhook_in_the_way(),
+            // Only ever downward: a step up would acknowledge events that nobody has stored.
+            (StatusCode::UNPROCESSABLE_ENTITY, _, _, Some(end)) if self.is_beyond(Some(end)) => {
+                return self.rewind(end).await;
+            }
+            (StatusCode::GONE, _, Some(expired), _) => {
+                return self.reconcile(expired, detail("resume_cursor")).await;
+            }
+            (StatusCode::GONE, ..) => RelayError::Setup(Problem::new(
+                "Relay says that the cursor has expired, but not where to resume",
+                "Ask Relay's support to reset the agent's cursor.",
+            )),
+            _ => RelayError::Refused(refusal),
+        };
+        Err(error.into())
+    }
+
+    async fn reconcile(&mut self, expired: u64, offered: Option<u64>) -> Result<(), SourceError> {
+        #[derive(Deserialize)]
+        struct Reconciled {
+            resume_cursor: u64,
+        }
+
+        // The same cursor can expire twice, each time with more events behind it.
+        let cursor = format!("{expired}-{}", offered.unwrap_or_default());
+        let key = format!("reconcile-{}", digest::hex(&[&cursor]));
+        self.sink.fill(Gap::CursorExpired { cursor }).await?;
+        let body = json!({"expired_cursor": expired, "history_reconciled": true});
+        let call = Call::post(&["v1", "events", "reconcile"], &body).keyed(key);
+        let resume = match (self.client.call(&call).await, offered) {
+            (Ok(answer), _) => answer.json::<Reconciled>()?.resume_cursor,
+            // No gap is left: an earlier leader reconciled, and died before saving the position.
+            (Err(error), Some(offered))
+                if error.status() == Some(StatusCode::CONFLICT) && offered <= expired =>
+            {
+                offered
+            }
+            (Err(error), _) => return Err(error.into()),
+        };
+        if resume.to_string() == self.position {
+            return Err(RelayError::Protocol("it resumes at the expired cursor".into()).into());
+        }
+        self.move_to(resume.to_string()).await
+    }
+}

@@ -1,0 +1,211 @@
+//! The WebSocket of the `current` generation.
+
+mod frame;
+mod handshake;
+mod window;
+
+use std::future::poll_fn;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, Fuse, FusedFuture};
+use futures_util::{FutureExt, SinkExt, StreamExt, TryFutureExt};
+use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
+use tokio_tungstenite::tungstenite::Message;
+use tokio_tungstenite::tungstenite::protocol::CloseFrame;
+use tokio_util::sync::CancellationToken;
+
+use self::frame::Frame;
+use self::handshake::Socket;
+use self::window::Window;
+use super::RelayError;
+use super::client::Client;
+use crate::problem::Problem;
+use crate::source::{Gap, Sink, SourceError};
+
+const READY_WITHIN: Duration = Duration::from_secs(15);
+const CLOSE_WITHIN: Duration = Duration::from_secs(1);
+const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
+/// Relay's window has been 64. Past this many open events the socket is not read.
+const MAX_OPEN_EVENTS: usize = 2048;
+
+const NORMAL_CLOSURE: u16 = 1000;
+const PROTOCOL_ERROR: u16 = 4002;
+/// Also when the broker fails: 4001 would blame the event, and Relay records that.
+const RECONNECTING: u16 = 4003;
+
+pub async fn run(
+    client: &Client,
+    sink: &dyn Sink,
+    stop: &CancellationToken,
+) -> Result<(), SourceError> {
+    let Some(socket) = stop.run_until_cancelled(handshake::open(client)).await else {
+        return Ok(());
+    };
+    let mut connection = Connection(socket?);
+    let outcome = connection.receive(sink, stop).await;
+    let code = match &outcome {
+        Ok(()) => NORMAL_CLOSURE,
+        Err(SourceError::Relay(RelayError::Protocol(_))) => PROTOCOL_ERROR,
+        Err(_) => RECONNECTING,
+    };
+    timeout(CLOSE_WITHIN, connection.close(code)).await.ok();
+    outcome
+}
+
+struct Connection(Socket);
+
+impl Connection {
+    /// Nothing in this loop waits for the broker, so heartbeats go on however slow that is.
+    async fn receive(
+        &mut self,
+        sink: &dyn Sink,
+        stop: &CancellationToken,
+    ) -> Result<(), SourceError> {
+        let Some(ready) = stop.run_until_cancelled(self.ready()).await else {
+            return Ok(());
+        };
+        let (acked_through, heartbeat, relays_window) = ready?;
+        sink.connected(relays_window);
+
+        let mut window = Window::after(acked_through);
+        let mut full_sync: Fuse<BoxFuture<Result<u64, SourceError>>> = Fuse::terminated();
+        let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
+        pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let mut silence = Duration::ZERO;
+        let mut stopped = std::pin::pin!(stop.cancelled());
+        loop {
+            tokio::select! {
+                biased;
+                through = poll_fn(|context| window.poll_confirmed(context)) => {
+                    self.send(frame::ack(through?)).await?;
+                }
+                () = &mut stopped => break,
+                _ = pings.tick() => {
+                    if silence >= SHORTEST_SILENCE.max(heartbeat * 2) {
+                        return Err(lost(format!("no pong for {silence:?}")).into());
+                    }
+                    silence += heartbeat;
+                    self.send(frame::ping()).await?;
+                }
+                through = &mut full_sync => {
+                    let through = through?;
+                    window = Window::after(through);
+                    self.send(frame::full_sync_complete(through)).await?;
+                }
+                frame = self.next(), if window.open() < MAX_OPEN_EVENTS => {
+                    silence = Duration::ZERO;
+                    match frame? {
+                        Frame::Event { sequence, body } if full_sync.is_terminated() => {
+                            window.admit(sequence, || sink.offer(body))?;
+                        }
+                        Frame::FullSync { through } => {
+                            let filled = sink.fill(Gap::FullSync { through });
+                            full_sync = filled.map_ok(move |()| through).boxed().fuse();
+                        }
+                        Frame::Ping => self.send(frame::pong()).await?,
+                        Frame::Other => {}
+                        _ => return Err(out_of_turn().into()),
+                    }
+                }
+            }
+        }
+        while window.open() > 0 {
+            let through = poll_fn(|context| window.poll_confirmed(context)).await?;
+            self.send(frame::ack(through)).await?;
+        }
+        Ok(())
+    }
+
+    /// Relay's checkpoint, heartbeat interval and window.
+    async fn ready(&mut self) -> Result<(u64, Duration, usize), RelayError> {
+        let first = async {
+            loop {
+                match self.next().await? {
+                    Frame::Ready {
+                        acked_through,
+                        heartbeat_ms,
+                        window,
+                    } => {
+                        let heartbeat = Duration::from_millis(heartbeat_ms.clamp(10, 300_000));
+                        return Ok((acked_through, heartbeat, window));
+                    }
+                    Frame::Ping => self.send(frame::pong()).await?,
+                    Frame::Other => {}
+                    _ => return Err(out_of_turn()),
+                }
+            }
+        };
+        let late = |_| lost("the socket opened, but no `ready` came");
+        timeout(READY_WITHIN, first).await.map_err(late)?
+    }
+
+    /// The next frame. Those that end the connection become errors. Cancel-safe.
+    async fn next(&mut self) -> Result<Frame, RelayError> {
+        let message = self
+            .0
+            .next()
+            .await
+            .ok_or_else(|| lost("the socket closed"))?;
+        match message.map_err(lost)? {
+            Message::Text(text) => match Frame::parse(&text)? {
+                Frame::Error { code, retryable } => Err(refusal(&code, retryable)),
+                Frame::Disconnect { reason } => Err(match reason.as_str() {
+                    "revoked" => closure(4401),
+                    "webhook_configured" => closure(4410),
+                    _ => lost(format!("Relay is closing the socket ({reason})")),
+                }),
+                frame => Ok(frame),
+            },
+            Message::Close(frame) => Err(closure(frame.map_or(1005, |frame| frame.code.into()))),
+            _ => Ok(Frame::Other),
+        }
+    }
+
+    async fn send(&mut self, message: Message) -> Result<(), RelayError> {
+        self.0.send(message).await.map_err(lost)
+    }
+
+    /// Waits for Relay's side to close: by then it has read the last ack, and a successor's socket
+    /// will be the only one.
+    async fn close(&mut self, code: u16) {
+        let frame = CloseFrame {
+            code: code.into(),
+            reason: "".into(),
+        };
+        if self.0.close(Some(frame)).await.is_ok() {
+            while let Some(Ok(_)) = self.0.next().await {}
+        }
+    }
+}
+
+fn lost(cause: impl ToString) -> RelayError {
+    RelayError::Connection(cause.to_string())
+}
+
+fn out_of_turn() -> RelayError {
+    RelayError::Protocol("a frame came out of turn".into())
+}
+
+fn closure(code: u16) -> RelayError {
+    let cause = format!("Relay closed the socket with code {code}");
+    let fix = match code {
+        4410 => return RelayError::webhook_in_the_way(),
+        4401 => "The Agent Token was revoked: give the bridge a valid one.",
+        4400..=4499 if code != 4408 => {
+            "Relay asks clients not to return. Run `relay-bridge check`."
+        }
+        _ => return lost(cause),
+    };
+    RelayError::Setup(Problem::new(cause, fix))
+}
+
+fn refusal(code: &str, retryable: bool) -> RelayError {
+    let cause = format!("Relay reported `{code}` on the socket");
+    match retryable {
+        true => lost(cause),
+        false => RelayError::Setup(Problem::new(
+            cause,
+            "Check the token, and that no other program uses it.",
+        )),
+    }
+}

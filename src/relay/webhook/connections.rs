@@ -1,0 +1,94 @@
+//! The accept loop. The port faces the internet, so strangers must not be able to crowd Relay out.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{AbortHandle, Id, JoinSet};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::{HEADERS_WITHIN, MAX_CONNECTIONS, MAX_HEADER_BYTES, Webhooks};
+
+/// Set once a connection has carried a valid signature.
+pub type Trusted = AtomicBool;
+
+/// Serves until `stop`, then answers the deliveries in flight and returns.
+pub async fn serve(listener: TcpListener, webhooks: Webhooks, stop: CancellationToken) {
+    let webhooks = Arc::new(webhooks);
+    let mut tasks = JoinSet::new();
+    // Task ids grow, so the first entry is the oldest connection.
+    let mut open: BTreeMap<Id, (AbortHandle, Arc<Trusted>)> = BTreeMap::new();
+    loop {
+        let accepted = tokio::select! {
+            biased;
+            () = stop.cancelled() => break,
+            Some(ended) = tasks.join_next_with_id() => {
+                open.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+                continue;
+            }
+            accepted = listener.accept() => accepted,
+        };
+        let Ok((stream, _)) = accepted else {
+            // Out of file descriptors, most likely.
+            sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        if open.len() >= MAX_CONNECTIONS {
+            webhooks.connections_dropped.inc();
+            let mut strangers =
+                open.extract_if(.., |_, (_, trusted)| !trusted.load(Ordering::Relaxed));
+            let Some((_, (oldest, _))) = strangers.next() else {
+                continue;
+            };
+            oldest.abort();
+        }
+        let trusted = Arc::new(Trusted::new(false));
+        let task = tasks.spawn(converse(
+            stream,
+            webhooks.clone(),
+            trusted.clone(),
+            stop.child_token(),
+        ));
+        open.insert(task.id(), (task, trusted));
+    }
+    drop(listener);
+    while tasks.join_next().await.is_some() {}
+}
+
+async fn converse(
+    stream: TcpStream,
+    webhooks: Arc<Webhooks>,
+    trusted: Arc<Trusted>,
+    stop: CancellationToken,
+) {
+    stream.set_nodelay(true).ok();
+    let (webhooks, trusted) = (&webhooks, &trusted);
+    let service = service_fn(move |request| async move {
+        Ok::<_, Infallible>(webhooks.answer(request, trusted).await)
+    });
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(HEADERS_WITHIN)
+        .max_buf_size(MAX_HEADER_BYTES)
+        .serve_connection(TokioIo::new(stream), service);
+    let mut connection = pin!(connection);
+    match stop.run_until_cancelled(connection.as_mut()).await {
+        Some(Err(error)) if error.is_timeout() && !trusted.load(Ordering::Relaxed) => {
+            webhooks.connections_dropped.inc();
+        }
+        None if trusted.load(Ordering::Relaxed) => {
+            connection.as_mut().graceful_shutdown();
+            connection.await.ok();
+        }
+        // A stranger is not waited for. If it was Relay, it will deliver again.
+        Some(_) | None => {}
+    }
+}

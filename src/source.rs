@@ -1,0 +1,106 @@
+//! The source seam: how a socket, a poll or a webhook hands events over.
+//!
+//! A source learns that it may acknowledge an event from [`Acked`], which resolves only through
+//! the event's [`Ack`]. That takes a broker's [`Receipt`], and dropping it acknowledges nothing.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::sync::oneshot;
+
+use crate::broker::{BrokerError, Receipt};
+use crate::relay::RelayError;
+
+/// What a socket or a poll feeds. It serves one agent.
+#[async_trait]
+pub trait Sink: Send + Sync {
+    /// Takes one envelope. Those of a conversation are stored in the order of the calls.
+    /// The source bounds how many are open.
+    fn offer(&self, body: Bytes) -> Acked;
+
+    /// The source works, and Relay may replay up to `window` of the events that it has offered.
+    fn connected(&self, window: usize);
+
+    /// Where the last poll left off.
+    fn position(&self) -> Result<Option<String>, Halted>;
+
+    async fn keep_position(&self, position: &str) -> Result<(), Halted>;
+
+    /// Relay is about to replay events from further back than the window.
+    async fn expect_old_events(&self) -> Result<(), Halted>;
+
+    /// Stores the gap event and the missed messages. Only `Ok` allows a word to Relay.
+    async fn fill(&self, gap: Gap) -> Result<(), SourceError>;
+}
+
+/// Relay has dropped events, or may have.
+#[derive(Clone, Debug)]
+pub enum Gap {
+    /// The socket asks for a FULL sync through this sequence.
+    FullSync { through: u64 },
+    /// The poll's cursor is older than Relay's retention.
+    CursorExpired { cursor: String },
+    /// The sequences jump from `after` to the event `next`.
+    Hole { after: String, next: Bytes },
+    /// No webhook has come for longer than Relay retries one. It has given up on those before `until`.
+    Silence { until: jiff::Timestamp },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SourceError {
+    #[error(transparent)]
+    Relay(#[from] RelayError),
+    #[error(transparent)]
+    Halted(#[from] Halted),
+}
+
+/// The broker session has ended. It reports its own cause, and Relay will deliver again.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("the broker has not confirmed the event")]
+pub struct Halted;
+
+impl From<BrokerError> for Halted {
+    fn from(_: BrokerError) -> Self {
+        Self
+    }
+}
+
+pub struct Ack(oneshot::Sender<()>);
+
+impl Ack {
+    pub fn new() -> (Self, Acked) {
+        let (sender, receiver) = oneshot::channel();
+        (Self(sender), Acked(receiver))
+    }
+
+    pub fn confirm(self, _: Receipt) {
+        self.0.send(()).ok();
+    }
+
+    /// The user has asked for this event not to be stored.
+    pub fn exclude(self) {
+        self.0.send(()).ok();
+    }
+}
+
+/// Resolves to `Ok` once the event may be acknowledged. Dropping it does not stop the write.
+pub struct Acked(oneshot::Receiver<()>);
+
+impl Future for Acked {
+    type Output = Result<(), Halted>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(context).map_err(|_| Halted)
+    }
+}
+
+/// Offers the events in order, and waits until each may be acknowledged.
+pub async fn offer_all(sink: &dyn Sink, bodies: Vec<Bytes>) -> Result<(), Halted> {
+    let open: Vec<Acked> = bodies.into_iter().map(|body| sink.offer(body)).collect();
+    for acked in open {
+        acked.await?;
+    }
+    Ok(())
+}
