@@ -5,6 +5,7 @@ mod config;
 mod contract;
 mod kafka;
 mod nats;
+mod journey;
 mod sim;
 mod sqlite;
 pub mod support;

@@ -3,7 +3,9 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 pub mod bots;
+pub mod bridge;
 pub mod certificates;
+mod client;
 mod cluster;
 mod containers;
 mod kind;
@@ -18,7 +20,9 @@ mod waiting;
 
 mod self_tests;
 
+pub use bridge::{Bridge, Setup};
 pub use certificates::Certificates;
+pub use client::{Record, Topic};
 pub use cluster::Cluster;
 pub use kind::Kind;
 pub(crate) use kind::{on_every_broker, on_every_server};
