@@ -18,7 +18,7 @@ use super::streams::Stream;
 use super::{unreadable, wire};
 use crate::broker::{BrokerError, Position, Result, Stored};
 
-const BATCH_MESSAGES: usize = 4096;
+const BATCH_MESSAGES: u64 = 4096;
 const BATCH_BYTES: usize = 1 << 20;
 const EXPIRY: Duration = Duration::from_secs(30);
 const HEARTBEAT: Duration = Duration::from_secs(2);
@@ -38,8 +38,10 @@ pub struct Pull {
     requests: u64,
     batch_bytes: usize,
     /// What the open request may still bring, in messages and bytes.
-    open: Option<(usize, usize)>,
+    open: Option<(u64, usize)>,
     received: u64,
+    /// How many messages the last heartbeat said were sent.
+    announced: u64,
     /// The stream's sequence that the consumer goes on from.
     pub next_sequence: u64,
 }
@@ -91,6 +93,7 @@ impl Pull {
             batch_bytes: BATCH_BYTES,
             open: None,
             received: 0,
+            announced: 0,
             next_sequence: created.delivered.stream_seq.saturating_add(1),
         })
     }
@@ -145,9 +148,7 @@ impl Pull {
             return Err(self.failure("skipped or repeated a message"));
         }
         (self.received, self.next_sequence) = (count, sequence.saturating_add(1));
-        self.open = (self.open)
-            .map(|(messages, bytes)| (messages - 1, bytes.saturating_sub(message.length)))
-            .filter(|(messages, bytes)| *messages > 0 && *bytes > 0);
+        self.count_off(1, message.length);
         let subject = message.subject.clone();
         let stored = Stored {
             position: Some(Position {
@@ -166,34 +167,43 @@ impl Pull {
         })
     }
 
-    /// Takes in a status message about the open request.
+    /// Takes in a status message about the open request. A replicated consumer holds messages back
+    /// until its replicas know of them, so a status can overtake the messages that it counts.
     async fn is_idle(&mut self, status: &async_nats::Message) -> Result<bool> {
-        let description = status.description.as_deref().unwrap_or("no answer");
-        match status.status {
-            Some(StatusCode::IDLE_HEARTBEAT) => {
-                let headers = status.headers.as_ref();
-                let sent =
-                    headers.and_then(|all| all.get("Nats-Last-Consumer")?.as_str().parse().ok());
-                return match sent > Some(self.received) {
-                    true => Err(self.failure("sent a message that did not arrive")),
-                    false => Ok(true),
-                };
+        if status.status == Some(StatusCode::IDLE_HEARTBEAT) {
+            let sent = number_in(status, "Nats-Last-Consumer").unwrap_or_default();
+            return match std::mem::replace(&mut self.announced, sent) > self.received {
+                true => Err(self.failure("sent a message that did not arrive")),
+                false => Ok(true),
+            };
+        }
+        let unused = number_in(status, "Nats-Pending-Messages").unwrap_or(BATCH_MESSAGES);
+        match status.description.as_deref().unwrap_or("no answer") {
+            "Message Size Exceeds MaxBytes" if unused == BATCH_MESSAGES => {
+                self.batch_bytes = self.batch_bytes.saturating_mul(2);
             }
-            Some(StatusCode::TIMEOUT) => {}
-            Some(StatusCode::NO_RESPONDERS)
-                if self.received == 0 && self.requests < FIRST_TRIES =>
+            "Message Size Exceeds MaxBytes" | "Batch Completed" | "Request Timeout" => {}
+            _ if status.status == Some(StatusCode::NO_RESPONDERS)
+                && self.received == 0
+                && self.requests < FIRST_TRIES =>
             {
                 sleep(FIRST_TRIES_APART).await;
             }
-            _ if description == "Message Size Exceeds MaxBytes" => {
-                if self.open == Some((BATCH_MESSAGES, self.batch_bytes)) {
-                    self.batch_bytes = self.batch_bytes.saturating_mul(2);
-                }
-            }
-            _ => return Err(self.failure(&format!("has stopped: {description}"))),
+            reason => return Err(self.failure(&format!("has stopped: {reason}"))),
         }
-        self.open = None;
+        self.count_off(unused, 0);
         Ok(false)
+    }
+
+    fn count_off(&mut self, messages: u64, bytes: usize) {
+        self.open = (self.open)
+            .map(|open| {
+                (
+                    open.0.saturating_sub(messages),
+                    open.1.saturating_sub(bytes),
+                )
+            })
+            .filter(|(messages, bytes)| *messages > 0 && *bytes > 0);
     }
 
     fn failure(&self, what: &str) -> BrokerError {
@@ -216,6 +226,10 @@ impl Drop for Pull {
         }
         unreadable::note_stop(&self.stream, self.next_sequence);
     }
+}
+
+fn number_in(status: &async_nats::Message, header: &str) -> Option<u64> {
+    status.headers.as_ref()?.get(header)?.as_str().parse().ok()
 }
 
 /// The stream's sequence, the consumer's, the time, and how many messages are left, from

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, TryStreamExt};
 use relay_bridge::broker::Destination::{Commands, Events};
-use relay_bridge::broker::{BrokerError, Detail, Mark, Moment};
+use relay_bridge::broker::{BrokerError, Detail, Mark, Message, Moment};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
@@ -58,7 +58,7 @@ async fn nothing_is_sent_over_a_second_connection() {
     };
     let before = ever_connected().await;
     proxy.black_hole();
-    let large = |n| relay_bridge::broker::Message {
+    let large = |n| Message {
         body: format!("{n:0>500}").repeat(1000).into(),
         ..event(n)
     };
@@ -262,4 +262,30 @@ async fn every_confirmed_event_outlives_the_streams_leader_once() {
         "{} stored",
         stored.len()
     );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs NATS"]
+async fn a_replicated_queue_is_read_in_many_batches() {
+    let cluster = Cluster::start(Kind::Nats).await;
+    let rig = Rig::on(TestBroker::at(Kind::Nats, cluster.url()));
+    let session = eventually("a session", PATIENCE, async || open(&rig.config).await).await;
+    // The first batch ends on its count, the later ones on their size.
+    let sizes = Vec::from_iter(std::iter::repeat_n(1, 5000).chain([300_000; 20]));
+    let writes = sizes.iter().map(|size| {
+        let message = Message {
+            body: vec![b' '; *size].into(),
+            ..Message::default()
+        };
+        session.publish(Commands, message)
+    });
+    let writes = futures_util::stream::iter(writes).buffered(100);
+    soon(writes.try_collect::<Vec<_>>()).await.unwrap();
+
+    let mut commands = session.consume(Commands, 10_000).await.unwrap();
+    let deliveries = take(&mut commands.deliveries, sizes.len()).await;
+    let bodies = deliveries
+        .iter()
+        .map(|delivery| &delivery.stored.message.body);
+    assert!(bodies.map(|body| body.len()).eq(sizes));
 }
