@@ -183,7 +183,7 @@ impl ClientContext for Context {
         if let Some(rejection) = rejected_connection(code, reason) {
             self.0.ending.end(rejection);
         } else if code != Code::AllBrokersDown && code != Code::PartitionEOF {
-            self.0.note_connection_trouble(reason);
+            self.0.note_trouble(reason);
         }
     }
 

@@ -113,7 +113,7 @@ impl Browser for Letters {
             let tombstones = letters.map(|(partition, key)| {
                 let tombstone = Record {
                     partition,
-                    key: Some(&key),
+                    key: Some(key.into()),
                     value: None,
                     headers: None,
                 };

@@ -15,6 +15,20 @@ pub fn code_of(error: &KafkaError) -> Option<Code> {
     }
 }
 
+/// Whether `error` says no more than that a node could not be reached.
+pub fn is_unanswered(error: &KafkaError) -> bool {
+    matches!(
+        code_of(error),
+        Some(
+            Code::BrokerTransportFailure
+                | Code::AllBrokersDown
+                | Code::Resolve
+                | Code::OperationTimedOut
+                | Code::RequestTimedOut
+        )
+    )
+}
+
 /// `action` completes "may not …", as in `write to topic relay.events`.
 pub fn classify(error: &KafkaError, action: &str) -> BrokerError {
     match (error, code_of(error)) {

@@ -50,7 +50,7 @@ impl SavedFloor {
 
     pub async fn save(&self, producer: &Producer, role: Role) -> Result<()> {
         let json = serde_json::to_vec(self).map_err(BrokerError::unavailable)?;
-        state::save(producer, &Self::key(producer, role), &json).await
+        state::save(producer, &Self::key(producer, role), json.into()).await
     }
 
     async fn load(producer: &Producer, state: &State, role: Role) -> Result<Self> {

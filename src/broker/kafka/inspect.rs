@@ -18,12 +18,11 @@ use crate::broker::{BrokerError, Check, Mark, Result};
 /// Above this limit, trying a write would cost too much.
 const LARGEST_TRIAL: usize = 16 << 20;
 
-pub async fn inspect(session: &Arc<Session>) -> Result<Vec<Check>> {
-    let client: Client = client::open(session, &[], &[]).await?;
+pub async fn inspect(session: &Arc<Session>, client: &Client) -> Result<Vec<Check>> {
     let admin = Admin::open(session).await?;
     let inspector = Inspector {
         session,
-        client: &client,
+        client,
         admin: admin.as_ref(),
     };
     let mut checks = Vec::new();
@@ -150,7 +149,7 @@ impl Inspector<'_> {
             Record {
                 partition: 0,
                 key: None,
-                value: Some(&value),
+                value: Some(value.into()),
                 headers: None,
             },
         ));

@@ -1,5 +1,6 @@
 //! Apache Kafka, through librdkafka. `docs/kafka.md` describes the topics and records.
 
+mod batcher;
 mod chain;
 mod client;
 mod dead_letters;
@@ -26,22 +27,22 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::TryFutureExt;
-use parking_lot::Mutex;
-use tokio::sync::OnceCell;
+
+use rdkafka::producer::Producer as _;
+use tokio::sync::{Mutex, OnceCell};
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
+use self::batcher::Batcher;
 pub use self::client::forbidden_property;
 use self::dead_letters::Census;
 use self::producer::{Client, Producer};
 pub(super) use self::requirements::requirements;
 use self::session::{ATTEMPT, Session};
 use self::state::State;
-use self::topics::Role;
 use super::{
     Broker, BrokerError, Browser, Check, Destination, Lease, Log, Message, Messages, Pending,
-    Receipt, RegisterLease, Result, Subscription,
+    RegisterLease, Result, Subscription,
 };
 use crate::config::BrokerConfig;
 use crate::problem::Problem;
@@ -51,52 +52,60 @@ const CLOSE: Duration = Duration::from_millis(800);
 
 struct Kafka {
     session: Arc<Session>,
-    /// The connection that `connect` proved. The producer replaces it: its batch size has to wait
-    /// for the topics' limits.
-    scout: Mutex<Option<Client>>,
-    producer: OnceCell<Arc<Producer>>,
+    scout: Client,
+    /// Waits for `prepare`, because its batch size depends on the topics' limits.
+    writer: OnceCell<Writer>,
     supervisor: TaskTracker,
     state: OnceCell<State>,
-    dead_letters: tokio::sync::Mutex<Census>,
+    dead_letters: Mutex<Census>,
+}
+
+struct Writer {
+    producer: Arc<Producer>,
+    batchers: HashMap<Destination, Batcher>,
 }
 
 pub(super) async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
+    let session = Session::new(config);
     let kafka = Kafka {
-        session: Session::new(config),
-        scout: Mutex::default(),
-        producer: OnceCell::new(),
+        scout: producer::scout(&session).await?,
+        session,
+        writer: OnceCell::new(),
         supervisor: TaskTracker::new(),
         state: OnceCell::new(),
-        dead_letters: Default::default(),
+        dead_letters: Mutex::default(),
     };
-    let scout: Client = client::open(&kafka.session, &[], &[]).await?;
-    *kafka.scout.lock() = Some(scout.clone());
     // Any answer will do; asking about one topic keeps it short.
-    let topic = config.names.state.clone();
+    let (scout, topic) = (kafka.scout.clone(), config.names.state.clone());
     let greet = move || {
-        let client = rdkafka::producer::Producer::client(&**scout);
-        client.fetch_metadata(Some(&topic), ATTEMPT).map(drop)
+        scout
+            .client()
+            .fetch_metadata(Some(&topic), ATTEMPT)
+            .map(drop)
     };
     kafka.session.ask("connect", CONNECT, greet).await?;
     Ok(Arc::new(kafka))
 }
 
 impl Kafka {
-    fn producer(&self) -> Result<&Arc<Producer>> {
-        let producer = self.producer.get();
-        producer.ok_or_else(|| BrokerError::unavailable("the session is not prepared"))
+    fn writer(&self) -> Result<&Writer> {
+        let writer = self.writer.get();
+        writer.ok_or_else(|| BrokerError::unavailable("the session is not prepared"))
     }
 
-    async fn start_producer(&self) -> Result<Arc<Producer>> {
-        let scout = self.scout.lock().take();
-        let scout = match scout {
-            Some(scout) => scout,
-            None => client::open(&self.session, &[], &[]).await?,
-        };
-        let topics = provision::provide(&self.session, &scout).await?;
-        let producer = Producer::open(&self.session, topics).await?;
+    fn producer(&self) -> Result<&Arc<Producer>> {
+        Ok(&self.writer()?.producer)
+    }
+
+    async fn start_writer(&self) -> Result<Writer> {
+        let topics = provision::provide(&self.session, &self.scout).await?;
+        let producer = Producer::open(&self.session, self.scout.clone(), topics).await?;
         self.supervisor.spawn(producer.clone().supervise());
-        Ok(producer)
+        let batchers = Destination::ALL.map(|to| (to, Batcher::start(&producer, to.into())));
+        Ok(Writer {
+            producer,
+            batchers: batchers.into(),
+        })
     }
 
     async fn state(&self) -> Result<&State> {
@@ -104,13 +113,11 @@ impl Kafka {
         self.state.get_or_try_init(|| State::follow(producer)).await
     }
 
-    fn start_publish(&self, role: Role, message: &Message) -> Result<Pending> {
-        let producer = self.producer()?;
-        let key = self.session.config.kafka.key;
+    fn start_publish(&self, destination: Destination, message: &Message) -> Result<Pending> {
+        let Writer { producer, batchers } = self.writer()?;
+        let (role, key) = (destination.into(), self.session.config.kafka.key);
         let record = record::encode(message, &producer.topics[role], producer.limit(role), key)?;
-        Ok(Box::pin(
-            producer.send(role, record).map_ok(|_| Receipt::confirmed()),
-        ))
+        Ok(batchers[&destination].publish(record))
     }
 }
 
@@ -118,18 +125,15 @@ impl Kafka {
 impl Broker for Kafka {
     async fn prepare(&self) -> Result<Vec<Problem>> {
         self.session.ending.check()?;
-        let producer = self
-            .producer
-            .get_or_try_init(|| self.start_producer())
-            .await?;
-        let topics = producer.topics.0.iter();
+        let writer = self.writer.get_or_try_init(|| self.start_writer()).await?;
+        let topics = writer.producer.topics.0.iter();
         Ok(topics
             .flat_map(|topic| topic.problems(&self.session.config))
             .collect())
     }
 
     async fn inspect(&self) -> Result<Vec<Check>> {
-        inspect::inspect(&self.session).await
+        inspect::inspect(&self.session, &self.scout).await
     }
 
     fn pipelines_in_order(&self) -> bool {
@@ -144,7 +148,7 @@ impl Broker for Kafka {
     }
 
     fn publish(&self, destination: Destination, message: Message) -> Pending {
-        let pending = self.start_publish(destination.into(), &message);
+        let pending = self.start_publish(destination, &message);
         pending.unwrap_or_else(|error| Box::pin(ready(Err(error))))
     }
 
@@ -187,7 +191,7 @@ impl Broker for Kafka {
     }
 
     async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {
-        state::save(self.producer()?, key, &value).await
+        state::save(self.producer()?, key, value).await
     }
 
     async fn broken(&self) -> BrokerError {
@@ -196,7 +200,6 @@ impl Broker for Kafka {
 
     async fn close(&self) {
         self.session.ending.close();
-        self.scout.lock().take();
         self.supervisor.close();
         timeout(CLOSE, self.supervisor.wait()).await.ok();
     }

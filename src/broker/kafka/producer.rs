@@ -1,4 +1,4 @@
-//! The session's one producer. Its connections also carry the questions about topics and offsets.
+//! The session's one producer, and the scout that asks about topics and offsets beside it.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -36,19 +36,27 @@ pub struct Producer {
     pub session: Arc<Session>,
     pub topics: Topics,
     limits: [usize; 6],
+    scout: Client,
     /// Sending holds the lock, so that nothing is queued after the purge.
     client: Mutex<Option<Client>>,
 }
 
+/// A client for questions. On the producer's connections they would queue behind writes, which
+/// wait for as long as a dead replica counts as in sync.
+pub async fn scout(session: &Arc<Session>) -> Result<Client> {
+    // Nobody's open transaction may hide confirmed records from `extent`.
+    client::open(session, &[], &[("isolation.level", "read_uncommitted")]).await
+}
+
 impl Producer {
-    pub async fn open(session: &Arc<Session>, topics: Topics) -> Result<Arc<Self>> {
+    pub async fn open(session: &Arc<Session>, scout: Client, topics: Topics) -> Result<Arc<Self>> {
         let limits = topics
             .0
             .each_ref()
             .map(|topic| topic.limit(&session.config));
         let batch = limits.into_iter().fold(LARGEST_BATCH, usize::min);
         let request = limits.into_iter().fold(LARGEST_BATCH, usize::max);
-        // Batches form by themselves while earlier ones wait for their confirmation.
+
         let tuning = [("linger.ms", "0"), ("queue.buffering.max.messages", "0")];
         let fixed = [
             ("acks", "all"),
@@ -57,8 +65,6 @@ impl Producer {
             ("message.timeout.ms", "0"),
             ("batch.size", &batch.to_string()),
             ("message.max.bytes", &request.to_string()),
-            // For `extent`: nobody's open transaction may hide confirmed records.
-            ("isolation.level", "read_uncommitted"),
         ];
         let client: Client = client::open(session, &tuning, &fixed).await?;
         // Also makes librdkafka ask for its producer id now, rather than after half a second.
@@ -69,6 +75,7 @@ impl Producer {
             session: session.clone(),
             topics,
             limits,
+            scout,
             client: Mutex::new(Some(client)),
         }))
     }
@@ -79,11 +86,7 @@ impl Producer {
     }
 
     /// Queues the record now. The future gives its offset once it is confirmed.
-    pub fn send(
-        &self,
-        role: Role,
-        record: Record<'_>,
-    ) -> impl Future<Output = Result<u64>> + use<> {
+    pub fn send(&self, role: Role, record: Record) -> impl Future<Output = Result<u64>> + use<> {
         let client = self.client.lock();
         let open = client
             .as_ref()
@@ -101,16 +104,7 @@ impl Producer {
     }
 
     pub async fn extent(&self, role: Role) -> Result<Extent> {
-        extent(&self.session, &self.client()?, &self.topics[role]).await
-    }
-
-    fn client(&self) -> Result<Client> {
-        let client = self.client.lock().clone();
-        client.ok_or_else(|| {
-            self.session
-                .ending
-                .end(BrokerError::unavailable("the producer has stopped"))
-        })
+        extent(&self.session, &self.scout, &self.topics[role]).await
     }
 
     /// Ends the session when the topics change or the cluster falls silent, and purges at its end.
@@ -136,15 +130,15 @@ impl Producer {
     }
 
     async fn look(&self) -> Result<()> {
-        let client = self.client()?;
-        if let Some((code, reason)) = client.client().fatal_error() {
+        let fatal = (self.client.lock().as_ref()).and_then(|client| client.client().fatal_error());
+        if let Some((code, reason)) = fatal {
             return Err(classify(
                 &KafkaError::Global(code),
                 &format!("write ({reason})"),
             ));
         }
         for topic in &self.topics.0 {
-            let change = match find(&self.session, &client, topic.role, SILENCE).await? {
+            let change = match find(&self.session, &self.scout, topic.role, SILENCE).await? {
                 None => "was deleted",
                 Some(now) if now.partitions != topic.partitions => "has a new number of partitions",
                 Some(_) => continue,
@@ -175,13 +169,13 @@ pub async fn extent(session: &Arc<Session>, client: &Client, topic: &Topic) -> R
 }
 
 /// The receiver gets the offset. If the write fails, it gets nothing and the session ends.
-pub fn enqueue(client: &Client, topic: &str, record: Record<'_>) -> oneshot::Receiver<u64> {
+pub fn enqueue(client: &Client, topic: &str, record: Record) -> oneshot::Receiver<u64> {
     let (report, receiver) = oneshot::channel();
     let record = BaseRecord {
         topic,
         partition: Some(record.partition.cast_signed()),
-        payload: record.value,
-        key: record.key,
+        payload: record.value.as_deref(),
+        key: record.key.as_deref(),
         timestamp: None,
         headers: record.headers,
         delivery_opaque: Box::new(report),

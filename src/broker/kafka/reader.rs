@@ -10,7 +10,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use tokio::task::coop::consume_budget;
 
 use super::client::{self, Context, group_id};
-use super::failure::{classify, code_of};
+use super::failure::{classify, code_of, is_unanswered};
 use super::session::{ATTEMPT, FAILOVER, Handle, Session};
 use super::topics::{Role, Topic};
 use crate::broker::{Mark, Result};
@@ -133,18 +133,13 @@ impl Reader {
         match code_of(error) {
             Some(Code::GroupAuthorizationFailed) => self.purpose != Purpose::Consume,
             Some(
-                Code::BrokerTransportFailure
-                | Code::AllBrokersDown
-                | Code::Resolve
-                | Code::OperationTimedOut
-                | Code::RequestTimedOut
-                | Code::SSL
+                Code::SSL
                 | Code::Authentication
                 | Code::NotCoordinator
                 | Code::CoordinatorNotAvailable
                 | Code::CoordinatorLoadInProgress,
             ) => true,
-            _ => false,
+            _ => is_unanswered(error),
         }
     }
 

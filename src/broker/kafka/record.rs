@@ -30,20 +30,20 @@ pub fn size_limit(batch_limit: usize) -> usize {
     batch_limit.saturating_sub(BATCH_FRAMING + RECOMPRESSION)
 }
 
-pub struct Record<'a> {
+pub struct Record {
     pub partition: u32,
-    pub key: Option<&'a [u8]>,
+    pub key: Option<Bytes>,
     /// `None` is a tombstone.
-    pub value: Option<&'a [u8]>,
+    pub value: Option<Bytes>,
     pub headers: Option<OwnedHeaders>,
 }
 
-pub fn encode<'a>(
-    message: &'a Message,
+pub fn encode(
+    message: &Message,
     topic: &Topic,
     batch_limit: usize,
     event_key: KafkaKey,
-) -> Result<Record<'a>> {
+) -> Result<Record> {
     let id = message.id.as_deref();
     let order_key = message.order_key.as_deref().or(id);
     let key = match (topic.role, event_key) {
@@ -83,8 +83,8 @@ pub fn encode<'a>(
             Role::DeadLetters => 0,
             _ => partition(order_key.unwrap_or_default().as_bytes(), topic.partitions),
         },
-        key: key.map(str::as_bytes),
-        value: Some(&message.body),
+        key: key.map(|key| Bytes::copy_from_slice(key.as_bytes())),
+        value: Some(message.body.clone()),
         headers: Some(headers.headers),
     })
 }

@@ -10,7 +10,7 @@ use rdkafka::error::KafkaResult;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::failure::classify;
+use super::failure::{classify, is_unanswered};
 use crate::broker::ending::Ending;
 use crate::broker::{BrokerError, Result};
 use crate::config::BrokerConfig;
@@ -27,7 +27,7 @@ pub struct Session {
     pub config: BrokerConfig,
     pub ending: Ending,
     /// librdkafka's calls only time out; the reason comes separately.
-    connection_trouble: Mutex<Option<(Instant, String)>>,
+    trouble: Mutex<Option<(Instant, String)>>,
 }
 
 impl Session {
@@ -35,12 +35,12 @@ impl Session {
         Arc::new(Self {
             config: config.clone(),
             ending: Ending::default(),
-            connection_trouble: Mutex::default(),
+            trouble: Mutex::default(),
         })
     }
 
-    pub fn note_connection_trouble(&self, reason: &str) {
-        *self.connection_trouble.lock() = Some((Instant::now(), reason.to_owned()));
+    pub fn note_trouble(&self, reason: &str) {
+        *self.trouble.lock() = Some((Instant::now(), reason.to_owned()));
     }
 
     /// Runs `work` until it finishes, `patience` runs out or the session ends.
@@ -53,22 +53,25 @@ impl Session {
         self.ending.guard(limited).await
     }
 
-    /// Makes a blocking request about `subject`, again and again while a failover may explain its failure.
+    /// Makes a blocking request to do `action`, again and again while a failover may explain its failure.
     pub async fn ask<T: Send + 'static>(
         self: &Arc<Self>,
-        subject: &str,
+        action: &str,
         patience: Duration,
         mut request: impl FnMut() -> KafkaResult<T> + Send + 'static,
     ) -> Result<T> {
-        let (session, subject) = (self.clone(), subject.to_owned());
+        let (session, action) = (self.clone(), action.to_owned());
         let give_up = Instant::now() + patience;
         let attempts = move || loop {
             session.ending.check()?;
-            match request().map_err(|error| classify(&error, &subject)) {
-                Err(BrokerError::Unavailable(cause)) => {
-                    tracing::debug!(%cause, "asking Kafka again")
-                }
-                outcome => return outcome,
+            let error = match request() {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            match classify(&error, &action) {
+                BrokerError::Unavailable(_) if is_unanswered(&error) => {}
+                BrokerError::Unavailable(cause) => session.note_trouble(&cause),
+                lasting => return Err(lasting),
             }
             thread::sleep(BETWEEN_ATTEMPTS);
             if Instant::now() >= give_up {
@@ -79,7 +82,7 @@ impl Session {
     }
 
     fn silence(&self) -> BrokerError {
-        BrokerError::unavailable(match &*self.connection_trouble.lock() {
+        BrokerError::unavailable(match &*self.trouble.lock() {
             Some((at, reason)) if at.elapsed() < 2 * FAILOVER => reason,
             _ => "Kafka did not answer in time",
         })

@@ -116,7 +116,7 @@ impl State {
     }
 }
 
-pub async fn save(producer: &Producer, key: &str, value: &[u8]) -> Result<()> {
+pub async fn save(producer: &Producer, key: &str, value: Bytes) -> Result<()> {
     let limit = size_limit(producer.limit(Role::State));
     if value.len() > limit {
         let topic = &producer.topics[Role::State].name;
@@ -130,10 +130,10 @@ pub async fn save(producer: &Producer, key: &str, value: &[u8]) -> Result<()> {
         .map(drop)
 }
 
-fn entry<'a>(key: &'a str, value: &'a [u8], headers: Option<OwnedHeaders>) -> Record<'a> {
+fn entry(key: &str, value: Bytes, headers: Option<OwnedHeaders>) -> Record {
     Record {
         partition: 0,
-        key: Some(key.as_bytes()),
+        key: Some(key.to_owned().into()),
         value: Some(value),
         headers,
     }
@@ -165,7 +165,10 @@ impl Register for State {
             });
             let offset = self
                 .producer
-                .send(Role::State, entry(LEASE, &value, Some(headers)))
+                .send(
+                    Role::State,
+                    entry(LEASE, value.clone().into(), Some(headers)),
+                )
                 .await?;
             if offset < seen.next {
                 let cause = BrokerError::unavailable("the state topic was recreated or truncated");

@@ -1,5 +1,6 @@
 //! Where consuming resumes.
 
+use futures_util::StreamExt;
 use futures_util::future::try_join_all;
 use rdkafka::admin::AdminOptions;
 use rdkafka::consumer::Consumer;
@@ -68,6 +69,26 @@ async fn a_recreated_topic_is_consumed_from_its_start_even_if_it_is_longer() {
     fill(&rig.session().await, Destination::Commands, 0..6).await;
     assert_eq!(finish(&rig, 2).await, [0, 1]);
     assert_eq!(finish(&rig, 4).await, [2, 3, 4, 5]);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_subscription_does_not_carry_its_offset_into_a_topic_that_is_recreated_at_once() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, topic) = (Client::of(&rig.config), &rig.config.names.outbound);
+    let (session, _lease) = rig.leader().await;
+    fill(&session, Destination::Commands, 0..2).await;
+    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    assert_eq!(delivered(&mut commands, 2).await, [0, 1]);
+
+    client.delete(topic).await;
+    fill(&rig.session().await, Destination::Commands, 10..15).await;
+    let outcome = soon(commands.deliveries.next()).await.unwrap();
+    assert!(
+        outcome.is_err(),
+        "it skipped to {}",
+        number(&outcome.unwrap().stored)
+    );
 }
 
 #[tokio::test]

@@ -1,13 +1,14 @@
 //! Topics that someone else made, changed or deleted.
 
 use futures_util::future::try_join_all;
+use rdkafka::Message as _;
 use rdkafka::admin::{AdminOptions, NewPartitions};
 use relay_bridge::broker::{self, BrokerError, Destination, Message};
 use relay_bridge::config::Secret;
 
 use super::client::Client;
 use crate::contract::rig::*;
-use crate::support::Kind;
+use crate::support::{Kind, PATIENCE, eventually};
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
@@ -162,6 +163,38 @@ async fn of_rivals_one_wins_and_the_others_void_claims_do_not_depose_it() {
         assert!(waits(loser.acquire()).await);
     }
     holder.renew().await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn lease_and_state_survive_compaction() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, topic) = (Client::of(&rig.config), &rig.config.names.state);
+    let eager = [
+        ("cleanup.policy", "compact"),
+        ("segment.ms", "500"),
+        ("min.cleanable.dirty.ratio", "0.01"),
+    ];
+    client.create(topic, 1, &eager).await;
+    let mut leader = rig.leader().await;
+    leader.0.save_state("early", "kept".into()).await.unwrap();
+    eventually(
+        "the first claim to be compacted away",
+        PATIENCE,
+        async || {
+            leader.1.renew().await.unwrap();
+            client.read(topic, 1).await[0].offset() > 0
+        },
+    )
+    .await;
+
+    let standby = rig.session().await;
+    let mut lease = standby.lease("standby").await.unwrap();
+    assert!(waits(lease.acquire()).await);
+    leader.1.renew().await.unwrap();
+    step_down(leader).await;
+    assert!(soon(lease.acquire()).await.unwrap().is_zero());
+    assert_eq!(standby.load_state().await.unwrap()["early"], "kept");
 }
 
 #[tokio::test]

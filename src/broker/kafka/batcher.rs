@@ -1,0 +1,71 @@
+//! Batching without a timer: what arrives while one round of records is on its way forms the next.
+//!
+//! librdkafka without linger sends a request for nearly every record, and with linger it delays a
+//! lone record by a millisecond or more.
+
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+
+use super::producer::Producer;
+use super::record::Record;
+use super::topics::Role;
+use crate::broker::{Pending, Receipt, Result};
+
+type Waiting = (Record, oneshot::Sender<Receipt>);
+
+/// The queue of one topic. Its callers bound its length.
+pub struct Batcher {
+    producer: Arc<Producer>,
+    queue: mpsc::UnboundedSender<Waiting>,
+}
+
+impl Batcher {
+    pub fn start(producer: &Arc<Producer>, role: Role) -> Self {
+        let (queue, waiting) = mpsc::unbounded_channel();
+        let sender = producer.clone();
+        tokio::spawn(async move {
+            let rounds = send_rounds(&sender, role, waiting);
+            sender.session.ending.guard(rounds).await.ok();
+        });
+        Self {
+            producer: producer.clone(),
+            queue,
+        }
+    }
+
+    pub fn publish(&self, record: Record) -> Pending {
+        let (confirm, receipt) = oneshot::channel();
+        self.queue.send((record, confirm)).ok();
+        let ending = self.producer.session.ending.clone();
+        Box::pin(async move {
+            match receipt.await {
+                Ok(receipt) => Ok(receipt),
+                Err(_) => Err(ending.ended().await),
+            }
+        })
+    }
+}
+
+async fn send_rounds(
+    producer: &Producer,
+    role: Role,
+    mut waiting: mpsc::UnboundedReceiver<Waiting>,
+) -> Result<()> {
+    let mut round = Vec::new();
+    while waiting.recv_many(&mut round, usize::MAX).await > 0 {
+        // A request carries one partition. The sort is stable, so each keeps its order.
+        round.sort_by_key(|(record, _)| record.partition);
+        let (reports, confirms): (Vec<_>, Vec<_>) = (round.drain(..))
+            .map(|(record, confirm)| (producer.send(role, record), confirm))
+            .unzip();
+        // Last first: by then the others have usually arrived, so a round wakes the runtime once.
+        for report in reports.into_iter().rev() {
+            report.await?;
+        }
+        for confirm in confirms {
+            confirm.send(Receipt::confirmed()).ok();
+        }
+    }
+    Ok(())
+}
