@@ -1,11 +1,13 @@
 //! The command line: one file per command.
 
 mod config;
+pub mod connect;
 mod failure;
 mod flags;
 pub mod output;
 mod run;
 mod signals;
+pub mod since;
 mod status;
 
 use clap::error::{ContextKind, ContextValue};
