@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, watch};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
 use crate::admin::health::{AgentHealth, Condition, Health};
@@ -16,7 +16,11 @@ use crate::problem::Problem;
 use crate::relay::{Agent, ErrorKind, Relay, RelayError, Retries};
 
 /// A thousand agents must not open a thousand connections at once just to say hello.
-const IDENTIFY_AT_ONCE: usize = 32;
+pub const IDENTIFY_AT_ONCE: usize = 32;
+/// A standby makes no other request that would show a revoked token.
+const STANDBY_ASKS_EVERY: Duration = Duration::from_secs(15);
+/// Stretches that time for a large fleet.
+const STANDBY_PAUSE_PER_AGENT: Duration = Duration::from_millis(500);
 
 pub struct Roster {
     pub members: Vec<Arc<Member>>,
@@ -92,7 +96,7 @@ impl Roster {
             let token_changed = member.config.token.changed();
             let attempt = async {
                 match self.identify(&member).await {
-                    Ok(()) => member.doubted.notified().await,
+                    Ok(()) => self.reason_to_ask_again(&member).await,
                     Err(error) => {
                         self.note_refusal(&member, &error);
                         sleep(retries.after(&error)).await;
@@ -109,9 +113,22 @@ impl Roster {
         }
     }
 
+    async fn reason_to_ask_again(&self, member: &Member) {
+        let pause = STANDBY_ASKS_EVERY.max(STANDBY_PAUSE_PER_AGENT * self.members.len() as u32);
+        while timeout(pause, member.doubted.notified()).await.is_err()
+            && !member.health.is_on_standby()
+        {}
+    }
+
     async fn identify(&self, member: &Arc<Member>) -> Result<(), RelayError> {
         let _turn = self.identifying.acquire().await;
-        let agent = Agent::identify(&self.relay, &member.config).await?;
+        // Detecting the generation again could disturb the leader's poll.
+        let known = member.agent.borrow().as_deref().map(Agent::generation);
+        let config = AgentConfig {
+            api: known.or(member.config.api),
+            ..member.config.clone()
+        };
+        let agent = Agent::identify(&self.relay, &config).await?;
         self.bind(&agent.id, member)?;
         (member.health).set_identity(&agent.id, agent.generation(), agent.transport);
         agent.check_transport().await?;
@@ -140,13 +157,7 @@ impl Roster {
         by_id.retain(|_, other| !Arc::ptr_eq(other, member));
         match by_id.entry(id.to_owned()).or_insert_with(|| member.clone()) {
             holder if Arc::ptr_eq(holder, member) => Ok(()),
-            holder => Err(RelayError::Setup(Problem::new(
-                format!(
-                    "its token stands for the same agent as that of {}",
-                    holder.config.name
-                ),
-                "Remove one of the two from `[[agents]]`.",
-            ))),
+            holder => Err(RelayError::Setup(same_agent_as(&holder.config.name))),
         }
     }
 
@@ -204,4 +215,11 @@ pub fn condition(error: &RelayError) -> Condition {
         ErrorKind::Passing => Condition::Retrying(error.problem()),
         ErrorKind::ThisMessage | ErrorKind::ThisSetup => Condition::Blocked(error.problem()),
     }
+}
+
+pub fn same_agent_as(other: &str) -> Problem {
+    Problem::new(
+        format!("its token stands for the same agent as that of {other}"),
+        "Remove one of the two from `[[agents]]`.",
+    )
 }

@@ -65,6 +65,10 @@ impl State {
         }
     }
 
+    pub fn is_claimed(&self) -> bool {
+        self.values.lock().contains_key(ORIGIN)
+    }
+
     /// Binds the prefix to `origin`, if it is new.
     pub async fn claim(&self, origin: &str) -> Result<()> {
         match self.get::<String>(ORIGIN)? {

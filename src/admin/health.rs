@@ -16,6 +16,8 @@ pub struct Status {
     pub instance: String,
     pub started_at: Timestamp,
     pub role: Role,
+    /// The replica that holds the lease. A standby cannot tell on RabbitMQ.
+    pub leader: Option<String>,
     pub relay_url: String,
     pub broker_kind: String,
     pub prefix: String,
@@ -121,6 +123,8 @@ impl Status {
             vec!["stopping".to_owned()]
         } else if self.broker != Condition::Working {
             vec![explain("broker", &self.broker)]
+        } else if self.role == Role::Connecting {
+            vec!["broker: connecting".to_owned()]
         } else if self.agents.iter().any(works) {
             Vec::new()
         } else {
@@ -149,6 +153,7 @@ impl Health {
             instance: instance.to_owned(),
             started_at: Timestamp::now(),
             role: Role::Connecting,
+            leader: None,
             relay_url: config.relay.url.origin().ascii_serialization(),
             broker_kind: config.broker.kind.name().to_owned(),
             prefix: config.broker.prefix.clone(),
@@ -168,6 +173,15 @@ impl Health {
         let mut status = self.0.lock();
         if status.role != Role::Stopping {
             status.role = role;
+            status.leader = (role == Role::Leader).then(|| status.instance.clone());
+        }
+    }
+
+    /// Whom the lease names. A leader knows better.
+    pub fn set_leader(&self, holder: Option<String>) {
+        let mut status = self.0.lock();
+        if status.role == Role::Standby {
+            status.leader = holder;
         }
     }
 
@@ -208,6 +222,10 @@ impl AgentHealth {
         if let Some(agent) = self.health.0.lock().agents.get_mut(self.index) {
             change(agent);
         }
+    }
+
+    pub fn is_on_standby(&self) -> bool {
+        self.health.0.lock().role == Role::Standby
     }
 
     pub fn set_identity(&self, id: &str, api: Generation, transport: Transport) {

@@ -119,8 +119,12 @@ async fn watch(bridge: &Bridge, session: &Session, was_blocked: bool) -> Result<
         // The missing permission may be one that only a leader needs.
         sleep(STEADY_AFTER).await;
     }
+    let lease = session.broker().lease(&bridge.instance);
+    let mut lease = session.call(lease).await?;
     bridge.health.set_broker(Condition::Working);
     loop {
+        let holder = session.call(lease.holder()).await?;
+        bridge.health.set_leader(holder);
         let count = session.call(session.broker().count_dead_letters()).await?;
         bridge.health.set_dead_letters(count);
         sleep(COUNT_DEAD_LETTERS_EVERY).await;

@@ -27,6 +27,11 @@ pub trait Lease: Send {
 
     /// Hands the lease over cleanly: the holder has stopped, and all its writes have settled.
     async fn release(&mut self) -> Result<()>;
+
+    /// Who took the lease last, where the broker can tell. For display only: it may be stale.
+    async fn holder(&mut self) -> Result<Option<String>> {
+        Ok(None)
+    }
 }
 
 /// Counts the changes of a register. Zero: never written.
@@ -121,6 +126,11 @@ impl<R: Register> Lease for RegisterLease<R> {
 
     async fn release(&mut self) -> Result<()> {
         self.claim_again(None).await
+    }
+
+    async fn holder(&mut self) -> Result<Option<String>> {
+        let found = self.register.read().await?;
+        Ok(found.and_then(|(_, claim)| serde_json::from_slice::<Claim>(&claim).ok()?.holder))
     }
 }
 

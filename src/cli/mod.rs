@@ -1,5 +1,8 @@
 //! The command line: one file per command.
 
+mod agents;
+mod backfill;
+mod check;
 mod config;
 pub mod connect;
 mod failure;
@@ -9,6 +12,7 @@ mod run;
 mod signals;
 pub mod since;
 mod status;
+mod webhook;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
@@ -55,6 +59,16 @@ pub enum Command {
     /// Ask a running bridge how it is
     Status(status::Args),
 
+    /// Try the configuration, the tokens and the broker, and say how to fix what fails
+    Check(check::Args),
+
+    /// Publish messages from Relay's history
+    Backfill(backfill::Args),
+
+    /// Manage the agents' webhook subscriptions at Relay
+    #[command(subcommand, after_help = webhook::EXAMPLES)]
+    Webhook(webhook::Command),
+
     /// Show the configuration, or its schema
     #[command(subcommand)]
     Config(config::Command),
@@ -78,6 +92,12 @@ impl Command {
             }
 
             Self::Status(args) => status::run(args).await,
+
+            Self::Check(args) => check::run(args).await,
+
+            Self::Backfill(args) => backfill::run(args).await,
+
+            Self::Webhook(command) => webhook::run(command).await,
 
             Self::Config(command) => config::run(command),
 

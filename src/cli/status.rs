@@ -128,6 +128,7 @@ fn print(report: &Report) -> Outcome {
         OneLine(&about)
     ))?;
 
+    row("Leader", status.leader.as_deref().unwrap_or("not known"))?;
     row("Relay", &status.relay_url)?;
     row(
         "Broker",

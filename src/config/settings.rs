@@ -113,6 +113,12 @@ impl Settings {
         })
     }
 
+    /// For commands that must work while a webhook secret is yet to be made.
+    pub fn without_webhook_secrets(mut self) -> Self {
+        (self.values).retain(|key, _| key != "webhook.secret" && !key.ends_with(".webhook_secret"));
+        self
+    }
+
     pub fn admin(&self) -> Result<AdminConfig, ConfigError> {
         Reader::run(self, read_service::admin)
     }

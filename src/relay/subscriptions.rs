@@ -27,6 +27,17 @@ pub struct Subscription {
     pub stops_pull: bool,
 }
 
+impl Subscription {
+    pub fn covers(&self, event_type: &str) -> bool {
+        (self.events.as_ref()).is_none_or(|types| types.iter().any(|name| name == event_type))
+    }
+
+    /// Whether a registration would replace it.
+    pub fn is_the_only_one_allowed(&self) -> bool {
+        self.id == SINGLE
+    }
+}
+
 fn single() -> String {
     SINGLE.to_owned()
 }
@@ -60,33 +71,39 @@ impl Agent {
         Ok(judged.collect())
     }
 
-    /// Subscribes `url` to every event type. Relay shows the signing secret only this once.
-    pub async fn subscribe(&self, url: &str) -> Result<(Subscription, Secret), RelayError> {
+    /// Every type that Relay raises, where the generation lists them.
+    pub async fn event_types(&self) -> Result<Option<Vec<String>>, RelayError> {
         #[derive(Deserialize)]
         struct Types {
             events: Vec<String>,
         }
+
+        if self.generation() != Generation::Current {
+            return Ok(None);
+        }
+        let call = Call::get(&["v1", "webhook-events"]);
+        Ok(Some(self.client.call(&call).await?.json::<Types>()?.events))
+    }
+
+    /// Subscribes `url` to every event type. Relay shows the signing secret only this once, and
+    /// not at all where this changes the URL of its one receiver.
+    pub async fn subscribe(&self, url: &str) -> Result<(Subscription, Option<Secret>), RelayError> {
         #[derive(Deserialize)]
         struct Created {
-            signing_secret: String,
+            signing_secret: Option<String>,
             webhook: Option<Subscription>,
         }
 
-        let body = if self.generation() == Generation::Current {
-            let types = self
-                .client
-                .call(&Call::get(&["v1", "webhook-events"]))
-                .await?;
-            json!({"target_url": url, "subscribed_events": types.json::<Types>()?.events})
-        } else {
-            json!({"url": url})
+        let body = match self.event_types().await? {
+            Some(types) => json!({"target_url": url, "subscribed_events": types}),
+            None => json!({"url": url}),
         };
         let add = Call::post(&["v1", self.api.traits().subscriptions], &body);
         let set = Call::new(Method::PUT, &["v1", SINGLE]).json(&body);
         let answer = self.call_either(add, set).await?;
         let created: Created = answer.json()?;
         let subscription = created.webhook.map_or_else(|| answer.json(), Ok)?;
-        Ok((subscription, Secret::new(created.signing_secret)))
+        Ok((subscription, created.signing_secret.map(Secret::new)))
     }
 
     pub async fn unsubscribe(&self, id: &str) -> Result<(), RelayError> {

@@ -8,7 +8,7 @@
  * @typedef {Condition & {events_published: number, commands_sent: number, commands_failed: number}} Summary
  * @typedef {{events_published: number, events_duplicate: number, events_excluded: number, gaps: number,
  *   commands_sent: number, commands_failed: number, event_age_seconds: Observed, broker_ack_seconds: Observed}} Totals
- * @typedef {{ready: boolean, version: string, now: string, started_at: string, instance: string,
+ * @typedef {{ready: boolean, version: string, now: string, started_at: string, instance: string, leader: string | null,
  *   role: "connecting" | "standby" | "leader" | "stopping", relay_url: string, broker_kind: string, prefix: string,
  *   broker: Condition, warnings: {cause: string, fix: string}[], dead_letters: number | null, agents: Agent[],
  *   by_agent: Record<string, Summary>, commands_waiting: number, oldest_command_seconds: number, totals: Totals}} Status
@@ -129,7 +129,8 @@ function showFlow(status, agents, ackTime) {
   const relay = working && worst === "blocked" ? "retrying" : worst;
   showBox("relay", relay, new URL(status.relay_url).host, `${count(working)} of ${counted(agents.length, "agent")} working`);
   const inRole = status.role === "leader" || status.role === "standby";
-  showBox("bridge", inRole ? "working" : "starting", capital(status.role), status.instance);
+  const leader = status.role === "standby" && status.leader ? `\nleader: ${status.leader}` : "";
+  showBox("bridge", inRole ? "working" : "starting", capital(status.role), `${status.instance}${leader}`);
   showBox("broker", status.broker.state, BROKERS[status.broker_kind], `prefix ${status.prefix}`);
 
   const [events, commands] = samples.rate.at(-1)?.values ?? [null, null];

@@ -1,6 +1,7 @@
 //! The lease as a lock on a file beside the database, which the kernel drops with its process.
 
 use std::fs::{File, TryLockError};
+use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,26 +21,35 @@ const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'
 pub struct FileLease {
     store: Arc<Store>,
     path: PathBuf,
+    holder: String,
     held: Option<Identity>,
 }
 
 impl FileLease {
-    pub fn new(store: Arc<Store>) -> Self {
+    pub fn new(store: Arc<Store>, holder: &str) -> Self {
         let mut path = store.path.clone().into_os_string();
         let name = utf8_percent_encode(&store.names.state, ESCAPED);
         path.push(format!("-{name}.lock"));
         Self {
             store,
             path: path.into(),
+            holder: holder.to_owned(),
             held: None,
         }
     }
 
     fn try_lock(&self) -> Result<Option<File>> {
         let file = File::options().append(true).create(true).open(&self.path);
-        let file = file.map_err(|error| unusable(&self.path, error))?;
+        let mut file = file.map_err(|error| unusable(&self.path, error))?;
         match file.try_lock() {
-            Ok(()) => Ok(Some(file)),
+            Ok(()) => {
+                // The name is only for display, so a full disk may leave it out.
+                (file
+                    .set_len(0)
+                    .and_then(|()| file.write_all(self.holder.as_bytes())))
+                .ok();
+                Ok(Some(file))
+            }
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(unusable(&self.path, error)),
         }
@@ -74,6 +84,11 @@ impl Lease for FileLease {
         self.renew().await?;
         self.held = None;
         self.store.write(Change::Lock(None)).await
+    }
+
+    async fn holder(&mut self) -> Result<Option<String>> {
+        let name = tokio::fs::read_to_string(&self.path).await.ok();
+        Ok(name.filter(|name| !name.is_empty()))
     }
 }
 

@@ -178,8 +178,11 @@ impl Broker for Sqlite {
         (store.read(|connection, names| rows::count(connection, &names.dead_letters))).await
     }
 
-    async fn lease(&self, _holder: &str) -> Result<Box<dyn Lease>> {
-        Ok(Box::new(lease::FileLease::new(self.store()?.clone())))
+    async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
+        Ok(Box::new(lease::FileLease::new(
+            self.store()?.clone(),
+            holder,
+        )))
     }
 
     async fn load_state(&self) -> Result<HashMap<String, Bytes>> {
