@@ -37,6 +37,7 @@ pub struct StreamState {
 #[derive(Default, Deserialize)]
 pub struct Cluster {
     pub name: Option<String>,
+    pub leader: Option<String>,
 }
 
 /// A message as it is stored.

@@ -1,12 +1,17 @@
 //! Finding the stream that holds each destination, and creating those that are missing.
 
+use std::time::Duration;
+
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::stream::RetentionPolicy;
 use futures_util::StreamExt;
 use futures_util::stream::select_all;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::json;
+use tokio::time::{Instant, sleep, timeout};
 
+use super::PATIENCE;
 use super::api::{StreamInfo, rejected};
 use super::link::Link;
 use super::plan::{Plan, REPLICAS};
@@ -57,7 +62,7 @@ pub async fn find(link: &Link, plan: &Plan) -> Result<Option<StreamInfo>> {
     let Some(name) = names.streams.into_iter().flatten().next() else {
         return Ok(None);
     };
-    let info = link.stream_info(&name).await?;
+    let info = once_led(link, &name).await?;
     if !(info.config.subjects.iter()).any(|subject| covers(subject, filter)) {
         return Err(BrokerError::setup(
             format!("stream {name} holds only some of the subjects `{filter}`"),
@@ -65,6 +70,26 @@ pub async fn find(link: &Link, plan: &Plan) -> Result<Option<StreamInfo>> {
         ));
     }
     Ok(Some(info))
+}
+
+/// A cluster lists a stream that another process is creating before the stream can answer.
+async fn once_led(link: &Link, stream: &str) -> Result<StreamInfo> {
+    let deadline = Instant::now() + PATIENCE;
+    let mut wait = Duration::from_millis(250);
+    while Instant::now() < deadline {
+        match timeout(wait, link.stream_info(stream)).await {
+            Ok(Ok(info)) if info.cluster.name.is_none() || info.cluster.leader.is_some() => {
+                return Ok(info);
+            }
+            Ok(Err(error @ BrokerError::Setup(_))) => return Err(error),
+            Ok(_) => sleep(Duration::from_millis(50)).await,
+            Err(_) => wait *= 2,
+        }
+        link.ending.check()?;
+    }
+    Err(BrokerError::Unavailable(format!(
+        "stream {stream} has no leader"
+    )))
 }
 
 pub fn missing(plan: &Plan) -> BrokerError {
@@ -77,7 +102,9 @@ pub fn missing(plan: &Plan) -> BrokerError {
 /// Creating a stream that exists with the same settings succeeds, so processes may race.
 pub async fn create(link: &Link, plan: &Plan) -> Result<StreamInfo> {
     let operation = format!("STREAM.CREATE.{}", plan.stream);
-    let mut created = link.try_call(&operation, plan.config(REPLICAS)).await?;
+    let mut created = link
+        .try_call::<IgnoredAny>(&operation, plan.config(REPLICAS))
+        .await?;
     if let Err(rejection) = &created
         && match rejection.kind() {
             ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED | ErrorCode::NO_LIMITS => true,
@@ -97,7 +124,8 @@ pub async fn create(link: &Link, plan: &Plan) -> Result<StreamInfo> {
             "Add that subject to it, or choose another `broker.prefix`.",
         ),
         _ => rejected(&operation, &rejection),
-    })
+    })?;
+    once_led(link, &plan.stream).await
 }
 
 pub fn deletion_notice(stream: &str) -> String {
@@ -120,7 +148,5 @@ pub async fn end_on_deletion(link: &Link, streams: &[Stream]) -> Result<()> {
         }
     });
     // The answer shows that the server has the subscriptions.
-    link.call::<serde::de::IgnoredAny>("INFO", json!({}))
-        .await
-        .map(drop)
+    link.call::<IgnoredAny>("INFO", json!({})).await.map(drop)
 }
