@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::ending::Ending;
 use super::{
     Acknowledger, Broker, BrokerError, Delivery, DeliveryTag, Destination, Detail, Mark, Message,
-    Moment, Receipt, Result, Stored,
+    Messages, Moment, Receipt, Result, Stored,
 };
 
 /// The longest that a broker may take to answer before its session counts as dead.
@@ -149,6 +149,16 @@ impl Session {
             consume_budget().await;
         }
         Ok(count)
+    }
+
+    /// The next message of a watch, or why there will be none. Cancel-safe.
+    pub async fn next_of(&self, watched: &mut Messages) -> Result<Stored> {
+        let ended = || Err(BrokerError::unavailable("the subscription has ended"));
+        tokio::select! {
+            biased;
+            next = watched.next() => next.unwrap_or_else(ended),
+            cause = self.failed() => Err(cause),
+        }
     }
 
     pub async fn consume(

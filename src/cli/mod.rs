@@ -5,14 +5,22 @@ mod backfill;
 mod check;
 mod config;
 pub mod connect;
+mod dead_letters;
+mod demo;
 mod failure;
 mod flags;
+mod input;
+mod outbox;
 pub mod output;
+mod printer;
 mod run;
+mod send;
 mod signals;
 pub mod since;
 mod status;
+mod tail;
 mod webhook;
+mod wording;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
@@ -53,6 +61,22 @@ pub enum Command {
     #[command(after_help = run::EXAMPLES)]
     Run(ConfigFlags),
 
+    /// Watch a message go round, with no token and no server
+    #[command(after_help = demo::EXAMPLES)]
+    Demo(demo::Args),
+
+    /// Watch events or results, without taking them from anyone
+    #[command(after_help = tail::EXAMPLES)]
+    Tail(tail::Args),
+
+    /// Publish commands, and wait for their results
+    #[command(after_help = send::EXAMPLES)]
+    Send(send::Args),
+
+    /// List, show, redrive or drop what could not be sent or stored
+    #[command(subcommand, after_help = dead_letters::EXAMPLES)]
+    DeadLetters(dead_letters::Command),
+
     /// Simulate Relay on this machine, for development and CI
     Sim(crate::sim::cli::Args),
 
@@ -85,6 +109,14 @@ impl Command {
     pub async fn run(self) -> Outcome {
         match self {
             Self::Run(flags) => run::run(&flags).await,
+
+            Self::Demo(args) => demo::run(args).await,
+
+            Self::Tail(args) => tail::run(args).await,
+
+            Self::Send(args) => send::run(args).await,
+
+            Self::DeadLetters(command) => dead_letters::run(command).await,
 
             Self::Sim(args) => {
                 logging::init(LogFormat::Auto, Level::INFO);

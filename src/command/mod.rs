@@ -20,6 +20,23 @@ pub struct Command {
     pub expires_at: Option<Timestamp>,
 }
 
+/// What a command must stay in order with: its conversation, or what stands in for that.
+pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String> {
+    let stand_in = || match &command?.action {
+        Action::React(reaction) => Some(reaction.message.as_str().to_owned()),
+        Action::Send(Send {
+            recipient: Recipient::Handles(handles),
+            ..
+        }) => {
+            let mut handles: Vec<String> = handles.iter().map(|to| to.to_lowercase()).collect();
+            handles.sort();
+            Some(handles.join(" "))
+        }
+        _ => None,
+    };
+    labels.conversation_id.clone().or_else(stand_in)
+}
+
 #[derive(Debug)]
 pub enum Action {
     Send(Send),

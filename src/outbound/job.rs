@@ -14,7 +14,7 @@ use super::identity::{Identity, Place};
 use super::sender::{BLOCKED_FOR_AT_MOST, Task, Unsent};
 use crate::admin::traces::{Kind, Parent};
 use crate::broker::{BrokerError, Delivery, Destination, Message, Receipt, Result};
-use crate::command::{self, Action, Command, CommandResult, Failure, Labels, Recipient, Status};
+use crate::command::{self, Action, Command, CommandResult, Failure, Labels, Status};
 use crate::command::{Request, TICKET_HEADER};
 use crate::config::AllowedRoute;
 use crate::dead_letter::{self, DeadLetter, KEY_HEADER, brief};
@@ -44,25 +44,8 @@ impl Job {
         }
     }
 
-    /// What must stay in order: the conversation, or what stands in for it.
     pub fn conversation(&self) -> Option<String> {
-        let action = self.command.as_ref().map(|command| &command.action);
-        self.labels
-            .conversation_id
-            .clone()
-            .or_else(|| match action.ok()? {
-                Action::React(reaction) => Some(reaction.message.as_str().to_owned()),
-                Action::Send(send) => {
-                    let Recipient::Handles(handles) = &send.recipient else {
-                        return None;
-                    };
-                    let mut handles: Vec<String> =
-                        handles.iter().map(|to| to.to_lowercase()).collect();
-                    handles.sort();
-                    Some(handles.join(" "))
-                }
-                _ => None,
-            })
+        command::conversation(&self.labels, self.command.as_ref().ok())
     }
 
     fn header(&self, name: &str) -> Option<&str> {
