@@ -3,6 +3,7 @@
 mod admin;
 mod config;
 mod contract;
+mod deploy;
 mod kafka;
 mod nats;
 mod journey;

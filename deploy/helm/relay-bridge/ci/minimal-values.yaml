@@ -1,0 +1,3 @@
+existingSecret: relay-bridge
+broker:
+  url: nats://nats:4222

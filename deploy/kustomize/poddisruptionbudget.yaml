@@ -1,0 +1,17 @@
+# Generated from the Helm chart by deploy/kustomize/generate.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: relay-bridge
+  labels:
+    app.kubernetes.io/name: relay-bridge
+    app.kubernetes.io/instance: "relay-bridge"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  maxUnavailable: 1
+  # In a broker outage no pod is ready, which must not block a node's drain.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: relay-bridge
+      app.kubernetes.io/instance: "relay-bridge"
