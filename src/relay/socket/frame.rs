@@ -35,18 +35,19 @@ pub enum Frame {
     Other,
 }
 
+/// Loose, since a frame of a new type may use these names in other ways.
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
 struct Fields<'a> {
     #[serde(rename = "type")]
-    kind: &'a str,
-    sequence: Option<&'a str>,
+    kind: Loose<'a>,
+    sequence: Loose<'a>,
     event: Option<&'a RawValue>,
-    acked_through: Option<&'a str>,
-    through_sequence: Option<&'a str>,
-    heartbeat_interval_ms: Option<u64>,
-    max_in_flight: Option<usize>,
-    retryable: Option<bool>,
+    acked_through: Loose<'a>,
+    through_sequence: Loose<'a>,
+    heartbeat_interval_ms: Loose<'a>,
+    max_in_flight: Loose<'a>,
+    retryable: Loose<'a>,
     code: Loose<'a>,
     reason: Loose<'a>,
 }
@@ -58,24 +59,25 @@ impl Frame {
 
     fn read(text: &Utf8Bytes) -> Option<Self> {
         let fields: Fields = serde_json::from_str(text).ok()?;
+        let sequence = |field: Loose| field.scalar()?.parse().ok();
         let word = |field: Loose| brief(&field.scalar().unwrap_or_default());
-        Some(match fields.kind {
+        Some(match fields.kind.text()?.as_str() {
             "event" => Self::Event {
-                sequence: fields.sequence?.parse().ok()?,
+                sequence: sequence(fields.sequence)?,
                 body: AsRef::<Bytes>::as_ref(text).slice_ref(fields.event?.get().as_bytes()),
             },
             "ready" => Self::Ready {
-                acked_through: fields.acked_through?.parse().ok()?,
-                heartbeat_ms: fields.heartbeat_interval_ms?,
-                window: fields.max_in_flight?,
+                acked_through: sequence(fields.acked_through)?,
+                heartbeat_ms: fields.heartbeat_interval_ms.read()?,
+                window: fields.max_in_flight.read()?,
             },
             "full_sync" => Self::FullSync {
-                through: fields.through_sequence?.parse().ok()?,
+                through: sequence(fields.through_sequence)?,
             },
             "ping" => Self::Ping,
             "error" => Self::Error {
                 code: word(fields.code),
-                retryable: fields.retryable.unwrap_or(false),
+                retryable: fields.retryable.read().unwrap_or(false),
             },
             "disconnect" => Self::Disconnect {
                 reason: word(fields.reason),
@@ -124,7 +126,7 @@ mod tests {
     #[test]
     fn an_unknown_frame_is_passed_over_and_a_broken_one_is_not() {
         assert_eq!(
-            Frame::parse(&r#"{"type":"new"}"#.into()).unwrap(),
+            Frame::parse(&r#"{"type":"new","sequence":[],"retryable":1}"#.into()).unwrap(),
             Frame::Other
         );
         assert!(Frame::parse(&r#"{"type":"event","sequence":"x","event":{}}"#.into()).is_err());
