@@ -98,14 +98,19 @@ impl Session {
         message: Message,
     ) -> impl Future<Output = Result<Receipt>> + use<> {
         let session = self.clone();
+        // Any replica may write to the inbox at any time, so no successor need wait for that.
+        let fenced = usize::from(destination != Destination::Inbox);
         let pending = self.check().map(|()| {
-            self.0.unsettled_writes.fetch_add(1, Ordering::Relaxed);
+            self.0.unsettled_writes.fetch_add(fenced, Ordering::Relaxed);
             self.0.broker.publish(destination, message)
         });
         async move {
             let answer = session.call(pending?).await;
             if matches!(answer, Ok(_) | Err(BrokerError::Refused(_))) {
-                session.0.unsettled_writes.fetch_sub(1, Ordering::Relaxed);
+                session
+                    .0
+                    .unsettled_writes
+                    .fetch_sub(fenced, Ordering::Relaxed);
             }
             answer
         }
