@@ -30,10 +30,7 @@ pub async fn survey(
 ) -> Result<Survey, RelayError> {
     let chats = agent.chats().await?.into_iter();
     let active = chats.filter(|chat| chat.last_message_at.is_none_or(|last| last >= since));
-    let mut ids: Vec<String> = active.map(|chat| chat.id).collect();
-    // A chat that becomes active while the list is paged may be listed twice.
-    ids.sort();
-    ids.dedup();
+    let ids: Vec<String> = active.map(|chat| chat.id).collect();
     let looks = stream::iter(ids).map(|chat| async move {
         match agent.received(&chat, since, 1, wanted).await {
             Ok(messages) => Ok((chat, Some(messages))),

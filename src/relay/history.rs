@@ -1,6 +1,6 @@
 //! Reading chats and their messages back from Relay.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
 use serde::Deserialize;
@@ -84,7 +84,18 @@ impl Pages {
 }
 
 impl Agent {
+    /// Every chat once, sorted by id.
     pub async fn chats(&self) -> Result<Vec<Chat>, RelayError> {
+        let mut chats = BTreeMap::new();
+        // A chat that becomes active moves to a page that has been read already.
+        if self.list_chats(&mut chats).await? > 1 {
+            self.list_chats(&mut chats).await?;
+        }
+        Ok(chats.into_values().collect())
+    }
+
+    /// Returns the number of pages.
+    async fn list_chats(&self, chats: &mut BTreeMap<String, Chat>) -> Result<usize, RelayError> {
         #[derive(Deserialize)]
         struct Page<'a> {
             #[serde(alias = "conversations")]
@@ -93,16 +104,16 @@ impl Agent {
             next_cursor: Loose<'a>,
         }
 
-        let (mut chats, mut pages) = (Vec::new(), Pages::default());
+        let mut pages = Pages::default();
         loop {
             let call = Call::get(&["v1", self.api.traits().chats]);
             let answer = self
                 .page(call.query("cursor", pages.next.as_deref()))
                 .await?;
             let page: Page = answer.json()?;
-            chats.extend(page.chats);
+            chats.extend(page.chats.into_iter().map(|chat| (chat.id.clone(), chat)));
             if !pages.turn(page.next_cursor.scalar())? {
-                return Ok(chats);
+                return Ok(pages.seen.len() + 1);
             }
         }
     }
