@@ -20,6 +20,9 @@ pub trait Sink: Send + Sync {
     /// The source bounds how many are open.
     fn offer(&self, body: Bytes) -> Acked;
 
+    /// Asked before each poll: a leader that wakes from a freeze must not evict its successor's.
+    fn still_leads(&self) -> Result<(), Halted>;
+
     /// The source works, and Relay may replay up to `window` of the events that it has offered.
     fn connected(&self, window: usize);
 
@@ -42,8 +45,8 @@ pub enum Gap {
     FullSync { through: u64 },
     /// The poll's cursor is older than Relay's retention.
     CursorExpired { cursor: String },
-    /// The sequences jump from `after` to the event `next`.
-    Hole { after: String, next: Bytes },
+    /// The sequences jump from `after` to the event `next`, or to the log's end if none is left.
+    Hole { after: String, next: Option<Bytes> },
     /// No webhook has come for longer than Relay retries one. It has given up on those before `until`.
     Silence { until: jiff::Timestamp },
 }

@@ -59,6 +59,9 @@ impl Feed {
     async fn keep_going(&self) -> Result<(), Halted> {
         let (stop, transport) = (self.intake.term.stop.child_token(), self.agent.transport);
         let ledger = &self.intake.ledger;
+        let by_handle = self.agent.handle.as_ref() == Some(&self.agent.id);
+        let home = by_handle.then_some(&*self.source);
+        ledger.memory().house(&self.route.agent, home);
         let changed = (ledger.memory().change(&self.source)).begin(
             &self.route.agent,
             transport,
@@ -71,6 +74,7 @@ impl Feed {
 
         let (began, mut retries, mut met_rival) = (Instant::now(), Retries::default(), false);
         loop {
+            self.still_leads()?;
             let (started, settled_before) = (Instant::now(), self.settled_events());
             let ended = match transport {
                 Transport::Webhook => stop
@@ -145,6 +149,10 @@ impl Sink for Feed {
         self.intake.offer(self.route.clone(), body)
     }
 
+    fn still_leads(&self) -> Result<(), Halted> {
+        Ok(self.intake.session().check()?)
+    }
+
     fn connected(&self, window: usize) {
         if !self.connected.swap(true, Ordering::Relaxed) {
             self.intake
@@ -175,7 +183,7 @@ impl Sink for Feed {
             .memory()
             .change(&self.source)
             .expect_old_events(Timestamp::now());
-        ledger.checkpoint().await?;
+        ledger.saved().await?;
         Ok(ledger.recall().await?)
     }
 

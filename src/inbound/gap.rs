@@ -1,5 +1,7 @@
 //! The one routine for every kind of gap: say so in the stream, then store what was missed.
 
+use std::collections::HashSet;
+use std::fmt::Display;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -17,6 +19,8 @@ use crate::source::{Gap, Halted, Sink, SourceError, offer_all};
 use crate::state::agent_key;
 
 const BATCH: usize = 100;
+/// Far below any retention, and far above any delay or difference between clocks.
+const NOTHING_EXPIRES_WITHIN: Duration = Duration::from_secs(3600);
 
 /// Saved as it goes, so that a successor goes on where this leader died, also on a broker that
 /// cannot be read back.
@@ -39,92 +43,126 @@ struct Scope {
     until: Option<Timestamp>,
     /// The message of the event just after the gap, which is a moment older than that event.
     except: Option<String>,
+    /// It is a gap only if history shows a missed message.
+    suspected: bool,
+}
+
+impl Scope {
+    fn certain(reason: &'static str, boundary: impl Display) -> Self {
+        Self {
+            reason,
+            name: format!("{reason}:{boundary}"),
+            until: None,
+            except: None,
+            suspected: false,
+        }
+    }
+
+    fn begin(&self, from: Option<Timestamp>) -> Recovery {
+        Recovery {
+            name: self.name.clone(),
+            from,
+            until: self.until.unwrap_or_else(Timestamp::now),
+            announced: false,
+            reached: None,
+        }
+    }
 }
 
 impl From<Gap> for Scope {
     fn from(gap: Gap) -> Self {
-        let (reason, boundary, until, except) = match gap {
-            Gap::FullSync { through } => ("full_sync", through.to_string(), None, None),
-            Gap::CursorExpired { cursor } => ("cursor_expired", cursor, None, None),
-            Gap::Silence { until } => ("webhook_silence", String::new(), Some(until), None),
+        match gap {
+            Gap::FullSync { through } => Self::certain("full_sync", through),
+            Gap::CursorExpired { cursor } => Self::certain("cursor_expired", cursor),
+            Gap::Silence { until } => Self {
+                until: Some(until),
+                suspected: true,
+                ..Self::certain("webhook_silence", "")
+            },
             Gap::Hole { after, next } => {
-                let next = Event::parse(next).ok();
-                let until = next
-                    .as_ref()
-                    .and_then(Event::time)
-                    .unwrap_or_else(Timestamp::now);
-                (
-                    "sequence_hole",
-                    after,
-                    Some(until),
-                    next.and_then(|next| next.message_id),
-                )
+                let next = next.and_then(|next| Event::parse(next).ok());
+                let long_ago = || Timestamp::now().checked_sub(NOTHING_EXPIRES_WITHIN).ok();
+                Self {
+                    until: next.as_ref().and_then(Event::time).or_else(long_ago),
+                    suspected: next.is_none(),
+                    except: next.and_then(|next| next.message_id),
+                    ..Self::certain("sequence_hole", after)
+                }
             }
-        };
-        Self {
-            reason,
-            name: format!("{reason}:{boundary}"),
-            until,
-            except,
         }
     }
 }
 
 pub async fn fill(feed: &Feed, gap: Gap) -> Result<(), SourceError> {
     let is_silence = matches!(gap, Gap::Silence { .. });
-    let (scope, ledger, state) = (
-        Scope::from(gap),
-        &feed.intake.ledger,
-        &feed.intake.term.state,
-    );
-    let key = agent_key("recovery", &feed.source);
+    let (scope, ledger) = (Scope::from(gap), &feed.intake.ledger);
     let (watermark, stored) = {
         let mut memory = ledger.memory();
         let recent = memory.agent(&feed.source);
         (recent.watermark, recent.messages())
     };
-    let saved: Option<Recovery> = state.get(&key).map_err(Halted::from)?;
+    let saved = feed.intake.term.state.get(&key(feed));
     // A silence has no boundary to tell it by, but a finished one has moved the watermark.
     let same =
         |saved: &Recovery| saved.name == scope.name && !(is_silence && saved.from != watermark);
-    let mut recovery = saved.filter(same).unwrap_or_else(|| Recovery {
-        name: scope.name.clone(),
-        from: watermark,
-        until: scope.until.unwrap_or_else(Timestamp::now),
-        announced: false,
-        reached: None,
-    });
+    let resumed = saved.map_err(Halted::from)?.filter(same);
+    let recovery = resumed.unwrap_or_else(|| scope.begin(watermark));
 
+    let end = Some(recovery.until);
+    let mut covered = recover(feed, &scope, recovery, &stored).await?;
+    if scope.until > end {
+        // The gap has grown since its recovery broke off.
+        covered = recover(feed, &scope, scope.begin(end), &stored).await?;
+    }
+    if let Some(covered) = covered {
+        ledger.memory().change(&feed.source).cover(covered);
+    }
+    Ok(ledger.saved().await?)
+}
+
+/// Returns the time before which every message is now stored.
+async fn recover(
+    feed: &Feed,
+    scope: &Scope,
+    mut recovery: Recovery,
+    stored: &HashSet<Fingerprint>,
+) -> Result<Option<Timestamp>, SourceError> {
+    let ledger = &feed.intake.ledger;
     let since = recovery.from.unwrap_or(Timestamp::UNIX_EPOCH);
     let until = scope.until.map(|_| recovery.until);
     let missed = |message: &HistoryMessage| {
+        let fingerprint = Fingerprint::of_message(&message.id);
         until.is_none_or(|until| message.created_at < until)
             && scope.except.as_ref() != Some(&message.id)
-            && !stored.contains(&Fingerprint::of(&feed.source, &message.id))
+            && !stored.contains(&fingerprint)
+            && !ledger
+                .memory()
+                .came_after_silence(&feed.source, fingerprint)
     };
     let survey = history::survey(&feed.agent, since, &missed).await?;
 
-    // A suspected gap that took no message is no gap.
-    if until.is_none() || !survey.chats.is_empty() {
+    if !scope.suspected || !survey.chats.is_empty() {
         ledger.recall().await.map_err(Halted::from)?;
         if !recovery.announced {
             // Saved first, so that the gap event has one id whatever happens next.
-            state.put(&key, &recovery).await.map_err(Halted::from)?;
+            save(feed, &recovery).await?;
             announce(feed, scope.reason, &recovery, &survey).await?;
             recovery.announced = true;
-            state.put(&key, &recovery).await.map_err(Halted::from)?;
+            save(feed, &recovery).await?;
         }
-        let messages = backfill(feed, &survey, &missed, &key, &mut recovery).await?;
+        let messages = backfill(feed, &survey, &missed, &mut recovery).await?;
         info!(agent = feed.route.agent, messages, "the gap is filled");
     }
+    let just_past = |at: Timestamp| at.checked_add(Duration::from_millis(1)).ok();
+    Ok(until.or(survey.newest.and_then(just_past)))
+}
 
-    let past_newest = survey
-        .newest
-        .and_then(|at| at.checked_add(Duration::from_millis(1)).ok());
-    if let Some(covered) = until.or(past_newest) {
-        ledger.memory().change(&feed.source).cover(covered);
-    }
-    Ok(ledger.checkpoint().await.map_err(Halted::from)?)
+fn key(feed: &Feed) -> String {
+    agent_key("recovery", &feed.source)
+}
+
+async fn save(feed: &Feed, recovery: &Recovery) -> Result<(), Halted> {
+    Ok(feed.intake.term.state.put(&key(feed), recovery).await?)
 }
 
 async fn announce(
@@ -162,7 +200,6 @@ async fn backfill(
     feed: &Feed,
     survey: &Survey,
     missed: &(impl Fn(&HistoryMessage) -> bool + Sync),
-    key: &str,
     recovery: &mut Recovery,
 ) -> Result<usize, SourceError> {
     let since = recovery.from.unwrap_or(Timestamp::UNIX_EPOCH);
@@ -182,12 +219,7 @@ async fn backfill(
                 .map(|message| history::backfilled(&feed.agent, chat, message));
             offer_all(feed, events.collect()).await?;
             recovery.reached = batch.last().map(|last| (chat.clone(), last.id.clone()));
-            feed.intake
-                .term
-                .state
-                .put(key, &recovery)
-                .await
-                .map_err(Halted::from)?;
+            save(feed, recovery).await?;
             count += batch.len();
         }
     }

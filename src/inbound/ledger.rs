@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::sync::{Notify, OnceCell};
+use tokio::sync::{Notify, OnceCell, oneshot};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
@@ -21,6 +21,7 @@ use crate::broker::Destination::Events;
 use crate::broker::{Detail, Mark, Moment, Result};
 use crate::config::Transport;
 use crate::event::Event;
+use crate::source::Halted;
 use crate::state::{self, agent_key};
 use crate::term::Term;
 
@@ -35,7 +36,9 @@ pub struct Ledger {
     term: Arc<Term>,
     memory: Mutex<Memory>,
     changed: Notify,
-    checkpointing: tokio::sync::Mutex<()>,
+    /// Who waits for the next checkpoint.
+    waiting: Mutex<Vec<oneshot::Sender<()>>>,
+    urgent: Notify,
     recalled: OnceCell<()>,
 }
 
@@ -45,7 +48,8 @@ impl Ledger {
         let ledger = Self {
             memory: Mutex::new(Memory::new(term.state.take_all(RECENT)?)),
             changed: Notify::new(),
-            checkpointing: tokio::sync::Mutex::new(()),
+            waiting: Mutex::default(),
+            urgent: Notify::new(),
             recalled: OnceCell::new(),
             term,
         };
@@ -58,6 +62,10 @@ impl Ledger {
         let mut events = 0;
         if let Some(moment) = ledger.repeats_reach_back_to() {
             events += ledger.read_ids(moment, &checkpoint).await?;
+            match moment {
+                Moment::At(time) => ledger.memory().whole_since = Some(time),
+                _ => drop(ledger.recalled.set(())),
+            }
         }
         events += ledger.read_since_checkpoint(&checkpoint, &end).await?;
         info!(
@@ -128,7 +136,8 @@ impl Ledger {
             let Ok(event) = Event::parse(stored.message.body) else {
                 return;
             };
-            let trace = Trace::of(&event);
+            let agent = stored.message.attributes.unwrap_or_default().agent;
+            let trace = self.memory().trace(&event, &agent);
             self.memory().seen.insert(trace.entry.event);
             if let Some((source, entry)) = trace.for_recent() {
                 let entries = newest.entry(source).or_default();
@@ -163,20 +172,41 @@ impl Ledger {
         self.recalled.get_or_try_init(recall).await.copied()
     }
 
+    /// Whether the event could be one that was stored too long ago to be known without a recall.
+    pub fn needs_recall(&self, trace: &Trace) -> bool {
+        !self.recalled.initialized() && self.memory().may_have_forgotten(trace)
+    }
+
+    /// Waits until the changes so far are saved. Callers get cancelled, and a checkpoint that broke
+    /// off would let the next one move the mark over events that no saved record lists.
+    pub async fn saved(&self) -> std::result::Result<(), Halted> {
+        let (sender, saved) = oneshot::channel();
+        self.waiting.lock().push(sender);
+        self.urgent.notify_one();
+        let saved = self.term.stop.run_until_cancelled(saved).await;
+        saved.and_then(|saved| saved.ok()).ok_or(Halted)
+    }
+
     /// Makes a checkpoint a little after each change, until the term is stopped.
     pub async fn keep_checkpointing(&self) -> Result<()> {
         let due = || async {
-            self.changed.notified().await;
-            sleep(CHECKPOINT_EVERY).await;
+            tokio::select! {
+                () = self.urgent.notified() => {}
+                () = self.changed.notified().then(|()| sleep(CHECKPOINT_EVERY)) => {}
+            }
         };
         while self.term.stop.run_until_cancelled(due()).await.is_some() {
+            let waiting = std::mem::take(&mut *self.waiting.lock());
             self.checkpoint().await?;
+            for waiter in waiting {
+                waiter.send(()).ok();
+            }
         }
         Ok(())
     }
 
+    /// Never twice at once, and never cancelled while the term goes on.
     pub async fn checkpoint(&self) -> Result<()> {
-        let _alone = self.checkpointing.lock().await;
         let Term { session, state, .. } = &*self.term;
         let mark = session.mark(Events, Moment::End).await?;
         // An event may lie before the mark while its confirmation is still on the way.

@@ -1,7 +1,7 @@
 //! One agent's newest stored events. It is saved in the broker, and answers two questions.
 //!
-//! *Is this a replay?* Relay holds back at most one window of unacknowledged events, so all that
-//! it can replay are among the newest.
+//! *Is this a replay?* Relay holds back at most one window of unacknowledged events, so what it
+//! replays is among the newest, unless it has lost acknowledgements: then it is before the watermark.
 //!
 //! *What did a gap take?* Every message before the watermark is stored, and of the later ones,
 //! those that are listed here.
@@ -31,26 +31,25 @@ const OLD_EVENTS_FOR: Duration = Duration::from_secs(3600);
 pub struct Entry {
     pub event: Fingerprint,
     /// Zero unless the event is `message.received`.
-    message: Fingerprint,
+    pub message: Fingerprint,
     /// Relay's time for the event in Unix milliseconds, or zero.
     created_ms: u64,
 }
 
 impl Entry {
     pub fn of(event: &Event) -> Self {
-        let fingerprint = |id: &String| Fingerprint::of(&event.source, id);
         let created_ms = event.time().map(Timestamp::as_millisecond);
         Self {
-            event: fingerprint(&event.id),
+            event: Fingerprint::of(&event.source, &event.id),
             message: event
                 .message_id
-                .as_ref()
-                .map_or(Fingerprint(0), fingerprint),
+                .as_deref()
+                .map_or(Fingerprint(0), Fingerprint::of_message),
             created_ms: created_ms.and_then(|ms| ms.try_into().ok()).unwrap_or(0),
         }
     }
 
-    fn created_at(&self) -> Option<Timestamp> {
+    pub fn created_at(&self) -> Option<Timestamp> {
         let ms = self.created_ms.try_into().ok().filter(|&ms| ms != 0)?;
         Timestamp::from_millisecond(ms).ok()
     }
@@ -62,6 +61,8 @@ pub struct Recent {
     /// The agent's configured name and transport, when it last had a leader.
     pub agent: Option<String>,
     pub transport: Option<Transport>,
+    /// Relay has told the agent only its handle, so its events name another source.
+    pub by_handle: bool,
     /// `None`: nothing is known to be stored.
     pub watermark: Option<Timestamp>,
     heard_at: Option<Timestamp>,
@@ -72,9 +73,6 @@ pub struct Recent {
     /// Oldest first.
     #[serde(serialize_with = "pack", deserialize_with = "unpack")]
     entries: VecDeque<Entry>,
-    /// A socket or poll is at work, so silence means nothing.
-    #[serde(skip)]
-    pulled: bool,
 }
 
 impl Recent {
@@ -88,13 +86,12 @@ impl Recent {
     /// Returns whether the transport has changed.
     pub fn begin(&mut self, agent: &str, transport: Transport, now: Timestamp) -> bool {
         self.agent = Some(agent.to_owned());
-        self.pulled = transport != Transport::Webhook;
-        if self.pulled {
-            self.silent_seconds = 0;
-        } else {
+        if transport == Transport::Webhook {
             // Nothing is owed for the time before the first webhook could come.
             self.watermark.get_or_insert(now);
             self.heard_at.get_or_insert(now);
+        } else {
+            self.silent_seconds = 0;
         }
         (self.transport.replace(transport)).is_some_and(|before| before != transport)
     }
@@ -114,7 +111,7 @@ impl Recent {
             .take_if(|since| elapsed(*since, now) > OLD_EVENTS_FOR);
         self.watermark = self.watermark.or(entry.created_at());
         self.entries.push_back(entry);
-        if self.silent_seconds > 0 {
+        if self.awaits_history() {
             // Until history is read, the watermark stands, and so do the entries just after it.
             if self.entries.len() > MOST_KEPT {
                 self.entries.remove(MOST_KEPT / 2);
@@ -135,10 +132,15 @@ impl Recent {
         let silent = self
             .heard_at
             .map_or(Duration::ZERO, |then| elapsed(then, now));
-        if !self.pulled && silent > SHORTEST_RETRIES {
+        // With a socket or poll at work, silence means nothing.
+        if self.transport == Some(Transport::Webhook) && silent > SHORTEST_RETRIES {
             self.silent_seconds = self.silent_seconds.max(silent.as_secs());
         }
         Duration::from_secs(self.silent_seconds)
+    }
+
+    pub fn awaits_history(&self) -> bool {
+        self.silent_seconds > 0
     }
 
     /// Relay's retries have outlasted the silence. If it still goes on, it will be noted again.

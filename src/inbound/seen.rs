@@ -13,6 +13,11 @@ impl Fingerprint {
     pub fn of(source: &str, id: &str) -> Self {
         Self(xxh3_64_with_seed(id.as_bytes(), xxh3_64(source.as_bytes())))
     }
+
+    /// For use within one agent's record.
+    pub fn of_message(id: &str) -> Self {
+        Self::of("", id)
+    }
 }
 
 /// For maps keyed by [`Fingerprint`], which is a hash already.

@@ -78,29 +78,35 @@ pub async fn run(
     let (mut writes, mut burials) = (FuturesUnordered::new(), FuturesUnordered::new());
     loop {
         let ready = tokio::select! {
-            biased;
-            Some(written) = writes.next() => writer.finish(written)?,
-            Some(buried) = burials.next() => {
-                buried?;
-                None
-            }
-            Some(Offer { event, route, ack }) = offers.recv() => match event {
-                Ok(event) => writer.admit(event, route, ack),
-                Err((why, body)) => {
-                    burials.push(refused::not_an_event(&term, why, body, route, ack));
-                    None
-                }
-            },
-            else => return Ok(()),
-        };
+                   biased;
+                   Some(written) = writes.next() => writer.finish(written)?,
+                   Some(buried) = burials.next() => {
+                       buried?;
+                       None
+                   }
+                   Some(Offer { event, route, ack }) = offers.recv() => match event {
+                       Ok(event) => {
+                           let trace = writer.ledger.memory().trace(&event, &route.agent);
+        let trace = trace.out_of_turn(route.redrive.is_some());
+                           if writer.ledger.needs_recall(&trace) {
+                               Box::pin(writer.ledger.recall()).await?;
+                           }
+                           writer.admit(event, trace, route, ack)
+                       }
+                       Err((why, body)) => {
+                           burials.push(refused::not_an_event(&term, why, body, route, ack));
+                           None
+                       }
+                   },
+                   else => return Ok(()),
+               };
         writes.extend(ready.map(|write| start(&term, write)));
     }
 }
 
 impl Writer {
     /// Returns the write if it may start now.
-    fn admit(&mut self, event: Event, route: Arc<Route>, ack: Ack) -> Option<Write> {
-        let trace = Trace::of(&event).out_of_turn(route.redrive.is_some());
+    fn admit(&mut self, event: Event, trace: Trace, route: Arc<Route>, ack: Ack) -> Option<Write> {
         let mut memory = self.ledger.memory();
         if let Some(repeats) = self.repeats.get_mut(&trace.entry.event) {
             route.metrics.events_duplicate.inc();
@@ -108,16 +114,16 @@ impl Writer {
             return None;
         }
         // An excluded event is remembered too, or a gap would count its message as missed.
-        let excluded = self.excludes(&event.event_type);
-        if excluded || memory.holds(&trace) {
+        let repeat = memory.holds(&trace);
+        if repeat || self.excludes(&event.event_type) {
             memory.refresh(trace, Timestamp::now());
             self.ledger.note_change();
-            if excluded {
-                route.metrics.events_excluded.inc();
-                ack.exclude();
-            } else {
+            if repeat {
                 route.metrics.events_duplicate.inc();
                 ack.confirm(Receipt::already_stored());
+            } else {
+                route.metrics.events_excluded.inc();
+                ack.exclude();
             }
             return None;
         }

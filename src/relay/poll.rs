@@ -10,7 +10,7 @@ use http::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::client::{Answer, Call, Client};
@@ -24,6 +24,8 @@ const PAGE: usize = 100;
 const HOLD: Duration = Duration::from_secs(25);
 /// Keeps a Relay that does not hold empty polls from being asked in a tight loop.
 const BETWEEN_EMPTY_POLLS: Duration = Duration::from_millis(250);
+/// A Relay that hangs must not hold up the handover: the successor's first poll acknowledges too.
+const LAST_POLL_WITHIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Style {
@@ -64,13 +66,14 @@ pub async fn run(
     let mut hold = Duration::ZERO;
     let mut unacknowledged = false;
     loop {
+        sink.still_leads()?;
         let started = Instant::now();
         let poll = poller.poll(hold, PAGE);
         let Some(answer) = stop.run_until_cancelled(client.call(&poll)).await else {
             break;
         };
         let moved = match answer {
-            Ok(answer) => poller.store(&answer).await?,
+            Ok(answer) => poller.store(&answer, hold.is_zero()).await?,
             Err(RelayError::Refused(refusal)) => poller.recover(refusal).await.map(|()| true)?,
             Err(error) => return Err(error.into()),
         };
@@ -81,7 +84,8 @@ pub async fn run(
     }
     if unacknowledged && style == Style::Cursor {
         // What this poll returns stays unacknowledged, for the successor.
-        client.call(&poller.poll(Duration::ZERO, 1)).await?;
+        let last = poller.poll(Duration::ZERO, 1);
+        timeout(LAST_POLL_WITHIN, client.call(&last)).await.ok();
     }
     Ok(())
 }
@@ -108,23 +112,27 @@ impl Poller<'_> {
     }
 
     /// Returns whether the position has moved.
-    async fn store(&mut self, answer: &Answer) -> Result<bool, SourceError> {
+    async fn store(&mut self, answer: &Answer, catching_up: bool) -> Result<bool, SourceError> {
         let page: Page = answer.json()?;
         let no_cursor = || RelayError::Protocol("a page has no `next_cursor`".into());
         let next = page.next_cursor.scalar().ok_or_else(no_cursor)?;
         self.sink.connected(PAGE);
-        if page.events.is_empty() && self.is_beyond(page.latest.read()) {
+        let latest = page.latest.read();
+        if page.events.is_empty() && self.is_beyond(latest) {
             // Nothing says where the log was cut back to, or whether it has grown again since.
             return self.rewind(0).await.map(|()| true);
         }
         let slice = |event: &&RawValue| answer.body.slice_ref(event.get().as_bytes());
         let events: Vec<Bytes> = page.events.iter().map(slice).collect();
-        if let Some(hole) = events.first().and_then(|first| self.hole_before(first)) {
+        let saved = self.sink.position()?.is_some();
+        let hole = self.hole_before(events.first(), latest.filter(|_| catching_up));
+        // What expired before the first start is no gap.
+        if let Some(hole) = hole.filter(|_| saved) {
             self.sink.fill(hole).await?;
         }
         offer_all(self.sink, events).await?;
         let moved = next != self.position;
-        if moved {
+        if moved || !saved && latest == Some(0) {
             self.move_to(next).await?;
         }
         Ok(moved)
@@ -136,22 +144,24 @@ impl Poller<'_> {
     }
 
     /// `after` drops old events without a word.
-    fn hole_before(&self, first: &Bytes) -> Option<Gap> {
+    fn hole_before(&self, first: Option<&Bytes>, latest: Option<u64>) -> Option<Gap> {
         #[derive(Deserialize)]
         struct Numbered {
             sequence: u64,
         }
 
-        let is_after = self.style == Style::After;
-        let position: u64 = self
-            .position
-            .parse()
-            .ok()
-            .filter(|at| is_after && *at > 0)?;
-        let Numbered { sequence } = serde_json::from_slice(first).ok()?;
-        (sequence.saturating_sub(position) > 1).then(|| Gap::Hole {
+        let position: u64 = self.position.parse().ok()?;
+        let skips = match first {
+            _ if self.style != Style::After => false,
+            Some(first) => {
+                let Numbered { sequence } = serde_json::from_slice(first).ok()?;
+                sequence.saturating_sub(position) > 1
+            }
+            None => latest? > position,
+        };
+        skips.then(|| Gap::Hole {
             after: self.position.clone(),
-            next: first.clone(),
+            next: first.cloned(),
         })
     }
 
