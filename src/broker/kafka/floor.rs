@@ -117,7 +117,7 @@ impl SavedFloor {
             {
                 Some(offset) if offset >= kept.end => recreated.push(*partition),
                 Some(offset) if offset >= kept.start => {
-                    drop(to_compare.insert(*partition, offset..offset + 1))
+                    to_compare.insert(*partition, offset..offset + 1);
                 }
                 // Only an old partition has had its first records deleted.
                 _ => {}
