@@ -7,6 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use lapin::message::Delivery;
+use lapin::options::BasicGetOptions;
 use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use tokio::time::{sleep, timeout};
@@ -22,6 +24,7 @@ use crate::broker::{BrokerError, Browser, DeliveryTag, Result, Stored};
 
 const WAIT_FOR_TURN: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+const MOST_DOUBTS: u8 = 4;
 const WAIT_FOR_LETTER: Duration = Duration::from_secs(60);
 
 pub struct DeadLetters {
@@ -29,6 +32,7 @@ pub struct DeadLetters {
     _link: Arc<Link>,
     session: Arc<Session>,
     channel: Channel,
+    oldest: Option<Delivery>,
     /// One consumer holds 65,535 messages at most. With each, how many it has yet to deliver.
     shares: Vec<(Consumer, u16)>,
 }
@@ -38,51 +42,78 @@ impl DeadLetters {
         let queue = &session.config.names.dead_letters;
         let link = session.side_link("dead letters").await?;
         let lock = format!("{}browsing", topology.temporary);
-        let turn = timeout(WAIT_FOR_TURN, take_turn(&link, &lock, queue)).await;
-        let (channel, mut left) = turn.map_err(|_| {
-            BrokerError::setup(
-                format!(
-                    "Another program is reading `{queue}`, and holds messages that would be missed"
-                ),
-                "Try again when it has finished.",
-            )
-        })??;
+        let channel = timeout(WAIT_FOR_TURN, take_lock(&link, &lock)).await;
+        let channel = channel.map_err(|_| in_use(queue))??;
+        let (oldest, mut left) = count_when_alone(&channel, queue).await?;
         let mut shares = Vec::new();
         while left > 0 {
             let share = u16::try_from(left).unwrap_or(u16::MAX);
-            shares.push((reader::consume(&channel, queue, share).await?, share));
+            let consumer = reader::consume(&channel, queue, share, FieldTable::default());
+            shares.push((consumer.await?, share));
             left -= u32::from(share);
         }
         Ok(Self {
             _link: link,
             session: Arc::clone(session),
             channel,
+            oldest,
             shares,
         })
     }
 }
 
-/// Waits to be the queue's only reader, and returns its length.
-async fn take_turn(link: &Link, lock: &str, queue: &str) -> Result<(Channel, u32)> {
+async fn take_lock(link: &Link, lock: &str) -> Result<Channel> {
     loop {
         let channel = link.connection.create_channel().await?;
         match declare_temporary(&channel, name(lock)?, FieldTable::default()).await {
-            Ok(_) => {
-                let found = look_at(&channel, queue).await?;
-                if found.consumer_count() == 0 {
-                    return Ok((channel, found.message_count()));
-                }
-            }
-            Err(error) if has_code(&error, RESOURCE_LOCKED) => {}
+            Ok(_) => return Ok(channel),
+            Err(error) if has_code(&error, RESOURCE_LOCKED) => sleep(LOOK_EVERY).await,
             Err(error) => return Err(error.into()),
         }
-        sleep(LOOK_EVERY).await;
     }
+}
+
+/// Waits to be the queue's only reader, and counts its messages.
+///
+/// A quorum queue that is busy, as with taking back a predecessor's messages, is reported as empty.
+/// A `basic.get` waits for the queue instead, so it is the judge. What it takes is returned too.
+async fn count_when_alone(channel: &Channel, queue: &str) -> Result<(Option<Delivery>, u32)> {
+    let (mut oldest, mut doubts, mut waited) = (None, 0, Duration::ZERO);
+    while waited < WAIT_FOR_TURN {
+        let found = look_at(channel, queue).await?;
+        if found.consumer_count() > u32::from(oldest.is_some()) {
+            sleep(LOOK_EVERY).await;
+            (doubts, waited) = (0, waited + LOOK_EVERY);
+        } else if found.message_count() > 0 || doubts == MOST_DOUBTS {
+            return Ok((oldest, found.message_count()));
+        } else {
+            doubts += 1;
+            if oldest.is_none() {
+                let got = channel.basic_get(name(queue)?, BasicGetOptions::default());
+                oldest = got.await?.map(|got| got.delivery);
+            }
+        }
+    }
+    Err(in_use(queue))
+}
+
+fn in_use(queue: &str) -> BrokerError {
+    BrokerError::setup(
+        format!("Another program is reading `{queue}`, and holds messages that would be missed"),
+        "Try again when it has finished.",
+    )
+}
+
+fn letter(delivery: Delivery) -> (DeliveryTag, Stored) {
+    (DeliveryTag(delivery.delivery_tag), wire::stored(delivery))
 }
 
 #[async_trait]
 impl Browser for DeadLetters {
     async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
+        if let Some(oldest) = self.oldest.take() {
+            return Ok(Some(letter(oldest)));
+        }
         let Some((consumer, left)) = self.shares.iter_mut().find(|(_, left)| *left > 0) else {
             return Ok(None);
         };
@@ -91,10 +122,7 @@ impl Browser for DeadLetters {
             BrokerError::unavailable("dead letters went missing while being read")
         })??;
         *left -= 1;
-        Ok(Some((
-            DeliveryTag(delivery.delivery_tag),
-            wire::stored(delivery),
-        )))
+        Ok(Some(letter(delivery)))
     }
 
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
@@ -103,8 +131,7 @@ impl Browser for DeadLetters {
         }
         // A letter that is newer than the browser may be taken here, and goes back with the rest.
         let queue = &self.session.config.names.dead_letters;
-        self.session
-            .run(reader::flush_acks(&self.channel, queue))
-            .await
+        let flush = reader::flush_acks(&self.channel, queue);
+        self.session.run(flush).await.map(drop)
     }
 }

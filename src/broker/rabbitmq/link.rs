@@ -14,6 +14,8 @@ use secrecy::ExposeSecret;
 use tokio::time::timeout;
 
 use super::failure::transport;
+use super::reactor;
+use super::sieve::Sieve;
 use crate::broker::{BrokerError, Result};
 use crate::config::{BrokerConfig, TlsConfig};
 
@@ -63,14 +65,15 @@ impl Link {
             stream = secured.map_err(|error| transport(&error))?;
         }
 
-        let stream = Mutex::new(Some(stream));
+        let stream = Mutex::new(Some(AsyncTcpStream::Plain(Sieve::new(stream))));
         let hand_over = async move |_, _| {
             let stream = stream.lock().take();
             stream.ok_or_else(|| io::Error::from(io::ErrorKind::NotConnected).into())
         };
         let name = format!("relay-bridge {} {purpose}", config.prefix);
         let properties = ConnectionProperties::default().with_connection_name(name.into());
-        let connection = Connection::connector(login(config), runtime, hand_over, properties);
+        let connection =
+            Connection::connector(login(config), reactor::runtime(), hand_over, properties);
         let connection = connection.await?;
         Ok(Self { connection, socket })
     }

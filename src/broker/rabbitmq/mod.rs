@@ -8,10 +8,12 @@ mod ledger;
 mod link;
 mod provision;
 mod publisher;
+mod reactor;
 mod reader;
 mod reply;
 mod session;
 mod settings;
+mod sieve;
 mod subscription;
 mod tenure;
 mod topic;
@@ -30,7 +32,7 @@ use futures_util::FutureExt;
 use futures_util::future::{self, try_join_all};
 use lapin::Channel;
 use tokio::sync::OnceCell;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use self::browser::DeadLetters;
 use self::lease::StateQueue;
@@ -47,6 +49,8 @@ use crate::config::BrokerConfig;
 use crate::problem::Problem;
 
 const REPLY_WITHIN: Duration = Duration::from_secs(2);
+/// The server answers zero for a quorum queue that takes longer than this.
+const COUNT_PATIENCE: Duration = Duration::from_millis(250);
 
 pub async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
     Ok(Arc::new(RabbitMq {
@@ -74,7 +78,7 @@ struct RabbitMq {
 struct Prepared {
     publishers: HashMap<Destination, Arc<Publisher>>,
     state: Arc<StateQueue>,
-    single_active: HashSet<String>,
+    shared: HashSet<String>,
     counting: Channel,
 }
 
@@ -84,7 +88,7 @@ impl RabbitMq {
         self.prepared.get().ok_or_else(unprepared)
     }
 
-    async fn open_channels(&self, single_active: HashSet<String>) -> Result<Prepared> {
+    async fn open_channels(&self, shared: HashSet<String>) -> Result<Prepared> {
         let Self {
             session, topology, ..
         } = self;
@@ -94,7 +98,7 @@ impl RabbitMq {
         Ok(Prepared {
             publishers: Destination::ALL.into_iter().zip(publishers).collect(),
             state: StateQueue::open(session).await?,
-            single_active,
+            shared,
             counting: session.consuming.connection.create_channel().await?,
         })
     }
@@ -116,7 +120,7 @@ impl Broker for RabbitMq {
     async fn prepare(&self) -> Result<Vec<Problem>> {
         let prepare = async {
             let findings = provision::provision(&self.session, &self.topology).await?;
-            let open = || self.open_channels(findings.single_active);
+            let open = || self.open_channels(findings.shared);
             self.prepared.get_or_try_init(open).await?;
             Ok(findings.problems)
         };
@@ -161,8 +165,8 @@ impl Broker for RabbitMq {
 
     async fn consume(&self, destination: Destination, window: usize) -> Result<Subscription> {
         let queue = self.session.config.names.of(destination);
-        let single_active = self.prepared()?.single_active.contains(queue);
-        let subscribe = subscription::subscribe(&self.session, queue, single_active, window);
+        let shared = self.prepared()?.shared.contains(queue);
+        let subscribe = subscription::subscribe(&self.session, queue, shared, window);
         self.session.run(subscribe).await
     }
 
@@ -183,10 +187,12 @@ impl Broker for RabbitMq {
     async fn count_dead_letters(&self) -> Result<u64> {
         let queue = &self.session.config.names.dead_letters;
         let look = async { Ok(provision::look_at(&self.prepared()?.counting, queue).await?) };
+        let asked = Instant::now();
         let found = self.session.run(look).await?;
         let mut count = u64::from(found.message_count());
-        if found.consumer_count() > 0 {
-            // The server does not count what a browser holds.
+        let gave_up = count == 0 && asked.elapsed() >= COUNT_PATIENCE;
+        // The server does not count what a browser holds.
+        if found.consumer_count() > 0 || gave_up {
             count = count.max(self.dead_letters.load(Ordering::Relaxed));
         }
         self.dead_letters.store(count, Ordering::Relaxed);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions};
-use lapin::types::FieldTable;
+use lapin::types::{FieldTable, ShortString};
 use lapin::{Channel, ExchangeKind};
 use tokio::time::sleep;
 
@@ -22,8 +22,8 @@ const PATROL_EVERY: Duration = Duration::from_secs(3);
 #[derive(Default)]
 pub struct Findings {
     pub problems: Vec<Problem>,
-    /// The queues known to have a single active consumer.
-    pub single_active: HashSet<String>,
+    /// The queues known to serve several consumers at once.
+    pub shared: HashSet<String>,
 }
 
 pub async fn provision(session: &Session, topology: &Topology) -> Result<Findings> {
@@ -35,11 +35,12 @@ pub async fn provision(session: &Session, topology: &Topology) -> Result<Finding
     for (queue, arguments) in topology.queues.iter().zip(found) {
         let Some(arguments) = arguments else { continue };
         let problems = settings::broken_promises(queue, &arguments);
-        if arguments.get(SINGLE_ACTIVE).is_some_and(|on| on == true) {
-            findings.single_active.insert(queue.name.clone());
-        } else if let (None, Some(problem)) = (queue.destination, problems.last()) {
-            // The lease rests on it.
-            return Err(BrokerError::Setup(problem.clone()));
+        if arguments.get(SINGLE_ACTIVE).is_none_or(|on| on != true) {
+            if let (None, Some(problem)) = (queue.destination, problems.last()) {
+                // The lease rests on it.
+                return Err(BrokerError::Setup(problem.clone()));
+            }
+            findings.shared.insert(queue.name.clone());
         }
         findings.problems.extend(problems);
     }
@@ -107,7 +108,7 @@ pub async fn look_at(channel: &Channel, queue: &str) -> lapin::Result<lapin::Que
         passive: true,
         ..QueueDeclareOptions::default()
     };
-    let queue = lapin::types::ShortString::truncated(queue);
+    let queue = ShortString::truncated(queue);
     channel
         .queue_declare(queue, options, FieldTable::default())
         .await
@@ -119,7 +120,7 @@ async fn declare_exchange(channel: &Channel, exchange: &str, passive: bool) -> l
         durable: true,
         ..ExchangeDeclareOptions::default()
     };
-    let exchange = lapin::types::ShortString::truncated(exchange);
+    let exchange = ShortString::truncated(exchange);
     let declared = channel.exchange_declare(
         exchange,
         ExchangeKind::Topic,

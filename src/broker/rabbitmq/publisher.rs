@@ -27,7 +27,8 @@ pub const MANDATORY: BasicPublishOptions = BasicPublishOptions {
 
 pub struct Publisher {
     session: Arc<Session>,
-    channel: Channel,
+    /// Cloned for every publish, and a `Channel` is a dozen reference counts.
+    channel: Arc<Channel>,
     exchange: ShortString,
     limits: Limits,
     copier: Option<Arc<Copier>>,
@@ -112,7 +113,7 @@ impl Publisher {
             .await?;
         let publisher = Arc::new(Self {
             session: Arc::clone(session),
-            channel,
+            channel: Arc::new(channel),
             exchange: name(exchange)?,
             limits: session.limits(),
             copier,
@@ -142,7 +143,7 @@ impl Publisher {
         let properties = wire::properties(&message, self.limits)?;
         let event = message.attributes.as_ref();
         let key = event.map(|event| topic::routing_key(&event.event_type));
-        let (channel, exchange) = (self.channel.clone(), self.exchange.clone());
+        let (channel, exchange) = (Arc::clone(&self.channel), self.exchange.clone());
         let body = message.body.clone();
         let mut confirm = Confirm::Awaited(Box::pin(async move {
             let key = key.unwrap_or_default();

@@ -3,7 +3,7 @@
 use futures_util::{FutureExt, StreamExt};
 use lapin::message::Delivery;
 use lapin::options::{BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
-use lapin::types::FieldTable;
+use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Consumer};
 use tokio::runtime::Handle;
 
@@ -17,7 +17,7 @@ pub struct Reader {
 
 impl Reader {
     pub async fn start(channel: Channel, queue: &str, prefetch: u16) -> Result<Self> {
-        let consumer = consume(&channel, queue, prefetch).await?;
+        let consumer = consume(&channel, queue, prefetch, FieldTable::default()).await?;
         Ok(Self { channel, consumer })
     }
 
@@ -41,13 +41,18 @@ impl Drop for Reader {
     }
 }
 
-pub async fn consume(channel: &Channel, queue: &str, prefetch: u16) -> Result<Consumer> {
+pub async fn consume(
+    channel: &Channel,
+    queue: &str,
+    prefetch: u16,
+    arguments: FieldTable,
+) -> Result<Consumer> {
     channel
         .basic_qos(prefetch, BasicQosOptions::default())
         .await?;
     let options = BasicConsumeOptions::default();
     Ok(channel
-        .basic_consume(name(queue)?, "".into(), options, FieldTable::default())
+        .basic_consume(name(queue)?, "".into(), options, arguments)
         .await?)
 }
 
@@ -73,10 +78,14 @@ pub fn ack(channel: &Channel, tag: u64) {
 ///
 /// AMQP confirms no ack, and a busy channel holds some back, to lose them if it closes. Adding and
 /// removing a consumer are two writes to the queue's log that are answered: the first lets the
-/// held acks go, and the second follows them. The queue must have nothing for that consumer.
-pub async fn flush_acks(channel: &Channel, queue: &str) -> Result<()> {
-    let consumer = consume(channel, queue, 1).await?;
-    Ok(channel
+/// held acks go, and the second follows them. Also returns whether that consumer was given a
+/// message, which then stays unacknowledged; behind a single active consumer it never is.
+pub async fn flush_acks(channel: &Channel, queue: &str) -> Result<bool> {
+    let mut last_in_line = FieldTable::default();
+    last_in_line.insert("x-priority".into(), AMQPValue::LongInt(-1));
+    let mut consumer = consume(channel, queue, 1, last_in_line).await?;
+    channel
         .basic_cancel(consumer.tag(), BasicCancelOptions::default())
-        .await?)
+        .await?;
+    Ok(matches!(consumer.next().now_or_never(), Some(Some(Ok(_)))))
 }

@@ -1,7 +1,7 @@
 //! Consuming commands and the inbox.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
 use lapin::Channel;
@@ -11,15 +11,20 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::provision::look_at;
 use super::reader::{self, Reader};
 use super::session::Session;
+use super::topology::SINGLE_ACTIVE;
 use super::wire;
-use crate::broker::{Acknowledger, Delivery, DeliveryTag, Mark, Receipt, Result, Subscription};
+use crate::broker::{
+    Acknowledger, BrokerError, Delivery, DeliveryTag, Mark, Receipt, Result, Subscription,
+};
 
 struct Acks {
     session: Arc<Session>,
     channel: Channel,
     queue: String,
-    single_active: bool,
-    uncommitted: AtomicBool,
+    /// Whether the queue is known to serve several consumers at once.
+    shared: bool,
+    acked: AtomicU64,
+    committed: AtomicU64,
     _stop_reading: DropGuard,
 }
 
@@ -28,7 +33,7 @@ struct Acks {
 pub async fn subscribe(
     session: &Arc<Session>,
     queue: &str,
-    single_active: bool,
+    shared: bool,
     window: usize,
 ) -> Result<Subscription> {
     let channel = session.consuming.connection.create_channel().await?;
@@ -42,8 +47,9 @@ pub async fn subscribe(
         session: Arc::clone(session),
         channel,
         queue: queue.to_owned(),
-        single_active,
-        uncommitted: AtomicBool::new(false),
+        shared,
+        acked: AtomicU64::new(0),
+        committed: AtomicU64::new(0),
         _stop_reading: unwanted.clone().drop_guard(),
     });
     session.spawn(async move {
@@ -73,22 +79,31 @@ pub async fn subscribe(
 impl Acknowledger for Acks {
     fn ack(&self, tag: DeliveryTag, _receipt: Receipt) {
         reader::ack(&self.channel, tag.0);
-        self.uncommitted.store(true, Ordering::Release);
+        self.acked.fetch_add(1, Ordering::AcqRel);
     }
 
     async fn commit(&self) -> Result<Mark> {
-        let flush = async {
-            if !self.uncommitted.swap(false, Ordering::AcqRel) {
-                return Ok(());
-            }
-            if self.single_active {
-                return reader::flush_acks(&self.channel, &self.queue).await;
-            }
-            // A second consumer might be given a message, so a round trip has to do.
-            look_at(&self.channel, &self.queue).await?;
-            Ok(())
-        };
-        self.session.run(flush).await?;
+        self.session.ending.check()?;
+        let acked = self.acked.load(Ordering::Acquire);
+        if acked != self.committed.load(Ordering::Acquire) {
+            self.session.run(self.flush()).await?;
+            self.committed.store(acked, Ordering::Release);
+        }
         Ok(Mark::default())
+    }
+}
+
+impl Acks {
+    async fn flush(&self) -> Result<()> {
+        if self.shared {
+            // A second consumer would be given messages, so a round trip has to do.
+            look_at(&self.channel, &self.queue).await?;
+        } else if reader::flush_acks(&self.channel, &self.queue).await? {
+            return Err(self.session.ending.end(BrokerError::setup(
+                format!("Queue `{}` lacks `{SINGLE_ACTIVE}`", self.queue),
+                "Drain it and declare it again as `relay-bridge check --requirements` prints.",
+            )));
+        }
+        Ok(())
     }
 }

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::ledger::{Ledger, Record, Term, knock};
@@ -18,7 +19,7 @@ use super::publisher::Publisher;
 use super::reader::{Reader, ack};
 use super::session::Session;
 use super::wire;
-use crate::broker::{BrokerError, Result};
+use crate::broker::{BrokerError, LEASE_TERM, Result};
 
 /// Names the holder. No key of the state can be spelt like this.
 const CLAIM: &str = "_lease";
@@ -124,7 +125,7 @@ impl Tenure {
             let start = |(key, value)| self.start_write(&mut books, key, value);
             due.into_iter().map(start).collect()
         };
-        try_join_all(writes).await.map(drop)
+        within_term(try_join_all(writes)).await.map(drop)
     }
 
     /// Publishing under the lock keeps a rewrite from overtaking a newer value.
@@ -202,8 +203,15 @@ async fn read_when_active(reader: &mut Reader, publisher: &Publisher) -> Result<
                 spent,
             });
         }
-        delivery = reader.next().await?;
+        delivery = within_term(reader.next()).await?;
     }
+}
+
+/// What a consumer writes after the queue has passed it over goes to another, and never comes back.
+async fn within_term<T>(echo: impl Future<Output = Result<T>>) -> Result<T> {
+    let silent =
+        |_| BrokerError::unavailable("the state queue did not answer within the lease's term");
+    timeout(LEASE_TERM, echo).await.map_err(silent)?
 }
 
 pub fn lost() -> BrokerError {

@@ -1,0 +1,58 @@
+//! An ordinary AMQP client, to play the operator and the bot.
+
+use lapin::options::{BasicGetOptions, QueueDeclareOptions};
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::{Channel, Connection, ConnectionProperties};
+use relay_bridge::broker::{Destination, Message};
+
+use crate::contract::rig::{Rig, Session, soon};
+use crate::support::{Kind, TestBroker};
+
+pub async fn connect(url: &str) -> Channel {
+    let connection = Connection::connect(url, ConnectionProperties::default());
+    connection.await.unwrap().create_channel().await.unwrap()
+}
+
+pub async fn shared() -> (Rig, Channel) {
+    let broker = TestBroker::shared(Kind::RabbitMq).await;
+    let client = connect(&broker.url).await;
+    (Rig::on(broker), client)
+}
+
+pub async fn declare(client: &Channel, queue: &str, arguments: &[(&str, AMQPValue)]) {
+    let mut table = FieldTable::default();
+    for (name, value) in arguments {
+        table.insert((*name).into(), value.clone());
+    }
+    let declared = client.queue_declare(queue.into(), QueueDeclareOptions::durable(), table);
+    declared.await.unwrap();
+}
+
+pub fn text(value: &str) -> AMQPValue {
+    AMQPValue::LongString(value.into())
+}
+
+pub async fn drain(client: &Channel, queue: &str) -> Vec<lapin::message::Delivery> {
+    let mut found = Vec::new();
+    let options = BasicGetOptions { no_ack: true };
+    while let Some(got) = client.basic_get(queue.into(), options).await.unwrap() {
+        found.push(got.delivery);
+    }
+    found
+}
+
+pub async fn bodies(client: &Channel, queue: &str) -> Vec<String> {
+    let found = drain(client, queue).await.into_iter();
+    found
+        .map(|delivery| String::from_utf8(delivery.data).unwrap())
+        .collect()
+}
+
+/// Publishes in order, a thousand at a time.
+pub async fn flood(session: &Session, to: Destination, messages: impl Iterator<Item = Message>) {
+    use futures_util::stream::{self, StreamExt, TryStreamExt};
+    let pending = stream::iter(messages).map(|message| session.publish(to, message));
+    soon(pending.buffered(1000).try_for_each(async |_| Ok(())))
+        .await
+        .unwrap();
+}

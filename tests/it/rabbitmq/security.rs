@@ -1,0 +1,226 @@
+//! TLS, logins, virtual hosts and permissions, on one server that demands them.
+
+use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox, Results};
+use relay_bridge::broker::{self, Destination, ReplyTo};
+use relay_bridge::config::{BrokerConfig, Secret, TlsConfig};
+use serde_json::{Value, json};
+
+use super::client::*;
+use crate::contract::rig::*;
+use crate::support::{Certificates, Kind, Options, PATIENCE, Server, eventually};
+
+const PASSWORD: &str = "p\"a$s#s@w:o/r%d ü";
+const VHOST: &str = "team/a b";
+
+fn login(server: &Server, user: &str, vhost: &str) -> BrokerConfig {
+    let mut config = BrokerConfig::from_url(&server.url(), "relay").unwrap();
+    config.username = Some(user.into());
+    config.password = Some(Secret::new(PASSWORD));
+    config.path = vhost.into();
+    config.create = false;
+    config
+}
+
+async fn import(server: &Server, definitions: &str) {
+    let file = server.dir().join("definitions.json");
+    std::fs::write(&file, definitions).unwrap();
+    server
+        .rabbitmqctl(&["import_definitions", file.to_str().unwrap()])
+        .await;
+}
+
+fn accounts() -> Value {
+    let user = |name| json!({"name": name, "password": PASSWORD, "tags": []});
+    let grant = |user, vhost, pattern| json!({"user": user, "vhost": vhost, "configure": pattern, "write": pattern, "read": pattern});
+    let certified = Certificates::CLIENT_NAME;
+    json!({
+        "vhosts": [{"name": VHOST}],
+        "users": [user("least"), user("powerless"), user(certified)],
+        "permissions": [grant("guest", VHOST, ".*"), grant("powerless", VHOST, "^$"), grant(certified, "/", ".*")],
+    })
+}
+
+fn tls_options(certificates: &Certificates) -> Options {
+    let Certificates { ca, server, .. } = certificates;
+    Options::default()
+        .config("listeners.ssl.1 = 127.0.0.1:{spare_port}")
+        .config(format!("ssl_options.cacertfile = {}", ca.display()))
+        .config(format!("ssl_options.certfile = {}", server.cert.display()))
+        .config(format!("ssl_options.keyfile = {}", server.key.display()))
+}
+
+fn over_tls(server: &Server, certificates: &Certificates) -> BrokerConfig {
+    let mut config = BrokerConfig::from_url(&server.url(), "relay").unwrap();
+    config.servers = vec![format!("localhost:{}", server.spare_port())];
+    config.tls = Some(TlsConfig {
+        ca_file: Some(certificates.ca.clone()),
+        ..TlsConfig::default()
+    });
+    config
+}
+
+async fn refused(config: &BrokerConfig, cause: &str, fix: &str) {
+    let problem = setup_problem(open(config).await);
+    assert!(
+        problem.cause.contains(cause) && problem.fix.contains(fix),
+        "{problem}"
+    );
+    assert!(!problem.to_string().contains(PASSWORD));
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn tls_logins_and_permissions_work_or_say_what_is_wrong() {
+    let certificates = Certificates::generate();
+    let server = Server::start_with(Kind::RabbitMq, tls_options(&certificates)).await;
+    import(&server, &accounts().to_string()).await;
+    the_printed_requirements_suffice(&server).await;
+    wrong_logins_are_named(&server).await;
+    missing_permissions_are_named(&server).await;
+
+    let mut config = over_tls(&server, &certificates);
+    fill(&open(&config).await.unwrap(), Events, [1]).await;
+    let strangers = Certificates::generate();
+    refused(&over_tls(&server, &strangers), "certificate", "ca_file").await;
+    config.tls = None;
+    refused(&config, "not AMQP", "amqps://").await;
+    config.tls = Some(TlsConfig::default());
+    config.servers = vec![format!("localhost:{}", server.port())];
+    refused(&config, "TLS", "port").await;
+}
+
+async fn the_printed_requirements_suffice(server: &Server) {
+    let config = login(server, "least", VHOST);
+    import(server, &broker::requirements(&config)).await;
+    let session = eventually("the import", PATIENCE, async || open(&config).await).await;
+    for check in session.inspect().await.unwrap() {
+        assert!(check.outcome.is_ok(), "{check:?}");
+    }
+    let mut lease = session.lease("a").await.unwrap();
+    soon(lease.acquire()).await.unwrap();
+    session.save_state("origin", "x".into()).await.unwrap();
+
+    let watched = [session.watch(Events).await, session.watch(Results).await];
+    for destination in Destination::ALL {
+        fill(&session, destination, [1]).await;
+    }
+    for copies in watched {
+        assert_eq!(number(&next(&mut copies.unwrap()).await), 1);
+    }
+    for destination in [Commands, Inbox] {
+        let mut subscription = session.consume(destination, 10).await.unwrap();
+        let delivery = next(&mut subscription.deliveries).await;
+        ack(&subscription, &delivery);
+        subscription.acks.commit().await.unwrap();
+    }
+    fill(&session, DeadLetters, [2]).await;
+    assert!(session.count_dead_letters().await.unwrap() > 0);
+    let mut browser = session.browse_dead_letters().await.unwrap();
+    let (tag, _) = browser.next().await.unwrap().unwrap();
+    browser.remove(&[tag]).await.unwrap();
+
+    let sender = connect(&format!("{}/team%2Fa%20b", server.url())).await;
+    declare(&sender, "sender", &[]).await;
+    let to = ReplyTo {
+        address: "sender".into(),
+        correlation_id: None,
+    };
+    session.reply(&to, message(3)).await;
+    eventually("the reply", PATIENCE, async || {
+        bodies(&sender, "sender").await == ["3"]
+    })
+    .await;
+    lease.release().await.unwrap();
+
+    // What was imported is what the bridge would have made.
+    let mut owner = BrokerConfig::from_url(&server.url(), "relay").unwrap();
+    owner.path = VHOST.into();
+    assert_eq!(
+        broker::connect(&owner)
+            .await
+            .unwrap()
+            .prepare()
+            .await
+            .unwrap(),
+        []
+    );
+}
+
+async fn wrong_logins_are_named(server: &Server) {
+    refused(
+        &login(server, "nobody", VHOST),
+        "Login was refused",
+        "broker.password",
+    )
+    .await;
+    refused(
+        &login(server, "least", "nowhere"),
+        "nowhere",
+        "Create the virtual host",
+    )
+    .await;
+    refused(
+        &login(server, "least", "/"),
+        "access to vhost",
+        "permissions",
+    )
+    .await;
+}
+
+async fn missing_permissions_are_named(server: &Server) {
+    let mut config = login(server, "powerless", VHOST);
+    let checks = broker::connect(&config)
+        .await
+        .unwrap()
+        .inspect()
+        .await
+        .unwrap();
+    for subject in ["exchange relay.events", "queue relay.outbound"] {
+        let check = checks
+            .iter()
+            .find(|check| check.subject == subject)
+            .unwrap();
+        assert!(
+            check
+                .outcome
+                .as_ref()
+                .unwrap_err()
+                .cause
+                .contains("refused")
+        );
+    }
+    let publish = async { open(&config).await?.publish(Events, event(1)).await };
+    assert!(
+        setup_problem(soon(publish).await)
+            .fix
+            .contains("permissions")
+    );
+    config.create = true;
+    refused(&config, "refused for user 'powerless'", "permissions").await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_client_certificate_opens_the_door_and_can_be_the_login() {
+    let certificates = Certificates::generate();
+    let options = tls_options(&certificates)
+        .config("ssl_options.verify = verify_peer")
+        .config("ssl_options.fail_if_no_peer_cert = true")
+        .config("ssl_cert_login_from = common_name")
+        .config("auth_mechanisms.1 = PLAIN\nauth_mechanisms.2 = EXTERNAL")
+        .file("enabled_plugins", "[rabbitmq_auth_mechanism_ssl].");
+    let server = Server::start_with(Kind::RabbitMq, options).await;
+    import(&server, &accounts().to_string()).await;
+
+    let mut config = over_tls(&server, &certificates);
+    refused(&config, "TLS", "cert_file").await;
+    let tls = config.tls.as_mut().unwrap();
+    tls.cert_file = Some(certificates.client.cert.clone());
+    tls.key_file = Some(certificates.client.key.clone());
+    fill(&open(&config).await.unwrap(), Events, [1]).await;
+
+    (config.username, config.password) = (None, None);
+    let session = eventually("the import", PATIENCE, async || open(&config).await).await;
+    fill(&session, Events, [2]).await;
+    assert!(server.log().contains("user 'relay-bridge' authenticated"));
+}
