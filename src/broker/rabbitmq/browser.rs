@@ -7,8 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use lapin::message::Delivery;
-use lapin::options::BasicGetOptions;
 use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use tokio::time::{sleep, timeout};
@@ -24,7 +22,6 @@ use crate::broker::{BrokerError, Browser, DeliveryTag, Result, Stored};
 
 const WAIT_FOR_TURN: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-const MOST_DOUBTS: u8 = 4;
 const WAIT_FOR_LETTER: Duration = Duration::from_secs(60);
 
 pub struct DeadLetters {
@@ -32,7 +29,6 @@ pub struct DeadLetters {
     _link: Arc<Link>,
     session: Arc<Session>,
     channel: Channel,
-    oldest: Option<Delivery>,
     /// One consumer holds 65,535 messages at most. With each, how many it has yet to deliver.
     shares: Vec<(Consumer, u16)>,
 }
@@ -42,10 +38,10 @@ impl DeadLetters {
         let queue = &session.config.names.dead_letters;
         let link = session.side_link("dead letters").await?;
         let lock = format!("{}browsing", topology.temporary);
-        let channel = timeout(WAIT_FOR_TURN, take_lock(&link, &lock)).await;
-        let channel = channel.map_err(|_| in_use(queue))??;
-        let (oldest, mut left) = count_when_alone(&channel, queue).await?;
-        let mut shares = Vec::new();
+        let locked = timeout(WAIT_FOR_TURN, take_lock(&link, &lock)).await;
+        locked.map_err(|_| in_use(queue))??;
+        let (channel, scout, mut left) = count_when_alone(&link, queue).await?;
+        let mut shares = Vec::from_iter(scout.map(|scout| (scout, 1)));
         while left > 0 {
             let share = u16::try_from(left).unwrap_or(u16::MAX);
             let consumer = reader::consume(&channel, queue, share, FieldTable::default());
@@ -56,17 +52,17 @@ impl DeadLetters {
             _link: link,
             session: Arc::clone(session),
             channel,
-            oldest,
             shares,
         })
     }
 }
 
-async fn take_lock(link: &Link, lock: &str) -> Result<Channel> {
+/// The lock lasts as long as the connection.
+async fn take_lock(link: &Link, lock: &str) -> Result<()> {
     loop {
         let channel = link.connection.create_channel().await?;
         match declare_temporary(&channel, name(lock)?, FieldTable::default()).await {
-            Ok(_) => return Ok(channel),
+            Ok(_) => return Ok(()),
             Err(error) if has_code(&error, RESOURCE_LOCKED) => sleep(LOOK_EVERY).await,
             Err(error) => return Err(error.into()),
         }
@@ -75,23 +71,26 @@ async fn take_lock(link: &Link, lock: &str) -> Result<Channel> {
 
 /// Waits to be the queue's only reader, and counts its messages.
 ///
-/// A quorum queue that is busy, as with taking back a predecessor's messages, is reported as empty.
-/// A `basic.get` waits for the queue instead, so it is the judge. What it takes is returned too.
-async fn count_when_alone(channel: &Channel, queue: &str) -> Result<(Option<Delivery>, u32)> {
-    let (mut oldest, mut doubts, mut waited) = (None, 0, Duration::ZERO);
+/// A quorum queue that is busy, as with taking back a predecessor's messages, is reported with no
+/// messages and no consumers. So a zero is tested with a scout, a consumer of one message: a report
+/// that counts the scout is true. The scout is returned if it holds the oldest message.
+async fn count_when_alone(link: &Link, queue: &str) -> Result<(Channel, Option<Consumer>, u32)> {
+    let mut channel = link.connection.create_channel().await?;
+    let (mut scout, mut nearly_empty, mut waited) = (None, false, Duration::ZERO);
     while waited < WAIT_FOR_TURN {
-        let found = look_at(channel, queue).await?;
-        if found.consumer_count() > u32::from(oldest.is_some()) {
+        let found = look_at(&channel, queue).await?;
+        if found.consumer_count() != u32::from(scout.is_some()) {
             sleep(LOOK_EVERY).await;
-            (doubts, waited) = (0, waited + LOOK_EVERY);
-        } else if found.message_count() > 0 || doubts == MOST_DOUBTS {
-            return Ok((oldest, found.message_count()));
+            waited += LOOK_EVERY;
+        } else if found.message_count() > 0 || nearly_empty {
+            return Ok((channel, scout, found.message_count()));
+        } else if scout.is_none() {
+            scout = Some(reader::consume(&channel, queue, 1, FieldTable::default()).await?);
         } else {
-            doubts += 1;
-            if oldest.is_none() {
-                let got = channel.basic_get(name(queue)?, BasicGetOptions::default());
-                oldest = got.await?.map(|got| got.delivery);
-            }
+            // The scout may hold the only message. Give it back, and count again.
+            channel.close(200, "OK".into()).await?;
+            channel = link.connection.create_channel().await?;
+            (scout, nearly_empty) = (None, true);
         }
     }
     Err(in_use(queue))
@@ -104,16 +103,9 @@ fn in_use(queue: &str) -> BrokerError {
     )
 }
 
-fn letter(delivery: Delivery) -> (DeliveryTag, Stored) {
-    (DeliveryTag(delivery.delivery_tag), wire::stored(delivery))
-}
-
 #[async_trait]
 impl Browser for DeadLetters {
     async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
-        if let Some(oldest) = self.oldest.take() {
-            return Ok(Some(letter(oldest)));
-        }
         let Some((consumer, left)) = self.shares.iter_mut().find(|(_, left)| *left > 0) else {
             return Ok(None);
         };
@@ -122,7 +114,8 @@ impl Browser for DeadLetters {
             BrokerError::unavailable("dead letters went missing while being read")
         })??;
         *left -= 1;
-        Ok(Some(letter(delivery)))
+        let tag = DeliveryTag(delivery.delivery_tag);
+        Ok(Some((tag, wire::stored(delivery))))
     }
 
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
