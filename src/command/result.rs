@@ -5,6 +5,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::dead_letter::brief;
+
 /// What became of a command.
 #[derive(Debug, Serialize, JsonSchema)]
 #[schemars(title = "Result")]
@@ -60,10 +62,11 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// Cuts the message short: one that quotes a large command could make a result too large to store.
     pub fn new(code: impl Into<String>, message: impl Into<String>) -> Self {
         Self {
             code: code.into(),
-            message: message.into(),
+            message: brief(&message.into()),
         }
     }
 
