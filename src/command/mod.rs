@@ -21,6 +21,7 @@ pub struct Command {
 }
 
 /// What a command must stay in order with: its conversation, or what stands in for that.
+/// Letter case tells no two apart, because Relay may read a UUID or a handle in either.
 pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String> {
     let stand_in = || match &command?.action {
         Action::React(reaction) => Some(reaction.message.as_str().to_owned()),
@@ -34,7 +35,8 @@ pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String
         }
         _ => None,
     };
-    labels.conversation_id.clone().or_else(stand_in)
+    let conversation = labels.conversation_id.clone().or_else(stand_in)?;
+    Some(conversation.to_lowercase())
 }
 
 #[derive(Debug)]

@@ -140,6 +140,7 @@ impl<'a> Dispatcher<'a> {
             return Ok(());
         };
         self.commits.ack(done.job.delivery.tag, receipt);
+        self.outbound.identities.finish(done.job.identity);
         self.acked.lock().push(done.job.identity);
         self.open.remove(&done.number);
         self.open_bytes -= done.job.delivery.stored.message.body.len();

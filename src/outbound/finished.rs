@@ -92,20 +92,28 @@ impl Marker {
         floor: &Mark,
         last: bool,
     ) -> Result<()> {
-        self.save_if_passed(term, floor).await?;
+        self.save_if_passed(term, finished, floor).await?;
         if self.candidate.is_none() && (last || self.tried_at.elapsed() >= MOVE_MARK_EVERY) {
             let results = term.session.mark(Destination::Results, Moment::End).await?;
             self.candidate = Some((results, finished.0.lock().reach.clone()));
             self.tried_at = Instant::now();
-            self.save_if_passed(term, floor).await?;
+            self.save_if_passed(term, finished, floor).await?;
         }
         Ok(())
     }
 
-    async fn save_if_passed(&mut self, term: &Term, floor: &Mark) -> Result<()> {
-        if let Some((results, _)) = self.candidate.take_if(|(_, reach)| floor.reaches(reach))
-            && results != self.saved
-        {
+    async fn save_if_passed(
+        &mut self,
+        term: &Term,
+        finished: &Finished,
+        floor: &Mark,
+    ) -> Result<()> {
+        let Some((results, _)) = self.candidate.take_if(|(_, reach)| floor.reaches(reach)) else {
+            return Ok(());
+        };
+        // A broker that removes what is acknowledged has delivered only some of these again.
+        finished.0.lock().inherited = HashSet::new();
+        if results != self.saved {
             term.state.put(MARK, &results).await?;
             self.saved = results;
         }

@@ -63,11 +63,20 @@ pub struct Identities(Mutex<Random>);
 
 #[derive(Default)]
 struct Random {
-    /// Given out in this term and not yet confirmed as finished: the order, and the body's digest.
-    open: HashMap<Identity, (u64, u128)>,
+    /// Given out in this term, and not yet confirmed as acknowledged.
+    open: HashMap<Identity, Given>,
     given: u64,
-    /// Left open by earlier terms, by the body's digest, oldest first.
-    orphans: HashMap<u128, VecDeque<Identity>>,
+    /// Left by earlier terms without a result, oldest first. Each will be delivered again.
+    unfinished: VecDeque<(u128, Identity)>,
+    /// Left with a result, by the body's digest. Only those whose acknowledgement was lost will be.
+    in_doubt: HashMap<u128, Vec<Identity>>,
+}
+
+struct Given {
+    order: u64,
+    /// The body's digest.
+    body: u128,
+    finished: bool,
 }
 
 impl Identities {
@@ -86,6 +95,13 @@ impl Identities {
         }
     }
 
+    /// The command has a result, and its acknowledgement is on the way.
+    pub fn finish(&self, identity: Identity) {
+        if let Some(given) = self.0.lock().open.get_mut(&identity) {
+            given.finished = true;
+        }
+    }
+
     /// The broker has confirmed that it will not deliver these again.
     pub fn forget(&self, finished: &[Identity]) {
         let mut random = self.0.lock();
@@ -98,9 +114,12 @@ impl Identities {
     pub fn begin_term(&self) {
         let mut random = self.0.lock();
         let mut open: Vec<_> = random.open.drain().collect();
-        open.sort_by_key(|(_, (order, _))| *order);
-        for (identity, (_, body)) in open.into_iter().rev() {
-            random.orphans.entry(body).or_default().push_front(identity);
+        open.sort_by_key(|(_, given)| given.order);
+        for (identity, Given { body, finished, .. }) in open.into_iter().rev() {
+            match finished {
+                true => random.in_doubt.entry(body).or_default().push(identity),
+                false => random.unfinished.push_front((body, identity)),
+            }
         }
     }
 }
@@ -108,15 +127,36 @@ impl Identities {
 impl Random {
     fn give(&mut self, body: u128, redelivered: bool) -> Identity {
         if !redelivered {
-            // Redeliveries come first. An orphan that is left was finished, and its identity
-            // would make Relay take a new, equal command for a repeat.
-            self.orphans = HashMap::new();
+            // Redeliveries come first. What is left was finished, and its identity would make
+            // Relay take a new, equal command for a repeat.
+            (self.unfinished, self.in_doubt) = Default::default();
         }
-        let orphan = self.orphans.get_mut(&body).and_then(VecDeque::pop_front);
-        let identity = orphan.unwrap_or_else(|| Identity(uuid::Uuid::new_v4().as_u128()));
+        let fresh = || (Identity(uuid::Uuid::new_v4().as_u128()), false);
+        let (identity, finished) = self.inherit(body).unwrap_or_else(fresh);
         self.given += 1;
-        self.open.insert(identity, (self.given, body));
+        let order = self.given;
+        self.open.insert(
+            identity,
+            Given {
+                order,
+                body,
+                finished,
+            },
+        );
         identity
+    }
+
+    /// Equal commands may swap identities. So the oldest unfinished one goes first: a finished
+    /// one's identity sends nothing, and there may be no second delivery to make up for that.
+    fn inherit(&mut self, body: u128) -> Option<(Identity, bool)> {
+        let is_equal = |(other, _): &(u128, Identity)| *other == body;
+        if !self.unfinished.front().is_some_and(is_equal)
+            && let Some(identity) = self.in_doubt.get_mut(&body).and_then(Vec::pop)
+        {
+            return Some((identity, true));
+        }
+        let at = self.unfinished.iter().position(is_equal)?;
+        (self.unfinished.remove(at)).map(|(_, identity)| (identity, false))
     }
 }
 
@@ -163,6 +203,21 @@ mod tests {
         identities.begin_term();
         assert_eq!([true; 2].map(next), [first, second]);
         assert!(![finished, first, second].contains(&next(true)));
+    }
+
+    #[test]
+    fn an_unsent_command_keeps_its_identity_and_place_whichever_acknowledgements_arrived() {
+        for redelivered in [&["b", "a"][..], &["a", "b", "a"]] {
+            let identities = Identities::default();
+            let next = |body: &'static str, again| {
+                identities.of(&delivery(again, |stored| stored.message.body = body.into()))
+            };
+            let given = ["a", "b", "a"].map(|body| next(body, false));
+            identities.finish(given[0]);
+            identities.begin_term();
+            let again: Vec<_> = redelivered.iter().map(|body| next(body, true)).collect();
+            assert_eq!(again, given[given.len() - again.len()..]);
+        }
     }
 
     #[test]

@@ -3,22 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use jiff::Timestamp;
-use tokio::time::{Instant, sleep};
-use tracing::warn;
+use tokio::time::sleep;
 
 use super::Outbound;
-use super::finished::PLACE_HEADER;
-use super::identity::{Identity, Place};
-use super::sender::{BLOCKED_FOR_AT_MOST, Task, Unsent};
+use super::identity::Identity;
+use super::sender::{Task, Unsent, is_given_up};
 use crate::admin::traces::{Kind, Parent};
-use crate::broker::{BrokerError, Delivery, Destination, Message, Receipt, Result};
-use crate::command::{self, Action, Command, CommandResult, Failure, Labels, Status};
-use crate::command::{Request, TICKET_HEADER};
-use crate::config::AllowedRoute;
-use crate::dead_letter::{self, DeadLetter, KEY_HEADER, brief};
-use crate::json;
+use crate::broker::{Delivery, Destination, Receipt, Result};
+use crate::command::{self, Command, CommandResult, Failure, Labels, Status};
+use crate::dead_letter::KEY_HEADER;
 use crate::relay::Outcome;
 use crate::roster::Member;
 use crate::term::Term;
@@ -48,9 +42,15 @@ impl Job {
         command::conversation(&self.labels, self.command.as_ref().ok())
     }
 
-    fn header(&self, name: &str) -> Option<&str> {
+    pub(super) fn header(&self, name: &str) -> Option<&str> {
         // Anyone may have written it, and it goes into the result's own headers.
-        (self.delivery.stored.message.header(name)).filter(|value| value.len() <= 1000)
+        (self.delivery.stored.message.header(name))
+            .filter(|value| (1..=1000).contains(&value.len()))
+    }
+
+    fn key(&self) -> String {
+        let given = (self.labels.idempotency_key.as_deref()).or_else(|| self.header(KEY_HEADER));
+        given.map_or_else(|| self.identity.key(), str::to_owned)
     }
 
     /// Returns the receipt of the result, or `None` if the term ended first.
@@ -59,32 +59,24 @@ impl Job {
             .header("traceparent")
             .map_or(Parent::None, Parent::Traceparent);
         let mut span = term.span(Kind::Consumer, Destination::Commands, parent);
-        let traceparent = span.traceparent();
-        let mut labels = self.labels.clone();
-        if let Some(conversation) = &labels.conversation_id {
+        if let Some(conversation) = &self.labels.conversation_id {
             span.set("messaging.message.conversation_id", conversation);
         }
-        let key = (labels.idempotency_key.take())
-            .or_else(|| self.header(KEY_HEADER).map(str::to_owned))
-            .unwrap_or_else(|| self.identity.key());
+        let traceparent = span.traceparent();
 
         let (member, mut outcome) = (self.member(term).await, Outcome::default());
         let performed = match (&self.command, &member) {
-            (_, Err(Unsent::Interrupted)) => Err(Unsent::Interrupted),
-            (Err(failure), _) | (_, Err(Unsent::Failed(failure))) => Err(failure.clone().into()),
+            (Err(failure), _) => Err(failure.clone().into()),
+            (_, Err(unsent)) => Err(unsent.clone()),
             (Ok(command), Ok(member)) => {
-                let conversation = self.conversation().unwrap_or_default();
                 let task = Task {
                     term,
                     command,
-                    key: &key,
-                    conversation: &conversation,
+                    key: &self.key(),
+                    conversation: &self.conversation().unwrap_or_default(),
                     traceparent: traceparent.as_deref(),
                 };
-                match check_allowed(&command.action, &term.config.outbound.allow) {
-                    Ok(()) => outbound.sender(member).perform(&task, &mut outcome).await,
-                    Err(failure) => Err(failure.into()),
-                }
+                outbound.sender(member).perform(&task, &mut outcome).await
             }
         };
         let error = match performed {
@@ -96,32 +88,14 @@ impl Job {
             span.fail(&failure.code);
         }
 
-        let member = member.ok();
-        labels.agent = member
-            .as_ref()
-            .map(|member| member.config.name.clone())
-            .or(labels.agent);
-        labels.conversation_id = labels.conversation_id.or(outcome.conversation_id);
-        labels.idempotency_key = Some(key);
-        let result = CommandResult {
-            status: if error.is_none() {
-                Status::Sent
-            } else {
-                Status::Failed
-            },
-            labels,
-            message_ids: outcome.message_ids,
-            response: outcome.response,
-            error,
-            time: Timestamp::now(),
-        };
-        self.conclude(term, member.as_deref(), result, traceparent)
-            .await
-            .map(Some)
+        let member = member.as_deref().ok();
+        let result = self.result(member, outcome, error);
+        let receipt = self.conclude(term, member, result, traceparent).await?;
+        Ok(Some(receipt))
     }
 
     async fn member(&self, term: &Term) -> std::result::Result<Arc<Member>, Unsent> {
-        let (roster, started) = (&term.roster, Instant::now());
+        let roster = &term.roster;
         let name = match (&self.labels.agent, roster.members.as_slice()) {
             (Some(name), _) => name,
             (None, [only]) => return Ok(only.clone()),
@@ -130,13 +104,14 @@ impl Job {
                 return Err(Failure::new("unknown_agent", message).into());
             }
         };
+        // It may be the id of an agent that Relay has not named yet, however long Relay is down.
+        let may_be_named =
+            |member: &Arc<Member>| member.agent.borrow().is_none() && !is_given_up(term, member);
         loop {
             if let Some(member) = roster.find(name) {
                 return Ok(member);
             }
-            // It may be the id of an agent that Relay has not named yet.
-            let waited_out = roster.members.len() > 1 && started.elapsed() >= BLOCKED_FOR_AT_MOST;
-            if roster.knows_every_id() || waited_out {
+            if roster.knows_every_id() || !roster.members.iter().any(may_be_named) {
                 let message = format!("no agent of this bridge has the name or id `{name}`");
                 return Err(Failure::new("unknown_agent", message).into());
             }
@@ -147,101 +122,25 @@ impl Job {
         }
     }
 
-    /// The dead letter goes first: a command with a result is never looked at again.
-    async fn conclude(
+    fn result(
         &self,
-        term: &Term,
         member: Option<&Member>,
-        mut result: CommandResult,
-        traceparent: Option<String>,
-    ) -> Result<Receipt> {
-        let metrics = member.map_or(&term.metrics.no_agent, |member| &member.metrics);
-        let is_typing = matches!(
-            result.labels.action.as_deref(),
-            Some("typing" | "stop_typing")
-        );
-        let (receipt, copy) = loop {
-            if let Some(failure) = result.error.as_ref().filter(|_| !is_typing) {
-                Box::pin(self.bury(term, &result, failure)).await?;
-                metrics.commands_dead_lettered.inc();
-            }
-            let message = self
-                .result_message(&result)
-                .with("traceparent", traceparent.clone());
-            let copy = self
-                .delivery
-                .stored
-                .reply_to
-                .as_ref()
-                .map(|to| (to, message.clone()));
-            match term.session.publish(Destination::Results, message).await {
-                Ok(receipt) => break (receipt, copy),
-                Err(BrokerError::Refused(reason)) if result.response.take().is_some() => {
-                    let message = format!("Relay's answer does not fit in a result: {reason}");
-                    result.error = Some(Failure::new("too_large", message));
-                    result.status = Status::Failed;
-                }
-                Err(error) => return Err(error),
-            }
-        };
-        match result.status {
-            Status::Sent => metrics.commands_sent.inc(),
-            Status::Failed => metrics.commands_failed.inc(),
-        };
-        if let Some((to, copy)) = copy {
-            let reply = term.session.broker().reply(to, copy);
-            term.session.call(reply.map(Ok)).await?;
+        outcome: Outcome,
+        error: Option<Failure>,
+    ) -> CommandResult {
+        let written = self.labels.clone();
+        CommandResult {
+            status: error.as_ref().map_or(Status::Sent, |_| Status::Failed),
+            labels: Labels {
+                agent: (member.map(|member| member.config.name.clone())).or(written.agent),
+                conversation_id: written.conversation_id.or(outcome.conversation_id),
+                idempotency_key: Some(self.key()),
+                ..written
+            },
+            message_ids: outcome.message_ids,
+            response: outcome.response,
+            error,
+            time: Timestamp::now(),
         }
-        Ok(receipt)
     }
-
-    fn result_message(&self, result: &CommandResult) -> Message {
-        Message {
-            id: Some(self.identity.id()),
-            order_key: result.labels.conversation_id.clone(),
-            body: json::to_bytes(result),
-            ..Message::default()
-        }
-        .with(PLACE_HEADER, Place::of(&self.delivery).map(Place::write))
-        .with(TICKET_HEADER, self.header(TICKET_HEADER).map(str::to_owned))
-    }
-
-    async fn bury(
-        &self,
-        term: &Term,
-        result: &CommandResult,
-        failure: &Failure,
-    ) -> Result<Receipt> {
-        let letter = DeadLetter {
-            id: self.identity.id(),
-            kind: dead_letter::Kind::Command,
-            agent: result.labels.agent.clone(),
-            code: failure.code.clone(),
-            reason: failure.message.clone(),
-            idempotency_key: result.labels.idempotency_key.clone(),
-            time: result.time,
-            body: self.delivery.stored.message.body.clone(),
-        };
-        let receipt = letter.publish(&term.session).await?;
-        warn!(
-            code = brief(&letter.code),
-            id = letter.id,
-            "a command became a dead letter"
-        );
-        Ok(receipt)
-    }
-}
-
-fn check_allowed(action: &Action, allowed: &[AllowedRoute]) -> std::result::Result<(), Failure> {
-    let Action::Request(Request { method, path, .. }) = action else {
-        return Ok(());
-    };
-    let fits = |route: &AllowedRoute| {
-        let mut segments = route.segments.iter().zip(path);
-        route.method == *method
-            && route.segments.len() == path.len()
-            && segments.all(|(pattern, segment)| pattern == "*" || pattern == segment.as_str())
-    };
-    let message = "this method and path match no entry of `outbound.allow`";
-    (allowed.iter().any(fits).then_some(())).ok_or_else(|| Failure::new("not_allowed", message))
 }

@@ -1,5 +1,6 @@
 //! Broker to Relay: lanes, keys, pacing and results, for every broker and every generation.
 
+mod conclusion;
 mod dispatcher;
 mod finished;
 mod identity;

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use crate::relay::{Rate, Rates};
 
 /// Relay has counted a request by the time it answers, or else by this long after its start.
-const COUNTED_WITHIN: Duration = Duration::from_secs(1);
+const COUNTED_WITHIN: Duration = Duration::from_secs(5);
 
 /// A rate, and the conversation that it applies to, if not to the whole agent.
 type Scope = (Rate, Option<String>);

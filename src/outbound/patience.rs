@@ -7,38 +7,34 @@ use tokio::time::Instant;
 use crate::command::Failure;
 use crate::relay::{ErrorKind, RelayError};
 
-const SERVER_ERRORS_FOR: Duration = Duration::from_secs(5 * 60);
+const SINGLED_OUT_FOR: Duration = Duration::from_secs(5 * 60);
 /// An upload URL lasts this long.
 const UPLOAD_WITHIN: Duration = Duration::from_secs(15 * 60);
 
 #[derive(Default)]
 pub struct Patience {
-    /// The first failure, and how many other requests had succeeded by the latest one.
-    failing: Option<(Instant, u64)>,
-    /// Since when other requests have succeeded between this one's server errors.
-    singled_out: Option<Instant>,
+    first_failure: Option<Instant>,
+    /// When it last failed, and how many other requests had succeeded by then.
+    last_failure: Option<(Instant, u64)>,
+    /// For how long it has failed while others succeeded. An outage adds nothing to this.
+    singled_out: Duration,
 }
 
 impl Patience {
     /// `successes` counts the agent's requests that have succeeded so far.
     pub fn judge(&mut self, error: &RelayError, successes: u64) -> Result<(), Failure> {
         let now = Instant::now();
-        let (since, successes_before) = self.failing.unwrap_or((now, successes));
-        self.failing = Some((since, successes));
-
-        // Success must lie on both sides of the five minutes, or the end of an outage would count.
-        let others_succeed = successes > successes_before;
-        if !error
-            .status()
-            .is_some_and(|status| status.is_server_error())
+        let since = *self.first_failure.get_or_insert(now);
+        if let Some((last, successes_before)) = self.last_failure.replace((now, successes))
+            && successes > successes_before
+            && error.may_be_this_message()
         {
-            self.singled_out = None;
-        } else if others_succeed && now - *self.singled_out.get_or_insert(now) >= SERVER_ERRORS_FOR
-        {
-            return Err(error.failure());
+            // One long `Retry-After` may span a whole outage.
+            self.singled_out += (now - last).min(Duration::from_secs(60));
         }
         match error.kind() {
             ErrorKind::ThisMessage => Err(error.failure()),
+            _ if self.singled_out >= SINGLED_OUT_FOR => Err(error.failure()),
             _ if error.awaits_upload() && now - since >= UPLOAD_WITHIN => Err(error.failure()),
             ErrorKind::Passing | ErrorKind::ThisSetup => Ok(()),
         }
@@ -69,22 +65,21 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_request_that_fails_alone_is_given_up_after_five_minutes() {
-        assert_eq!(
-            gives_up(StatusCode::BAD_GATEWAY, |minute| minute).await,
-            Some(6)
-        );
+        for status in [StatusCode::BAD_GATEWAY, StatusCode::FORBIDDEN] {
+            assert_eq!(gives_up(status, |minute| minute).await, Some(5));
+        }
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_outage_is_waited_out_and_so_is_its_ragged_end() {
-        let recovering = |minute: u64| minute.saturating_sub(56);
-        assert_eq!(gives_up(StatusCode::BAD_GATEWAY, recovering).await, None);
+    async fn an_outage_is_waited_out_and_so_are_its_ragged_start_and_end() {
+        let ragged = |minute: u64| minute.min(1) + minute.saturating_sub(56);
+        assert_eq!(gives_up(StatusCode::BAD_GATEWAY, ragged).await, None);
     }
 
     #[tokio::test(start_paused = true)]
     async fn rate_limits_and_a_revoked_token_never_end_a_request() {
-        for status in [StatusCode::TOO_MANY_REQUESTS, StatusCode::UNAUTHORIZED] {
-            assert_eq!(gives_up(status, |minute| minute).await, None);
-        }
+        let limited = gives_up(StatusCode::TOO_MANY_REQUESTS, |minute| minute);
+        assert_eq!(limited.await, None);
+        assert_eq!(gives_up(StatusCode::UNAUTHORIZED, |_| 7).await, None);
     }
 }

@@ -13,19 +13,21 @@ use super::pace::Pacer;
 use super::patience::Patience;
 use crate::admin::health::Condition;
 use crate::admin::traces::{Kind, Parent, Span};
-use crate::command::{Action, Command, Failure};
+use crate::command::{Action, Command, Failure, Request};
+use crate::config::AllowedRoute;
 use crate::relay::{Agent, Call, ErrorKind, Outcome, RelayError, Retries};
 use crate::roster::{Member, condition};
 use crate::term::Term;
 
 /// With several agents, a blocked one's commands would in the end fill the window for all.
-pub const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
+const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
 const REQUESTS_AT_ONCE: usize = 1024;
 /// Failures among successes are routine. This many in a row are an outage.
 const OUTAGE_AFTER_FAILURES: u64 = 5;
 const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(1);
 
 /// Why a command was not performed.
+#[derive(Clone)]
 pub enum Unsent {
     Failed(Failure),
     /// The term is ending. The command stays in the broker.
@@ -68,13 +70,15 @@ impl Sender {
 
     /// Adds to `outcome` as it goes, so that a failure half way still lists what was sent.
     pub async fn perform(&self, task: &Task<'_>, outcome: &mut Outcome) -> Result<(), Unsent> {
+        let action = &task.command.action;
+        check_allowed(action, &task.term.config.outbound.allow)?;
         let (mut done, mut retrying) = (0, None);
         loop {
             // Once part of a long text has gone, the rest follows it.
             let expires_at = task.command.expires_at.filter(|_| done == 0);
             let (agent, replaced) =
                 unless_over(task, expires_at, self.identified(task.term)).await??;
-            let plan = agent.plan(&task.command.action, task.key)?;
+            let plan = agent.plan(action, task.key)?;
             let error = loop {
                 let Some(call) = plan.get(done) else {
                     return Ok(());
@@ -89,6 +93,10 @@ impl Sender {
                 (done, retrying) = (done + 1, None);
             };
 
+            // The command's author chose the route, so its answer says nothing about the setup.
+            if matches!(action, Action::Request(_)) && error.is_outside_the_api() {
+                return Err(error.failure().into());
+            }
             let (patience, retries): &mut (Patience, Retries) =
                 retrying.get_or_insert_with(Box::default);
             patience.judge(&error, self.successes.load(Ordering::Relaxed))?;
@@ -122,7 +130,7 @@ impl Sender {
     }
 
     fn check_blocked(&self, term: &Term) -> Result<(), Failure> {
-        if term.roster.members.len() > 1 && self.member.blocked_for() >= BLOCKED_FOR_AT_MOST {
+        if is_given_up(term, &self.member) {
             let message =
                 "Relay has refused this agent for 15 minutes; `relay-bridge status` says why";
             return Err(Failure::new("agent_blocked", message));
@@ -208,6 +216,25 @@ impl Sender {
     }
 }
 
+/// Whether commands no longer wait for this agent's setup to be repaired.
+pub fn is_given_up(term: &Term, member: &Member) -> bool {
+    term.roster.members.len() > 1 && member.blocked_for() >= BLOCKED_FOR_AT_MOST
+}
+
+fn check_allowed(action: &Action, allowed: &[AllowedRoute]) -> Result<(), Failure> {
+    let Action::Request(Request { method, path, .. }) = action else {
+        return Ok(());
+    };
+    let fits = |route: &AllowedRoute| {
+        let mut segments = route.segments.iter().zip(path);
+        route.method == *method
+            && route.segments.len() == path.len()
+            && segments.all(|(pattern, segment)| pattern == "*" || pattern == segment.as_str())
+    };
+    let message = "this method and path match no entry of `outbound.allow`";
+    (allowed.iter().any(fits).then_some(())).ok_or_else(|| Failure::new("not_allowed", message))
+}
+
 /// Awaits `wait`, unless the term is stopped or the command expires first.
 async fn unless_over<T>(
     task: &Task<'_>,
@@ -221,7 +248,10 @@ async fn unless_over<T>(
         if let Ok(left) = expires_at.duration_since(Timestamp::now()).try_into() {
             sleep(left).await;
         }
-        Failure::new("expired", format!("it was not sent before {expires_at}"))
+        Failure::new(
+            "expired",
+            format!("Relay had not confirmed it by {expires_at}"),
+        )
     };
     tokio::select! {
         biased;

@@ -114,7 +114,7 @@ impl Agent {
         };
         let call = match action {
             Action::Send(send) => return self.api.send(send, &key),
-            Action::React(reaction) => self.api.react(reaction),
+            Action::React(reaction) => self.api.react(reaction)?,
             Action::Typing {
                 conversation,
                 started,

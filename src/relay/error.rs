@@ -165,6 +165,18 @@ impl RelayError {
         }
     }
 
+    /// What a path gets that the API does not serve: a page, a file, a redirect or a bare 404.
+    pub fn is_outside_the_api(&self) -> bool {
+        matches!(self, Self::Foreign { status, .. } if matches!(status.as_u16(), ..400 | 404 | 405))
+    }
+
+    /// Usually the fault of Relay or of a firewall, but one message can also draw it for ever.
+    pub fn may_be_this_message(&self) -> bool {
+        let is_foreign = matches!(self, Self::Foreign { .. });
+        self.status().is_some_and(|status| status.is_server_error())
+            || (is_foreign && self.kind() == ErrorKind::ThisSetup)
+    }
+
     pub fn awaits_upload(&self) -> bool {
         matches!(self, Self::Refused(refusal) if refusal.code == ATTACHMENT_NOT_COMPLETE)
     }

@@ -55,7 +55,7 @@ impl Api for After {
         Ok(calls.collect())
     }
 
-    fn react(&self, reaction: &Reaction) -> Call {
+    fn react(&self, reaction: &Reaction) -> Result<Call, Failure> {
         let (emoji, part) = (&reaction.emoji, &reaction.part_id);
         let fields = match self {
             Self::Conversations => json!({"type": "emoji", "emoji": emoji, "target_part_id": part}),

@@ -53,7 +53,7 @@ impl Api for Current {
         Ok(calls.collect())
     }
 
-    fn react(&self, reaction: &Reaction) -> Call {
+    fn react(&self, reaction: &Reaction) -> Result<Call, Failure> {
         let (kind, custom_emoji) = tapback(&reaction.emoji);
         let fields = json!({
             "type": kind,

@@ -56,7 +56,7 @@ impl Api for Cursor {
         Ok(calls.collect())
     }
 
-    fn react(&self, reaction: &Reaction) -> Call {
+    fn react(&self, reaction: &Reaction) -> Result<Call, Failure> {
         let (emoji, part_index) = (&reaction.emoji, reaction.part_index);
         react(
             reaction,

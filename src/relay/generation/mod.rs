@@ -25,7 +25,7 @@ pub trait Api: std::marker::Send + Sync {
     /// One call per message. Each must be the same on every redelivery.
     fn send(&self, send: &Send, key: &Key) -> Result<Vec<Call>, Failure>;
 
-    fn react(&self, reaction: &Reaction) -> Call;
+    fn react(&self, reaction: &Reaction) -> Result<Call, Failure>;
 
     fn typing(&self, conversation: &str, started: bool, invocation_id: Option<&str>) -> Call;
 
@@ -179,10 +179,16 @@ impl<'a> MessageBody<'a> {
 }
 
 /// The route that every generation has for reactions, with one generation's `fields`.
-fn react(reaction: &Reaction, mut fields: serde_json::Value) -> Call {
+fn react(reaction: &Reaction, mut fields: serde_json::Value) -> Result<Call, Failure> {
+    let names_a_part = reaction.part_index.is_some() || reaction.part_id.is_some();
+    if names_a_part && fields["part_index"].is_null() && fields["target_part_id"].is_null() {
+        return Err(Failure::unsupported(
+            "the `after` API names a part by `part_id`, and the others by `part_index`",
+        ));
+    }
     fields["operation"] = if reaction.remove { "remove" } else { "add" }.into();
     let path = ["v1", "messages", reaction.message.as_str(), "reactions"];
-    Call::post(&path, &without_nulls(fields))
+    Ok(Call::post(&path, &without_nulls(fields)))
 }
 
 /// Relay's name for an emoji, or `custom` and the emoji.
