@@ -89,6 +89,8 @@ pub async fn open<T>(
 where
     T: FromClientConfigAndContext<Context> + Send + Sync + 'static,
 {
+    // Left to librdkafka, OpenSSL would free its state at exit, under threads that still use it.
+    openssl_sys::init();
     let mut properties = connection(&session.config);
     for (name, value) in tuning {
         properties.set(*name, *value);
