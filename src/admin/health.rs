@@ -80,7 +80,11 @@ impl Condition {
 
     /// Logs a change of state, but not each new wording of the same outage.
     fn change(&mut self, new: Self, part: &str, agent: Option<&str>) {
-        let same_outage = matches!((&*self, &new), (Self::Retrying(_), Self::Retrying(_)));
+        let same_outage = match (&*self, &new) {
+            (Self::Retrying(_), Self::Retrying(_)) => true,
+            (Self::Blocked(old), Self::Blocked(new)) => old.fix == new.fix,
+            _ => false,
+        };
         if *self != new && !same_outage {
             match (self.problem(), new.problem()) {
                 (_, Some(Problem { cause, fix })) => warn!(agent, cause, fix, "{part} has stopped"),

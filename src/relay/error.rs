@@ -54,6 +54,8 @@ pub enum ErrorKind {
     ThisSetup,
 }
 
+pub const REPLACE_THE_TOKEN: &str =
+    "The Agent Token is wrong or revoked: give the bridge a valid one.";
 const ATTACHMENT_NOT_COMPLETE: &str = "2007";
 const LONGEST_RETRY_AFTER: f64 = 3600.0;
 
@@ -123,9 +125,7 @@ impl RelayError {
             (Self::Rival, _) => {
                 "Stop the other program that uses this token, or a bridge with another prefix."
             }
-            (_, Some(StatusCode::UNAUTHORIZED)) => {
-                "The Agent Token is wrong or revoked: give the bridge a valid one."
-            }
+            (_, Some(StatusCode::UNAUTHORIZED)) => REPLACE_THE_TOKEN,
             (Self::Foreign { .. }, _) => {
                 "Check `relay.url` and `relay.api`, and any proxy or firewall on the way."
             }

@@ -19,6 +19,7 @@ use self::handshake::Socket;
 use self::window::Window;
 use super::RelayError;
 use super::client::Client;
+use super::error::REPLACE_THE_TOKEN;
 use crate::problem::Problem;
 use crate::source::{Gap, Sink, SourceError};
 
@@ -190,7 +191,7 @@ fn closure(code: u16) -> RelayError {
     let cause = format!("Relay closed the socket with code {code}");
     let fix = match code {
         4410 => return RelayError::webhook_in_the_way(),
-        4401 => "The Agent Token was revoked: give the bridge a valid one.",
+        4401 => REPLACE_THE_TOKEN,
         4400..=4499 if code != 4408 => {
             "Relay asks clients not to return. Run `relay-bridge check`."
         }
