@@ -154,7 +154,7 @@ impl Backfill<'_> {
 /// Drawn on stderr, if that is a terminal.
 fn progress_bar(agent: &str) -> ProgressBar {
     let style = ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len} chats, {msg}");
-    let bar = ProgressBar::new(0)
+    let bar = ProgressBar::no_length()
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
         .with_prefix(agent.to_owned())
         .with_message("looking for messages")

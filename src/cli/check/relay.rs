@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
+use url::Url;
 
 use super::step::Step;
 use crate::cli::agents::some_of;
@@ -79,7 +80,9 @@ async fn subscription(
     let mut active = agent.subscriptions().await?;
     active.retain(|subscription| subscription.active);
     // A proxy may rewrite the path, so one that differs proves nothing.
-    let at_path = |it: &Subscription| it.url.trim_end_matches('/').ends_with(path);
+    let at_path = |it: &Subscription| {
+        Url::parse(&it.url).is_ok_and(|url| url.path().trim_end_matches('/').ends_with(path))
+    };
     let path_differs = !active.iter().any(at_path);
     active.retain(|subscription| path_differs || at_path(subscription));
 
