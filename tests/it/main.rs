@@ -1,6 +1,7 @@
 //! The one test binary.
 
 mod admin;
+mod company;
 mod config;
 mod contract;
 mod deploy;

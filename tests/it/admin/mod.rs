@@ -4,7 +4,7 @@
 
 mod endpoints;
 mod logs;
-mod page;
+pub mod page;
 mod traces;
 
 use relay_bridge::admin::health::{Condition, Health, Role};

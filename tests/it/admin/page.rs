@@ -4,7 +4,7 @@ use super::Admin;
 use crate::support::tools::{stdout_of, unblocked};
 
 /// The page after its script has run for a few of its seconds, without that script.
-async fn rendered(admin: &Admin) -> String {
+pub async fn rendered(address: &str) -> String {
     let profile = tempfile::tempdir().unwrap();
     let mut chromium = Command::new("chromium");
     // Its sandbox does not start as root, which is how containers run tests.
@@ -22,7 +22,7 @@ async fn rendered(admin: &Admin) -> String {
     chromium.args([
         "--virtual-time-budget=3500",
         "--dump-dom",
-        &format!("http://{}/", admin.address),
+        &format!("http://{address}/"),
     ]);
     let page = unblocked(move || stdout_of(&mut chromium)).await;
     page.split_once("<script").unwrap().0.to_owned()
@@ -42,7 +42,7 @@ async fn a_browser_shows_the_flow_the_charts_and_problems_first_as_text() {
     admin.metrics.agents[0].events_published.inc_by(12_345);
     admin.health.set_dead_letters(4321);
     admin.block(1, "<img src=x> was refused");
-    let page = rendered(&admin).await;
+    let page = rendered(&admin.address).await;
     for text in [
         "<title>Ready, 1 problem",
         ">Leader<",

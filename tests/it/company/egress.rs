@@ -1,0 +1,101 @@
+//! The way to Relay: through a proxy, under a private authority, and to no other origin.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use axum::response::Redirect;
+use axum::routing::get;
+use axum::{Json, Router};
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Site, run};
+use crate::support::Certificates;
+use crate::support::ports::free_port;
+
+/// Answers `CONNECT` to `authority`, and is itself the TLS front of `relay`. Returns its URL.
+async fn proxy(authority: &str, certificates: &Certificates, relay: SocketAddr) -> String {
+    relay_bridge::choose_tls_provider();
+    let certificate = CertificateDer::from_pem_file(&certificates.server.cert).unwrap();
+    let key = PrivateKeyDer::from_pem_file(&certificates.server.key).unwrap();
+    let provider = CryptoProvider::get_default().unwrap().clone();
+    let config = rustls::ServerConfig::builder_with_provider(provider);
+    let config = config.with_safe_default_protocol_versions().unwrap();
+    let config = config.with_no_client_auth();
+    let config = config.with_single_cert(vec![certificate], key).unwrap();
+    let front = TlsAcceptor::from(Arc::new(config));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let expected = format!("CONNECT {authority} ");
+    tokio::spawn(async move {
+        while let Ok((client, _)) = listener.accept().await {
+            tokio::spawn(tunnel(client, expected.clone(), front.clone(), relay));
+        }
+    });
+    url
+}
+
+async fn tunnel(
+    mut client: TcpStream,
+    expected: String,
+    front: TlsAcceptor,
+    relay: SocketAddr,
+) -> anyhow::Result<()> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        head.push(client.read_u8().await?.into());
+    }
+    anyhow::ensure!(head.starts_with(&expected) && !head.contains("Bearer"));
+    client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
+    let mut client = front.accept(client).await?;
+    copy_bidirectional(&mut client, &mut TcpStream::connect(relay).await?).await?;
+    Ok(())
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn requests_and_the_socket_go_through_the_proxy_under_a_private_authority() {
+    let (site, certificates) = (Site::embedded().await, Certificates::generate());
+    // Nothing listens there, so only the proxy leads to Relay.
+    let authority = format!("localhost:{}", free_port());
+    let proxy = proxy(&authority, &certificates, site.sim.address()).await;
+    let distrusting = (site.setup.clone())
+        .env("RELAY_API_URL", format!("https://{authority}"))
+        .env("HTTPS_PROXY", proxy)
+        .env("NO_PROXY", "other.example");
+    (run(&distrusting, "check").await.exits(1))
+        .says(&["FAIL", "certificate"])
+        .says(&["fix:", "relay.ca_file"]);
+
+    let setup = distrusting.set("relay.ca_file", certificates.ca.display());
+    let direct = setup.clone().env("NO_PROXY", "localhost");
+    (run(&direct, "check").await.exits(1)).says(&["FAIL", "refused"]);
+    assert!(site.sim.requests().is_empty());
+
+    let _bridge = setup.lead().await;
+    site.converse(&site.sim.agent()).await;
+    assert_eq!(site.sim.agent().counts().sockets, 1);
+}
+
+#[tokio::test]
+async fn no_redirect_is_followed_by_a_request_or_by_the_socket() {
+    let site = Site::embedded().await;
+    let elsewhere = site.sim.url().to_owned();
+    let none = async || Json(json!({"subscriptions": []}));
+    let redirecting = Router::new()
+        .route("/v1/me", get(async || Json(json!({"id": "agent"}))))
+        .route("/v1/webhook-subscriptions", get(none))
+        .fallback(async move |uri: http::Uri| Redirect::temporary(&format!("{elsewhere}{uri}")));
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async { axum::serve(listener, redirecting).await });
+
+    let setup = site.setup.env("RELAY_API_URL", url);
+    (run(&setup, "check --api cursor").await.exits(1)).says(&["FAIL", "307"]);
+    setup.start().wait_not_ready("307").await;
+    assert!(site.sim.requests().is_empty());
+}
