@@ -1,10 +1,11 @@
 //! Lines from stdin, as editors and shells really write them.
 
+use std::future::ready;
 use std::io;
 
 use bytes::Bytes;
-use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
@@ -20,6 +21,12 @@ pub struct Line {
 
 /// The lines that are not blank. Polling is cancel-safe.
 pub fn lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> Lines {
+    let is_blank = |line: &Line| line.text.as_ref().is_some_and(Bytes::is_empty);
+    let all = all_lines(source, limit);
+    all.try_filter(move |line| ready(!is_blank(line))).boxed()
+}
+
+pub fn all_lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> Lines {
     let mut reader = BufReader::with_capacity(64 * 1024, source);
     let room = (BOM.len() + limit + "\r\n".len()) as u64;
     let lines = async_stream::try_stream! {
@@ -39,9 +46,7 @@ pub fn lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> L
                 line.clear();
                 (&mut reader).take(room).read_until(b'\n', &mut line).await?;
             }
-            if text.as_ref().is_none_or(|text| !text.is_empty()) {
-                yield Line { number, text };
-            }
+            yield Line { number, text };
         }
     };
     lines.boxed()
@@ -49,8 +54,6 @@ pub fn lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> L
 
 #[cfg(test)]
 mod tests {
-    use futures_util::TryStreamExt;
-
     use super::*;
 
     #[tokio::test]

@@ -13,6 +13,7 @@ use crate::cli::{Outcome, output};
 use crate::command::Failure;
 use crate::config::{BrokerConfig, BrokerKind, Names};
 
+const PROMPT: &str = "› ";
 const YELLOW: Style = AnsiColor::Yellow.on_default();
 
 pub enum Step {
@@ -74,13 +75,14 @@ impl<'a> Narrator<'a> {
                 ("bridge", "broker", what)
             }
         };
-        let (begins, was_prompting) = (matches!(step, Step::Said(_)), self.is_prompting);
-        self.is_prompting = false;
-        if was_prompting && !begins {
-            // Back over the prompt and the blank line before it.
-            output::bytes(b"\r\x1b[2K\x1b[A")?;
-        }
-        let gap = if begins { "\n" } else { "" };
+        let gap = if matches!(step, Step::Said(_)) {
+            // What was typed stays on the screen.
+            self.is_prompting = false;
+            "\n"
+        } else {
+            self.erase_prompt()?;
+            ""
+        };
         output::line(format_args!(
             "{gap}  {DIM}{from:<6} → {to:<6}{DIM:#}  {what}"
         ))
@@ -92,7 +94,22 @@ impl<'a> Narrator<'a> {
         }
         self.invite("Now you are the person: type a message. Ctrl-D ends the demo.")?;
         self.is_prompting = true;
-        output::bytes("\n› ".as_bytes())
+        output::bytes(format!("\n{PROMPT}").as_bytes())
+    }
+
+    pub fn repeat_prompt(&self) -> Outcome {
+        match self.is_prompting {
+            true => output::bytes(PROMPT.as_bytes()),
+            false => Ok(()),
+        }
+    }
+
+    /// Goes back over the prompt and the line before it.
+    pub fn erase_prompt(&mut self) -> Outcome {
+        match std::mem::take(&mut self.is_prompting) {
+            true => output::bytes(b"\r\x1b[2K\x1b[A\x1b[2K"),
+            false => Ok(()),
+        }
     }
 
     pub fn await_bot(&mut self) -> Outcome {
@@ -133,11 +150,15 @@ pub fn introduce(args: &Args, broker: &BrokerConfig, status_page: SocketAddr) ->
             BrokerKind::Sqlite => format!("'sqlite:{}'", broker.path.replace('\'', r"'\''")),
             _ => "<the same URL>".to_owned(),
         };
+        let from_start = match broker.kind {
+            BrokerKind::RabbitMq => "",
+            _ => " --from-start",
+        };
         output::line(format_args!(
             "\nTo answer from another terminal:\n\n  \
              export RELAY_BRIDGE_BROKER__URL={url}\n  \
              export RELAY_BRIDGE_BROKER__PREFIX={PREFIX}\n  \
-             relay-bridge tail --json | ./my-bot | relay-bridge send"
+             relay-bridge tail --json{from_start} | ./my-bot | relay-bridge send"
         ))?;
     }
     Ok(())

@@ -19,7 +19,7 @@ const LONGEST_LINE: usize = 9000;
 
 pub struct Person {
     pub is_typing: bool,
-    /// Polling is cancel-safe.
+    /// A bare Enter is an empty one. Polling is cancel-safe.
     pub messages: BoxStream<'static, std::io::Result<String>>,
 }
 
@@ -28,7 +28,10 @@ impl Person {
     pub fn new(scripted: Option<usize>) -> Self {
         let on_terminal = stdin().is_terminal();
         let is_typing = on_terminal && scripted.is_none();
-        let mut lines = input::lines(tokio::io::stdin(), LONGEST_LINE);
+        let mut lines = match is_typing {
+            true => input::all_lines(tokio::io::stdin(), LONGEST_LINE),
+            false => input::lines(tokio::io::stdin(), LONGEST_LINE),
+        };
         let messages = try_stream! {
             let mut next = None;
             if is_typing {

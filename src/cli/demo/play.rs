@@ -70,7 +70,7 @@ impl<'a> Play<'a> {
             let all_answered = self.answered >= self.said;
             let enough = (self.args.exit_after).is_some_and(|most| self.answered >= most.get());
             if is_quiet && (enough || (!has_more && (all_answered || self.person.is_typing))) {
-                return Ok(());
+                return self.narrator.erase_prompt();
             }
             let may_speak = has_more && is_quiet && (all_answered || self.args.no_bot);
             if may_speak && self.person.is_typing && self.said > 0 {
@@ -94,6 +94,7 @@ impl<'a> Play<'a> {
                     self.untold.extend(ours.map(Box::new).map(News::Result));
                 }
                 text = self.person.messages.next(), if may_speak => match text.transpose()? {
+                    Some(text) if text.is_empty() => self.narrator.repeat_prompt()?,
                     Some(text) => self.say(text)?,
                     None => has_more = false,
                 },
