@@ -2,6 +2,7 @@
 
 mod admin;
 mod company;
+mod bots;
 mod config;
 mod contract;
 mod deploy;
@@ -12,3 +13,4 @@ mod rabbitmq;
 mod sim;
 mod sqlite;
 pub mod support;
+mod tools;

@@ -9,7 +9,7 @@ use crate::support::tools::in_checkout;
 
 const UPDATE: &str = "UPDATE_GENERATED=1 cargo test --test it generated";
 
-fn keep_current(file: &str, expected: &str) {
+pub fn keep_current(file: &str, expected: &str) {
     if std::env::var_os("UPDATE_GENERATED").is_some() {
         fs::write(in_checkout(file), expected).unwrap();
     }
@@ -19,7 +19,7 @@ fn keep_current(file: &str, expected: &str) {
     );
 }
 
-fn read(file: &str) -> String {
+pub fn read(file: &str) -> String {
     fs::read_to_string(in_checkout(file)).unwrap()
 }
 

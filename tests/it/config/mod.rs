@@ -4,7 +4,7 @@
 
 mod broker_urls;
 mod command_line;
-mod generated;
+pub mod generated;
 mod mistakes;
 mod rotation;
 mod sources;

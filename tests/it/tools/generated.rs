@@ -1,0 +1,85 @@
+//! The contract's files and the manual stay true.
+
+use std::process::Command;
+
+use relay_bridge::broker::Destination;
+use relay_bridge::command::{CommandResult, Fields};
+use relay_bridge::config::Names;
+use relay_bridge::event::{BACKFILLED, GAP};
+use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema};
+use serde_json::Value;
+
+use super::Stage;
+use crate::config::generated::{keep_current, read};
+use crate::support::tools::{in_checkout, installed, stdout_of, unblocked};
+use crate::support::{Kind, Topic};
+
+/// Draft 7 is the one that AsyncAPI builds on.
+fn schema<T: JsonSchema>(direction: fn(SchemaSettings) -> SchemaSettings) -> Schema {
+    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+    let generator = direction(settings).into_generator();
+    generator.into_root_schema_for::<T>()
+}
+
+#[test]
+fn the_schemas_match_the_types_and_the_manual_names_every_field() {
+    let manual = read("docs/sending.md");
+    for (name, schema) in [
+        ("command", schema::<Fields>(SchemaSettings::for_deserialize)),
+        (
+            "result",
+            schema::<CommandResult>(SchemaSettings::for_serialize),
+        ),
+    ] {
+        let schema = schema.to_value();
+        keep_current(
+            &format!("config/{name}.schema.json"),
+            &format!("{schema:#}\n"),
+        );
+        for field in schema["properties"].as_object().unwrap().keys() {
+            assert!(manual.contains(&format!("`{field}`")), "{field}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs Node.js and NATS"]
+async fn the_asyncapi_parser_accepts_the_document_and_it_names_what_a_bridge_writes() {
+    let document: Value = unblocked(|| {
+        let mut node = Command::new("node");
+        node.env("NODE_PATH", installed("asyncapi").join("node_modules"));
+        node.args(["tests/asyncapi/parse.cjs", "config/asyncapi.yaml"].map(in_checkout));
+        stdout_of(&mut node).parse().unwrap()
+    })
+    .await;
+    let channels = document["channels"].as_object().unwrap();
+    let channel = |name: &str| {
+        let found = channels.values().find(|channel| channel["address"] == name);
+        found.unwrap_or_else(|| panic!("no channel is {name}"))
+    };
+    let names = Names::under("relay");
+    for destination in Destination::ALL {
+        channel(names.of(destination));
+    }
+    channel(&names.state);
+    let events = channel(&names.events).to_string();
+    assert!(events.contains(GAP) && events.contains(BACKFILLED));
+
+    let stage = Stage::new(Kind::Nats).await;
+    let _bridge = stage.setup.lead().await;
+    stage.person("ada").say("hi");
+    stage.pipe("{}", "send").await.with(1, "");
+    for destination in ["events", "results", "dead-letters"] {
+        let messages = channel(&format!("relay.{destination}"))["messages"].as_object();
+        let described = &messages.unwrap().values().next().unwrap()["headers"]["properties"];
+        let mut topic = Topic::open(&stage.broker, destination).await;
+        let written = topic.at_least(1).await[0].headers.keys();
+        // The others are the broker's own spelling of the id and the content type.
+        let ours = written.filter(|name| name.starts_with("bridge-") || name.starts_with("ce-"));
+        for name in ours.filter(|name| *name != "ce-datacontenttype") {
+            let name = name.replace("ce-", "ce_");
+            assert!(described.get(&name).is_some(), "{destination}: {name}");
+        }
+    }
+}
