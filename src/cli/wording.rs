@@ -40,10 +40,6 @@ pub fn local_time(time: Timestamp) -> String {
     local.strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// The text of the message in an envelope of any generation. Other parts show as `[their type]`.
 pub fn message_text(envelope: &[u8]) -> Option<String> {
     #[derive(Default, Deserialize)]

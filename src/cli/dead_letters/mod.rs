@@ -9,8 +9,8 @@ use self::clear::Clearing;
 use self::letter::{Letter, State};
 use self::selection::Selection;
 use self::shelf::Shelf;
+use super::agents::counted;
 use super::printer::{Printer, remark};
-use super::wording::counted;
 use super::{ConfigFlags, Failure, Outcome, connect, output};
 
 pub const EXAMPLES: &str = "\

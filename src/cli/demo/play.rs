@@ -87,10 +87,7 @@ impl<'a> Play<'a> {
                 event = session.next_of(&mut events) => self.find(event.map_err(failed)?.message)?,
                 result = session.next_of(&mut results) => {
                     let verdict = Verdict::read(&result.map_err(failed)?.message.body);
-                    // An earlier demo may have left commands for its own conversation.
-                    let ours = verdict.filter(|verdict| {
-                        (verdict.conversation_id.as_ref()).is_none_or(|id| id == self.conversation.id())
-                    });
+                    let ours = verdict.filter(|verdict| self.is_ours(verdict));
                     self.untold.extend(ours.map(Box::new).map(News::Result));
                 }
                 text = self.person.messages.next(), if may_speak => match text.transpose()? {
@@ -101,6 +98,12 @@ impl<'a> Play<'a> {
             }
             self.tell().await?;
         }
+    }
+
+    /// An earlier demo may have left commands. One with no conversation may be the user's bot's.
+    fn is_ours(&self, verdict: &Verdict) -> bool {
+        let conversation = verdict.conversation_id.as_ref();
+        conversation.map_or(self.args.no_bot, |id| id == self.conversation.id())
     }
 
     fn say(&mut self, text: String) -> Outcome {
@@ -152,7 +155,7 @@ impl<'a> Play<'a> {
                     // The user's bot may try again; the echo bot will not.
                     let ends_the_trip = match verdict.status {
                         Status::Sent => is_send,
-                        Status::Failed => !self.args.no_bot && verdict.conversation_id.is_some(),
+                        Status::Failed => !self.args.no_bot,
                     };
                     self.answered += usize::from(ends_the_trip);
                     self.narrator.tell(Step::Concluded(verdict.error))?;

@@ -4,16 +4,18 @@ use std::collections::BTreeSet;
 use std::pin::pin;
 
 use futures_util::{StreamExt, stream};
+use serde::de::IgnoredAny;
 use tokio::time::sleep;
 use uuid::Uuid;
 
 use super::Args;
 use crate::admin::logging::OneLine;
 use crate::broker::{BrokerError, Destination, Message, Receipt, Session};
+use crate::cli::agents::counted;
 use crate::cli::input::{Line, Lines};
 use crate::cli::outbox::Outbox;
 use crate::cli::printer::{Printer, remark};
-use crate::cli::wording::{DIM, RED, Verdict, counted, json_line};
+use crate::cli::wording::{DIM, RED, Verdict, json_line};
 use crate::cli::{Failure, Outcome, connect};
 use crate::command::{self, MAX_COMMAND_BYTES, Status, TICKET_HEADER};
 use crate::config::BrokerConfig;
@@ -120,11 +122,7 @@ impl<'a> Batch<'a> {
         let (labels, command) = command::parse(&body);
         // Any JSON object is the bridge's to judge, and to keep as a dead letter.
         if command.as_ref().is_err_and(|f| f.code == "invalid_json") {
-            let why = match std::str::from_utf8(&body) {
-                Ok(_) => "not a whole JSON object; write one command per line, as `jq -c` does",
-                Err(_) => "not UTF-8",
-            };
-            return self.refuse(number, why);
+            return self.refuse(number, &why_no_object(&body));
         }
         let ticket = format!("{}{number}", self.name);
         let message = Message {
@@ -212,4 +210,16 @@ impl<'a> Batch<'a> {
         };
         Failure::Running(format!("{} {reached}", error.problem()))
     }
+}
+
+fn why_no_object(line: &[u8]) -> String {
+    if std::str::from_utf8(line).is_err() {
+        return "not UTF-8".to_owned();
+    }
+    let syntax = serde_json::from_slice::<IgnoredAny>(line).err();
+    let syntax = syntax.map(|error| format!(" ({error})").replace("line 1 ", ""));
+    format!(
+        "not a whole JSON object{}; write one command per line, as `jq -c` does",
+        syntax.unwrap_or_default()
+    )
 }
