@@ -22,6 +22,9 @@ use crate::term::Term;
 /// With several agents, a blocked one's commands would in the end fill the window for all.
 const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
 const REQUESTS_AT_ONCE: usize = 1024;
+/// Per round of the scheduler. The lease's renewal waits in the same queue, and with little CPU a
+/// backlog that started all at once would outlast the lease, in one term after another.
+const STARTS_AT_ONCE: usize = 8;
 /// Failures among successes are routine. This many in a row are an outage.
 const OUTAGE_AFTER_FAILURES: u64 = 5;
 const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(1);
@@ -45,6 +48,7 @@ pub struct Sender {
     pub member: Arc<Member>,
     pacer: Pacer,
     requests: Semaphore,
+    starts: Semaphore,
     successes: AtomicU64,
     failures_in_a_row: AtomicU64,
 }
@@ -63,6 +67,7 @@ impl Sender {
             member,
             pacer: Pacer::default(),
             requests: Semaphore::new(REQUESTS_AT_ONCE),
+            starts: Semaphore::new(STARTS_AT_ONCE),
             successes: AtomicU64::new(0),
             failures_in_a_row: AtomicU64::new(0),
         }
@@ -155,7 +160,10 @@ impl Sender {
                 ),
                 false => None,
             };
-            (turn, self.requests.acquire().await)
+            let request = self.requests.acquire().await;
+            let _start = self.starts.acquire().await;
+            tokio::task::yield_now().await;
+            (turn, request)
         };
         let _admitted = unless_over(task, expires_at, admitted).await?;
         term.session.check().map_err(|_| Unsent::Interrupted)?;
