@@ -9,6 +9,7 @@ mod deploy;
 mod journey;
 mod kafka;
 mod nats;
+mod outbound;
 mod rabbitmq;
 mod sim;
 mod sqlite;

@@ -1,0 +1,212 @@
+//! A simulator, a broker and a leading bridge, with a bot's two ends.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use relay_bridge::sim::{
+    Agent, Conversation, Effect, Fault, Generation, Injected, Options, Route, Sim,
+};
+use serde_json::{Value, json};
+
+use crate::support::{Bridge, Kind, PATIENCE, Record, Setup, TestBroker, Topic, eventually};
+
+pub struct Rig {
+    pub bridge: Bridge,
+    pub sim: Sim,
+    pub agent: Agent,
+    pub broker: TestBroker,
+    pub setup: Setup,
+    pub commands: Topic,
+    results: Topic,
+    heard: Vec<Value>,
+}
+
+impl Rig {
+    pub async fn start(kind: Kind) -> Self {
+        Self::on(TestBroker::shared(kind).await).await
+    }
+
+    pub async fn on(broker: TestBroker) -> Self {
+        Self::new(broker, Options::quiet(Generation::Current), |_, setup| {
+            setup
+        })
+        .await
+    }
+
+    pub async fn against(options: Options) -> Self {
+        Self::new(
+            TestBroker::shared(Kind::Sqlite).await,
+            options,
+            |_, setup| setup,
+        )
+        .await
+    }
+
+    /// The bridge paces itself only if the simulator has rate limits.
+    pub async fn new(
+        broker: TestBroker,
+        options: Options,
+        adjust: impl FnOnce(&Sim, Setup) -> Setup,
+    ) -> Self {
+        let pace = options.rate_limits;
+        let sim = Sim::start(options).unwrap();
+        let setup = adjust(&sim, Setup::new(&sim, &broker).set("outbound.pace", pace));
+        Self {
+            bridge: setup.lead().await,
+            commands: Topic::open(&broker, "outbound").await,
+            results: Topic::open(&broker, "results").await,
+            heard: Vec::new(),
+            agent: sim.agent(),
+            sim,
+            broker,
+            setup,
+        }
+    }
+
+    /// New clients, after the broker has restarted or a destination was made anew.
+    pub async fn reconnect(&mut self) {
+        self.commands = Topic::open(&self.broker, "outbound").await;
+        self.results = Topic::open(&self.broker, "results").await;
+        if self.broker.kind != Kind::RabbitMq {
+            self.heard.clear();
+        }
+    }
+
+    pub fn people(&self, count: usize) -> Vec<Conversation> {
+        let person = |number| self.agent.conversation(&format!("person-{number}"));
+        (0..count).map(person).collect()
+    }
+
+    /// Applies `effect` to the sends to one person.
+    pub fn afflict(&self, person: &Conversation, effect: Effect) -> Injected {
+        (self.sim).inject(Fault::new(Route::Send, effect).conversation(person))
+    }
+
+    /// Deals the numbers out to `people` in turn, each as a text and its `correlation_id`.
+    /// They have no key, but on RabbitMQ the `message_id` that surviving a crash takes.
+    pub async fn deal(&mut self, people: &[Conversation], numbers: Range<usize>) {
+        let is_rabbitmq = self.broker.kind == Kind::RabbitMq;
+        let record = |number: usize| {
+            let (id, text) = (people[number % people.len()].id(), number.to_string());
+            let command = json!({"conversation_id": id, "text": text, "correlation_id": text});
+            Record {
+                id: is_rabbitmq.then_some(text),
+                ..Record::from(&command)
+            }
+        };
+        self.commands.publish(numbers.map(record)).await;
+    }
+
+    /// Waits for the results of the numbers below `count`. Each must have arrived once, in order.
+    pub async fn assert_dealt(&mut self, people: &[Conversation], count: usize) {
+        let number = |result: &Value| result["correlation_id"].as_str()?.parse::<usize>().ok();
+        let distinct = |all: &[Value]| all.iter().filter_map(number).collect::<HashSet<_>>().len();
+        let repeats_results = self.broker.kind == Kind::RabbitMq;
+        let results = self.results_until(|all| distinct(all) == count).await;
+        let results: Vec<_> = results.iter().filter(|one| number(one).is_some()).collect();
+        assert_eq!(results.iter().find(|one| one["status"] != "sent"), None);
+        assert!(
+            results.len() == count || repeats_results,
+            "{}",
+            results.len()
+        );
+        for (seat, person) in people.iter().enumerate() {
+            let share = (seat..count).step_by(people.len()).map(|n| n.to_string());
+            assert_eq!(texts(person), share.collect::<Vec<_>>());
+        }
+        assert_eq!(self.agent.violations(), [""; 0]);
+    }
+
+    pub async fn results_until(&mut self, done: impl Fn(&[Value]) -> bool) -> &[Value] {
+        eventually("results", PATIENCE, async || {
+            let read = self.results.stream(|result| self.heard.push(result.json()));
+            read.await.map_err(|error| error.to_string())?;
+            let so_far = || format!("{} so far; {:?}", self.heard.len(), self.agent.counts());
+            done(&self.heard).then_some(()).ok_or_else(so_far)
+        })
+        .await;
+        &self.heard
+    }
+
+    pub async fn results(&mut self, at_least: usize) -> &[Value] {
+        self.results_until(|all| all.len() >= at_least).await
+    }
+
+    /// Publishes one command, and returns the next result.
+    pub async fn ask(&mut self, command: impl ToString) -> Value {
+        let before = self.results(0).await.len();
+        self.commands.publish([&command]).await;
+        self.results(before + 1).await[before].clone()
+    }
+
+    pub async fn performed(&mut self, command: impl ToString) -> Value {
+        let result = self.ask(command).await;
+        assert_eq!(result["status"], "sent", "{result}");
+        result
+    }
+
+    /// The error code of a command that must fail.
+    pub async fn refused(&mut self, command: impl ToString) -> String {
+        let result = self.ask(command).await;
+        assert_eq!(result["status"], "failed", "{result}");
+        result["error"]["code"].as_str().unwrap().to_owned()
+    }
+
+    pub async fn dead_letters(&self) -> Vec<Record> {
+        let mut letters = Topic::open(&self.broker, "dead-letters").await;
+        letters.all().await.to_vec()
+    }
+
+    /// Waits for as long as sending goes on.
+    pub async fn wait_sent(&self, count: usize) {
+        let mut sent = self.agent.counts().sent;
+        while sent < count {
+            let step = count.min(sent + 100);
+            let further = self.agent.wait_until(PATIENCE, move |all| all.sent >= step);
+            sent = further.await.unwrap().sent;
+        }
+    }
+
+    /// Waits until the bridge holds exactly `count` unfinished commands.
+    pub async fn wait_holding(&self, count: usize) {
+        eventually("waiting commands", PATIENCE, async || {
+            let waiting = self.bridge.status().await["commands_waiting"].take();
+            (waiting == count).then_some(()).ok_or(waiting)
+        })
+        .await;
+    }
+
+    /// How many sessions the bridge has opened with the broker.
+    pub async fn sessions(&self) -> u64 {
+        let (_, metrics) = self.bridge.get("/metrics").await.unwrap();
+        let (_, rest) = metrics.rsplit_once("broker_sessions_total ").unwrap();
+        rest.lines().next().unwrap().parse().unwrap()
+    }
+
+    pub async fn wait_session_after(&self, earlier: u64) {
+        eventually("a new session", PATIENCE, async || {
+            self.sessions().await > earlier
+        })
+        .await;
+    }
+}
+
+pub fn text(person: &Conversation, text: &str) -> Value {
+    json!({"conversation_id": person.id(), "text": text})
+}
+
+/// `command` with more fields.
+pub fn with(mut command: Value, fields: Value) -> Value {
+    let fields = fields.as_object().unwrap().clone();
+    command.as_object_mut().unwrap().extend(fields);
+    command
+}
+
+pub fn texts(person: &Conversation) -> Vec<String> {
+    let transcript = person.transcript();
+    transcript.into_iter().map(|sent| sent.text).collect()
+}
+
+pub async fn wait_hits(fault: &Injected, count: usize) {
+    eventually("the fault to hit", PATIENCE, async || fault.hits() >= count).await;
+}
