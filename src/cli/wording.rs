@@ -131,7 +131,8 @@ mod tests {
         fn a_json_line_holds_the_same_value_and_no_control_character(text in "[\0-\u{ff}\u{2028}]*") {
             let value = json!({"text": text, "list": [1, 2]});
             let line = json_line(format!("{value:#}\r\n").as_bytes()).unwrap();
-            prop_assert!(!line.contains(|c: char| c.is_control() || c == '\u{2028}'));
+            let breaks_a_line = |c: char| c.is_control() || c == '\u{2028}';
+            prop_assert!(!line.contains(breaks_a_line));
             prop_assert_eq!(serde_json::from_str::<Value>(&line).unwrap(), value);
         }
     }
