@@ -62,6 +62,7 @@ pub struct Recent {
     pub agent: Option<String>,
     pub transport: Option<Transport>,
     /// Relay has told the agent only its handle, so its events name another source.
+    #[serde(default)]
     pub by_handle: bool,
     /// `None`: nothing is known to be stored.
     pub watermark: Option<Timestamp>,
