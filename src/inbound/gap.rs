@@ -30,7 +30,8 @@ struct Recovery {
     name: String,
     from: Option<Timestamp>,
     until: Timestamp,
-    announced: bool,
+    /// The id of the gap event, once that is stored.
+    announced: Option<String>,
     /// The chat and the message that were stored last.
     reached: Option<(String, String)>,
 }
@@ -63,7 +64,7 @@ impl Scope {
             name: self.name.clone(),
             from,
             until: self.until.unwrap_or_else(Timestamp::now),
-            announced: false,
+            announced: None,
             reached: None,
         }
     }
@@ -143,11 +144,12 @@ async fn recover(
 
     if !scope.suspected || !survey.chats.is_empty() {
         ledger.recall().await.map_err(Halted::from)?;
-        if !recovery.announced {
+        let id = event_id(feed, &recovery, &survey);
+        if recovery.announced.as_ref() != Some(&id) {
             // Saved first, so that the gap event has one id whatever happens next.
             save(feed, &recovery).await?;
-            announce(feed, scope.reason, &recovery, &survey).await?;
-            recovery.announced = true;
+            announce(feed, &id, scope.reason, &recovery, &survey).await?;
+            recovery.announced = Some(id);
             save(feed, &recovery).await?;
         }
         let messages = backfill(feed, &survey, &missed, &mut recovery).await?;
@@ -165,8 +167,18 @@ async fn save(feed: &Feed, recovery: &Recovery) -> Result<(), Halted> {
     Ok(feed.intake.term.state.put(&key(feed), recovery).await?)
 }
 
+/// A chat that turns unreadable half way makes a further gap event, which names it.
+fn event_id(feed: &Feed, recovery: &Recovery, survey: &Survey) -> String {
+    let from = recovery.from.map(|from| from.to_string());
+    let gap = [&feed.agent.id, &recovery.name, &from.unwrap_or_default()];
+    let parts = gap.into_iter().chain(&survey.unreadable);
+    let parts: Vec<&str> = parts.map(String::as_str).collect();
+    format!("gap-{}", digest::hex(&parts))
+}
+
 async fn announce(
     feed: &Feed,
+    id: &str,
     reason: &str,
     recovery: &Recovery,
     survey: &Survey,
@@ -174,12 +186,8 @@ async fn announce(
     let (from, until) = (recovery.from, recovery.until);
     let (agent, unreadable) = (&feed.route.agent, survey.unreadable.len());
     warn!(agent, reason, ?from, %until, unreadable, "Relay has dropped events; reading its history");
-    let start = from.map(|from| from.to_string()).unwrap_or_default();
     let event = OwnEvent {
-        event_id: format!(
-            "gap-{}",
-            digest::hex(&[&feed.agent.id, &recovery.name, &start])
-        ),
+        event_id: id.to_owned(),
         event_type: GAP,
         agent_id: &feed.agent.id,
         created_at: until,
