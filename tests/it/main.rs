@@ -7,6 +7,8 @@ mod config;
 mod contract;
 mod deploy;
 mod journey;
+mod inbound;
+mod leadership;
 mod kafka;
 mod nats;
 mod outbound;

@@ -1,0 +1,75 @@
+//! What earlier releases left in the broker, and what a later one may leave.
+
+use relay_bridge::broker;
+use relay_bridge::config::BrokerConfig;
+use relay_bridge::dead_letter::{Kind as LetterKind, Piece};
+use relay_bridge::sim::Generation::{After, Cursor};
+use serde_json::json;
+
+use super::stage::{Stage, assert_gap, wait_total};
+
+#[tokio::test]
+async fn format_1_is_read() {
+    let mut stage = Stage::embedded(After).await;
+    stage.agent = stage.sim.add_agent(None, Some("agt_fixture"));
+    stage.broker.prefix = "relay".into();
+    let setup = stage.setup.clone().set("broker.prefix", "relay");
+    let setup = setup.env("RELAY_AGENT_TOKEN", stage.agent.token());
+    let config = BrokerConfig::from_url(&stage.broker.url, "relay").unwrap();
+    let broker = broker::connect(&config).await.unwrap();
+    broker.prepare().await.unwrap();
+    let fixture = include_str!("../../fixtures/stored-state-1.sql");
+    stage.file().execute_batch(fixture).unwrap();
+
+    let (mut letters, mut body) = (broker.browse_dead_letters().await.unwrap(), Vec::new());
+    for number in 1..=2 {
+        let (_, stored) = letters.next().await.unwrap().unwrap();
+        let piece = Piece::read(&stored.message).unwrap();
+        assert_eq!((piece.number, piece.of), (number, 2));
+        assert_eq!(piece.letter.kind, LetterKind::Event);
+        body.extend(piece.letter.body);
+    }
+    assert_eq!(body, br#"{"event_id":"evt_large"}"#);
+
+    stage.emit("evt_before_the_position", "t", 0);
+    stage.emit("evt_stored", "t", 0);
+    let mut bridge = setup.lead().await;
+    wait_total(&bridge, "events_duplicate", 1).await;
+    wait_total(&bridge, "events_published", 1).await;
+    assert!(bridge.terminate().await.success());
+
+    let missed = stage.agent.conversation("ana").say("hi");
+    stage.agent.expire_pending();
+    let next = stage.say(1).remove(0);
+    bridge.restart();
+    let mut events = stage.topic("events").await;
+    let stored: Vec<_> = events
+        .at_least(4)
+        .await
+        .iter()
+        .map(|record| record.json())
+        .collect();
+    assert_eq!(stored[0]["event_id"], "evt_inbox");
+    assert_gap(&stored[1..3], "sequence_hole", &[missed]);
+    assert_eq!(stored[1]["data"]["from"], "2026-01-01T10:00:00Z");
+    assert_eq!(stored[3]["event_id"], *next.id);
+}
+
+#[tokio::test]
+async fn a_newer_or_damaged_value_stops_the_bridge_rather_than_be_guessed_at() {
+    let stopped = async |field: &str, words| {
+        let stage = Stage::embedded(Cursor).await;
+        let mut bridge = stage.pulling().await;
+        stage.pass(1).await;
+        assert!(bridge.terminate().await.success());
+        stage.edit_saved("position", |saved| saved[field] = json!(2));
+        stage.say(1);
+        bridge.restart();
+        bridge.wait_not_ready(words).await;
+        assert_eq!(stage.agent.counts().deliveries, 1);
+    };
+    tokio::join!(
+        stopped("version", "has format 2"),
+        stopped("value", "is damaged")
+    );
+}

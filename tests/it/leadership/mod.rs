@@ -1,0 +1,158 @@
+//! Leaders and standbys, through the real binary. Run with `--nocapture` to see the times.
+
+mod starting;
+
+use std::time::{Duration, Instant};
+
+use relay_bridge::sim::Generation::{self, Current, Cursor};
+use relay_bridge::sim::WEBHOOK_SECRET;
+
+use crate::inbound::stage::{Stage, wait_total};
+use crate::support::servers::Signal;
+use crate::support::{Bridge, Kind, Setup, on_every_broker, on_every_server};
+
+on_every_broker!(
+    a_standby_takes_over,
+    a_rolling_restart_under_webhooks_loses_nothing
+);
+on_every_server!(a_frozen_leader_stops_by_itself);
+
+/// The ten seconds are a promise to whoever sends SIGKILL after them.
+pub async fn assert_stops(bridge: &mut Bridge) {
+    let asked = Instant::now();
+    assert!(bridge.terminate().await.success());
+    assert!(asked.elapsed() < Duration::from_secs(10));
+}
+
+async fn standby(setup: &Setup) -> Bridge {
+    let bridge = setup.start();
+    bridge.wait_role("standby").await;
+    bridge
+}
+
+async fn a_standby_takes_over(kind: Kind) {
+    tokio::join!(take_over(kind, Current), take_over(kind, Cursor));
+}
+
+async fn take_over(kind: Kind, generation: Generation) {
+    let stage = Stage::on(kind, generation).await;
+    let mut first = stage.pulling().await;
+    let mut second = standby(&stage.setup).await;
+    stage.pass(30).await;
+    wait_total(&first, "events_published", 30).await;
+    let counts = stage.agent.counts();
+    assert!(counts.sockets_opened <= 1 && counts.most_pollers <= 1);
+
+    let asked = Instant::now();
+    assert_stops(&mut first).await;
+    stage.pass(1).await;
+    println!(
+        "{kind:?}, {generation:?}: handover in {:.1?}",
+        asked.elapsed()
+    );
+
+    first.restart();
+    first.wait_role("standby").await;
+    stage.pass(30).await;
+    wait_total(&second, "events_published", 31).await;
+    let killed = Instant::now();
+    second.kill();
+    stage.pass(1).await;
+    println!(
+        "{kind:?}, {generation:?}: takeover in {:.1?}",
+        killed.elapsed()
+    );
+
+    stage.assert_exact_but_for(0).await;
+    let counts = stage.agent.counts();
+    assert!(counts.most_sockets <= 1 && counts.sockets_opened <= 3);
+    assert!(
+        stage
+            .sim
+            .requests()
+            .iter()
+            .all(|request| request.status != Some(409))
+    );
+}
+
+/// On SQLite a frozen process keeps its lock, and so the lead.
+async fn a_frozen_leader_stops_by_itself(kind: Kind) {
+    let freeze = async |generation| {
+        let stage = Stage::on(kind, generation).await;
+        let (first, second) = (stage.pulling().await, standby(&stage.setup).await);
+        stage.pass(5).await;
+        first.process.signal(Signal::SIGSTOP);
+        stage.pass(20).await;
+        let before = stage.agent.counts();
+        first.process.signal(Signal::SIGCONT);
+        first.wait_role("standby").await;
+        stage.pass(5).await;
+        wait_total(&second, "events_published", 25).await;
+        assert_eq!(stage.agent.counts().sockets_opened, before.sockets_opened);
+        stage.assert_exact_but_for(0).await;
+    };
+    tokio::join!(freeze(Current), freeze(Cursor));
+}
+
+async fn a_rolling_restart_under_webhooks_loses_nothing(kind: Kind) {
+    let stage = Stage::on(kind, Current).await;
+    let setup = stage.setup.clone().webhooks();
+    let mut replicas = [setup.lead().await, standby(&setup).await];
+    let urls = replicas.each_ref().map(Bridge::webhook_url);
+    stage
+        .agent
+        .add_balanced_webhook(&urls, WEBHOOK_SECRET)
+        .unwrap();
+
+    // The balancer alternates, so each replica gets one of the two.
+    stage.agent.redeliver(&stage.pass(1).await[0]);
+    wait_total(&replicas[0], "events_duplicate", 1).await;
+
+    for replica in &mut replicas {
+        replica.wait_role("leader").await;
+        let half_way = stage.agent.counts().acknowledged + 50;
+        stage.say(200);
+        stage
+            .until(move |counts| counts.acknowledged >= half_way)
+            .await;
+        assert_stops(replica).await;
+        replica.restart();
+        replica.wait_role("standby").await;
+    }
+    stage.acknowledged().await;
+    let mut events = stage.topic("events").await;
+    let mut stored: Vec<_> = events
+        .at_least(401)
+        .await
+        .iter()
+        .map(|record| record.body.clone())
+        .collect();
+    let mut said: Vec<_> = stage
+        .agent
+        .events_from(1)
+        .into_iter()
+        .map(|event| event.body)
+        .collect();
+    stored.sort();
+    said.sort();
+    assert!(stored == said, "{} stored of {}", stored.len(), said.len());
+}
+
+#[tokio::test]
+async fn a_rolling_restart_under_load_keeps_the_order() {
+    for generation in [Current, Cursor] {
+        let stage = Stage::embedded(generation).await;
+        let mut replicas = [stage.pulling().await, standby(&stage.setup).await];
+        for replica in &mut replicas {
+            replica.wait_role("leader").await;
+            let begun = stage.agent.counts().emitted + 100;
+            stage.say(500);
+            stage.until(move |counts| counts.delivered > begun).await;
+            assert_stops(replica).await;
+            replica.restart();
+            replica.wait_role("standby").await;
+        }
+        assert!(stage.assert_exact().await.is_empty());
+        assert!(stage.agent.counts().most_sockets <= 1);
+    }
+}
