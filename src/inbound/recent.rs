@@ -121,10 +121,14 @@ impl Recent {
         }
         let kept = self.window.saturating_mul(2).clamp(LEAST_KEPT, MOST_KEPT);
         if let Some(surplus @ 1..) = self.entries.len().checked_sub(kept) {
-            self.entries.drain(..surplus);
+            // Confirmations come in any order, so the watermark must pass each event that leaves.
+            let left = self.entries.drain(..surplus);
+            let newest = left.filter_map(|entry| entry.created_at()).max();
+            let past = newest.and_then(|at| at.checked_add(Duration::from_millis(1)).ok());
             // One event with a wild time must not carry the watermark off.
-            let times = self.entries.iter().take(4).filter_map(Entry::created_at);
-            self.watermark = self.watermark.max(times.min());
+            let settled = self.entries.iter().skip(kept / 2).take(4);
+            let furthest = settled.filter_map(Entry::created_at).min();
+            self.watermark = self.watermark.max(past.min(furthest));
         }
     }
 
@@ -234,6 +238,18 @@ mod tests {
         assert_eq!(recent.watermark, Some(second(1)));
         assert_eq!(recent.silence(second(15_000)), Duration::from_secs(4_990));
         assert!(recent.contains(Fingerprint(10)) && recent.contains(Fingerprint(14_999)));
+    }
+
+    #[test]
+    fn an_event_that_is_confirmed_out_of_turn_does_not_count_as_missed() {
+        let swapped = [1].into_iter().chain((2..=65).rev());
+        for last in 256..330 {
+            let recent = after(Transport::Websocket, swapped.clone().chain(66..=last));
+            for number in 1..=last {
+                let listed = recent.contains(Fingerprint(number));
+                assert!(listed || Some(second(number)) < recent.watermark);
+            }
+        }
     }
 
     #[test]
