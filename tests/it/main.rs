@@ -1,15 +1,15 @@
 //! The one test binary.
 
 mod admin;
-mod company;
 mod bots;
+mod company;
 mod config;
 mod contract;
 mod deploy;
-mod journey;
 mod inbound;
-mod leadership;
+mod journey;
 mod kafka;
+mod leadership;
 mod nats;
 mod outbound;
 mod rabbitmq;
