@@ -1,0 +1,56 @@
+//! The chart in `docs/performance.md`: events a second with 64 in flight.
+
+use std::fmt::Write;
+
+use crate::contender::Other;
+use crate::intake::{AT_64, Row, Way, Who};
+use crate::support::Kind;
+
+const LINE: usize = 22;
+const BARS_START: f64 = 230.0;
+const LONGEST_BAR: f64 = 440.0;
+
+/// Each broker has its own scale.
+pub fn draw(brokers: &[(Kind, Vec<Row>)]) -> String {
+    let (mut shapes, mut y) = (String::new(), 0);
+    for (kind, rows) in brokers {
+        let mut rows: Vec<_> = rows
+            .iter()
+            .filter(|row| [Way::Socket, AT_64].contains(&row.way))
+            .collect();
+        rows.sort_by(|a, b| b.figures.per_second.total_cmp(&a.figures.per_second));
+        y += LINE + 8;
+        let title = format!("{kind:?}")
+            .replace("Nats", "NATS")
+            .replace("Mq", "MQ");
+        writeln!(shapes, r#"<text x="16" y="{y}" font-weight="bold">{title}: events a second, 64 in flight</text>"#).unwrap();
+        for row in &rows {
+            y += LINE;
+            let (case, rate) = (&row.case, row.figures.per_second);
+            let width = rate / rows[0].figures.per_second * LONGEST_BAR;
+            let colour = match row.who {
+                Who::Bridge => "#2563eb",
+                Who::BareClient | Who::Other(Other::BareHandler) => "#cbd5e1",
+                Who::Other(_) => "#64748b",
+            };
+            let (top, label, figure) = (y - 13, BARS_START - 8.0, BARS_START + width + 6.0);
+            writeln!(
+                shapes,
+                r#"<text x="{label}" y="{y}" text-anchor="end">{case}</text>"#
+            )
+            .unwrap();
+            writeln!(shapes, r#"<rect x="{BARS_START}" y="{top}" width="{width:.0}" height="16" fill="{colour}"/>"#).unwrap();
+            writeln!(
+                shapes,
+                r#"<text x="{figure:.0}" y="{y}">{:.1}k</text>"#,
+                rate / 1000.0
+            )
+            .unwrap();
+        }
+    }
+    let size = format!(r#"width="740" height="{}""#, y + LINE);
+    format!(
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" {size} font-family=\"sans-serif\" font-size=\"13\">\n\
+         <rect {size} fill=\"white\"/>\n{shapes}</svg>\n"
+    )
+}

@@ -1,0 +1,156 @@
+//! What a pod needs: time to start and to take over, and memory for many agents and a long run.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use relay_bridge::sim::{Generation, Options, Sim};
+use tempfile::NamedTempFile;
+
+use crate::events::{Events, USUAL};
+use crate::intake::{AT_64, Target, Way, relay};
+use crate::measure::{cpu_seconds, peak_mib, quantile};
+use crate::rig::Rig;
+use crate::support::{Bridge, Kind, PATIENCE, Setup, eventually};
+
+const AGENTS: usize = 1000;
+/// One heartbeat of every socket.
+const IDLE_FOR: Duration = Duration::from_secs(30);
+const READ_BACK: usize = 1_000_000;
+const BATCH: usize = 50_000;
+
+pub async fn measure(rig: &Rig<'_>) {
+    rig.heading("Footprint", &["Case", "Figure"]);
+    if rig.wants("start") {
+        start(rig).await;
+    }
+    if rig.wants("agents") {
+        many_agents(rig).await;
+    }
+    if rig.wants("takeover") && rig.kind != Kind::RabbitMq {
+        takeover(rig).await;
+    }
+}
+
+async fn start(rig: &Rig<'_>) {
+    let (sim, mut seconds) = (relay(Way::Socket), Vec::new());
+    let broker = rig.fresh().await;
+    for opened in 1..=5 {
+        let (started, mut bridge) = (Instant::now(), Setup::new(&sim, &broker).start());
+        sim.agent()
+            .wait_until(PATIENCE, move |counts| counts.sockets_opened == opened)
+            .await
+            .unwrap();
+        seconds.push(started.elapsed().as_secs_f64());
+        assert!(bridge.terminate().await.success());
+    }
+    println!(
+        "| start, until the socket is open | {:.2} s |",
+        quantile(&mut seconds, 0.5)
+    );
+}
+
+async fn many_agents(rig: &Rig<'_>) {
+    let options = Options {
+        agents: AGENTS,
+        ..Options::quiet(Generation::Current)
+    };
+    let (sim, broker) = (Sim::start(options).unwrap(), rig.fresh().await);
+    let mut file = NamedTempFile::new().unwrap();
+    for agent in sim.agents() {
+        writeln!(
+            file,
+            "[[agents]]\nname = {:?}\ntoken = {:?}",
+            agent.handle(),
+            agent.token()
+        )
+        .unwrap();
+    }
+    let setup = Setup::new(&sim, &broker).env("RELAY_AGENT_TOKEN", "");
+    let bridge = setup
+        .env("RELAY_BRIDGE_CONFIG", file.path().display())
+        .lead()
+        .await;
+    for agent in sim.agents() {
+        let person = agent.conversation("person");
+        (0..10).for_each(|_| drop(person.say("hello")));
+    }
+    for agent in sim.agents() {
+        agent.wait_acknowledged(PATIENCE).await.unwrap();
+    }
+    // The checkpoint that follows the events is not idleness.
+    tokio::time::sleep(Duration::from_secs(8)).await;
+    let before = cpu_seconds(&bridge.process);
+    tokio::time::sleep(IDLE_FOR).await;
+    let share = (cpu_seconds(&bridge.process) - before) / IDLE_FOR.as_secs_f64() * 100.0;
+    let peak = peak_mib(&bridge.process);
+    println!("| {AGENTS} agents on sockets | {peak:.0} MiB; {share:.2}% of a core when idle |");
+}
+
+fn target<'a>(
+    sim: &'a Sim,
+    broker: &'a crate::support::TestBroker,
+    bridge: &'a Bridge,
+) -> Target<'a> {
+    Target {
+        sim,
+        broker,
+        process: &bridge.process,
+        webhook_port: bridge.webhook_port,
+    }
+}
+
+/// With a webhook secret, a new leader reads the last hour back.
+async fn takeover(rig: &Rig<'_>) {
+    let (sim, broker, mut events) = (relay(Way::Socket), rig.fresh().await, Events::new(USUAL));
+    let setup = Setup::new(&sim, &broker)
+        .webhooks()
+        .set("relay.transport", "websocket");
+    let mut first = setup.lead().await;
+    while events.made < READ_BACK {
+        target(&sim, &broker, &first)
+            .round(Way::Socket, &mut events, BATCH)
+            .await;
+    }
+    println!(
+        "| after {READ_BACK} events, all remembered | {:.1} MiB |",
+        peak_mib(&first.process)
+    );
+    assert!(first.terminate().await.success());
+
+    let second = setup.start();
+    let line = eventually("the read-back", PATIENCE, async || {
+        let log = second.log();
+        let line = log
+            .lines()
+            .find(|line| line.contains("read the broker back"))?;
+        serde_json::from_str::<serde_json::Value>(line).ok()
+    });
+    let line = line.await;
+    let (read, seconds) = (&line["events"], line["ms"].as_f64().unwrap() / 1000.0);
+    println!(
+        "| takeover, reading back {read} events | {seconds:.2} s; {:.1} MiB |",
+        peak_mib(&second.process)
+    );
+}
+
+/// Reads the events as it goes, which also keeps RabbitMQ's queue short.
+pub async fn endure(rig: &Rig<'_>) {
+    rig.heading("Webhooks at full load", &["Minutes", "Events", "Peak MiB"]);
+    let (sim, broker, mut events) = (relay(AT_64), rig.fresh().await, Events::new(USUAL));
+    let bridge = Setup::new(&sim, &broker).webhooks().lead().await;
+    let (mut stored, mut topic) = (0, crate::support::Topic::open(&broker, "events").await);
+    let started = Instant::now();
+    for minutes in [1, 2, 5, 10] {
+        while started.elapsed() < Duration::from_secs(minutes * 60) {
+            target(&sim, &broker, &bridge)
+                .round(AT_64, &mut events, BATCH)
+                .await;
+            topic.stream(|_| stored += 1).await.unwrap();
+        }
+        assert_eq!(stored, events.made);
+        println!(
+            "| {minutes} | {stored} | {:.1} |",
+            peak_mib(&bridge.process)
+        );
+    }
+}

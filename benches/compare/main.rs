@@ -1,0 +1,111 @@
+//! The bridge, its peers and the bare clients, side by side on real brokers.
+//! `docs/performance.md` has the method and the current figures.
+
+#![allow(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
+
+mod bare;
+mod chart;
+mod commands;
+mod contender;
+mod delay;
+mod events;
+mod footprint;
+mod intake;
+mod load;
+mod measure;
+mod rig;
+#[allow(
+    dead_code,
+    unused_imports,
+    unused_macros,
+    reason = "the tests use the rest"
+)]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+mod wide;
+
+use clap::{Parser, ValueEnum};
+
+use crate::rig::Rig;
+use crate::support::Kind;
+
+#[derive(Parser)]
+pub struct Arguments {
+    #[arg(default_values = ["intake", "delay", "commands", "footprint"])]
+    sections: Vec<Section>,
+    #[arg(long, value_delimiter = ',', default_values = ["kafka", "nats", "rabbitmq"])]
+    brokers: Vec<String>,
+    /// Measured rounds per case, after one that warms up
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// About how long a round lasts
+    #[arg(long, default_value_t = 1.5)]
+    seconds: f64,
+    /// Only the cases whose names hold one of these
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
+    /// Cargo passes it.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Section {
+    /// Events per second, CPU per event and peak memory, by transport
+    Intake,
+    /// The delay added at 100 events a second
+    Delay,
+    /// Commands per second when Relay answers in 50 ms
+    Commands,
+    /// Start-up, a thousand agents, and a takeover's read-back
+    Footprint,
+    /// The cases that nobody tuned for, and the command-line tools
+    Wide,
+    /// Peak memory after ten minutes at full load
+    Endurance,
+    /// Not a measurement: the process that `intake` starts as a baseline
+    #[value(hide = true)]
+    BareHandler,
+}
+
+fn main() {
+    relay_bridge::choose_tls_provider();
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let arguments = Arguments::parse();
+    if arguments.sections == [Section::BareHandler] {
+        return bare::serve();
+    }
+    tokio::runtime::Runtime::new()
+        .unwrap()
+        .block_on(run(&arguments));
+}
+
+async fn run(arguments: &Arguments) {
+    let mut bars = Vec::new();
+    for name in &arguments.brokers {
+        let kind = match name.as_str() {
+            "kafka" => Kind::Kafka,
+            "nats" => Kind::Nats,
+            "rabbitmq" => Kind::RabbitMq,
+            "sqlite" => Kind::Sqlite,
+            _ => panic!("--brokers takes kafka, nats, rabbitmq and sqlite"),
+        };
+        let rig = Rig::start(kind, arguments).await;
+        for section in &arguments.sections {
+            match section {
+                Section::Intake => bars.push((kind, intake::compare(&rig).await)),
+                Section::Delay => delay::compare(&rig).await,
+                Section::Commands => commands::measure(&rig).await,
+                Section::Footprint => footprint::measure(&rig).await,
+                Section::Wide => wide::measure(&rig).await,
+                Section::Endurance => footprint::endure(&rig).await,
+                Section::BareHandler => {}
+            }
+        }
+    }
+    if !bars.is_empty() {
+        let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/performance.svg");
+        std::fs::write(path, chart::draw(&bars)).unwrap();
+        println!("\nThe chart is in {path}");
+    }
+}

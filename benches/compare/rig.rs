@@ -1,0 +1,67 @@
+//! One broker of the benchmark's own, and the size of the rounds.
+
+use relay_bridge::broker;
+use relay_bridge::config::BrokerConfig;
+
+use crate::Arguments;
+use crate::support::{Kind, Options, Server, TestBroker};
+
+pub struct Rig<'a> {
+    pub kind: Kind,
+    pub server: Option<Server>,
+    pub arguments: &'a Arguments,
+}
+
+/// A server as it runs in production, where the tests' options favour a quick start.
+pub fn server_options() -> Options {
+    Options::default().env("KAFKA_JVM_OPTIONS", "-Xms1g -Xmx1g")
+}
+
+impl<'a> Rig<'a> {
+    pub async fn start(kind: Kind, arguments: &'a Arguments) -> Self {
+        let server = match kind {
+            Kind::Sqlite => None,
+            _ => Some(Server::start_with(kind, server_options()).await),
+        };
+        let rig = Self {
+            kind,
+            server,
+            arguments,
+        };
+        if kind == Kind::Kafka {
+            // Or the first contender would pay for the broker's JIT compiler.
+            for _ in 0..2 {
+                crate::bare::ceiling(&rig, 64).await;
+            }
+        }
+        rig
+    }
+
+    /// New destinations, as the bridge makes them. Every contender writes to such.
+    pub async fn fresh(&self) -> TestBroker {
+        let fresh = match &self.server {
+            Some(server) => server.broker(),
+            None => TestBroker::shared(self.kind).await,
+        };
+        let config = BrokerConfig::from_url(&fresh.url, &fresh.prefix).unwrap();
+        let session = broker::connect(&config).await.unwrap();
+        session.prepare().await.unwrap();
+        session.close().await;
+        fresh
+    }
+
+    pub fn wants(&self, case: &str) -> bool {
+        let only = &self.arguments.only;
+        only.is_empty() || only.iter().any(|word| case.contains(word))
+    }
+
+    /// Starts a Markdown table.
+    pub fn heading(&self, title: &str, columns: &[&str]) {
+        println!("\n### {title}: {:?}\n", self.kind);
+        println!(
+            "| {} |\n|{}",
+            columns.join(" | "),
+            " --- |".repeat(columns.len())
+        );
+    }
+}

@@ -1,0 +1,39 @@
+"""mq-bridge, answering each webhook after the broker's receipt. It checks no signature."""
+
+import os
+
+from mq_bridge import Route
+
+URL = os.environ["BROKER_URL"]
+EVENTS = os.environ["EVENTS"]
+
+OUTPUTS: dict[str, dict[str, object]] = {
+    "kafka": {
+        "url": URL.removeprefix("kafka://"),
+        "topic": EVENTS,
+        "producer_options": [["enable.idempotence", "true"], ["linger.ms", "0"]],
+    },
+    "nats": {
+        "url": URL,
+        "stream": EVENTS.upper().replace(".", "_").replace("-", "_"),
+        "subject": f"{EVENTS}.message.received",
+        "deduplicate": True,
+    },
+    "amqp": {"url": URL, "queue": EVENTS, "no_declare_queue": True},
+}
+
+if __name__ == "__main__":
+    scheme = URL.split(":")[0]
+    listener = {
+        "url": f"127.0.0.1:{os.environ['PORT']}",
+        "path": "/webhooks/relay",
+        "message_id_header": "webhook-id",
+        "concurrency_limit": 1024,
+    }
+    route = {
+        "input": {"http": listener},
+        "output": {scheme: OUTPUTS[scheme]},
+        "batch_size": int(os.environ.get("MQ_BATCH_SIZE", "256")),
+        "concurrency": int(os.environ.get("MQ_CONCURRENCY", "4")),
+    }
+    Route.from_config({"routes": {"events": route}}, "events").run()
