@@ -20,17 +20,31 @@ impl Cluster {
             .join(" ");
         let secret = uuid::Uuid::new_v4().simple().to_string();
         let options = options.env("NODE_PEERS", peers).env("NODE_SECRET", secret);
-        let mut nodes = ports.map(|ports| Server::on(ports, kind, options.clone()));
+        let nodes = ports.map(|ports| Server::on(ports, kind, options.clone()));
+        let mut cluster = Self { nodes };
+        cluster.revive().await;
+        cluster
+    }
 
+    /// Thaws the frozen nodes and starts those that are not running.
+    pub async fn revive(&mut self) {
+        let (kind, mut stopped) = (self.nodes[0].kind(), Vec::new());
+        for node in &mut self.nodes {
+            match node.is_running() {
+                true => node.thaw(),
+                false => stopped.push(node),
+            }
+        }
+        if stopped.is_empty() {
+            return;
+        }
         // Together, because none is ready before it has found the others.
         let _turn = turn_to_start(kind).await;
-        nodes.iter_mut().for_each(Server::launch);
-        for node in &mut nodes {
+        stopped.iter_mut().for_each(|node| node.launch());
+        for node in stopped {
             node.listening().await;
         }
-        let cluster = Self { nodes };
-        cluster.whole().await;
-        cluster
+        self.whole().await;
     }
 
     /// A URL that names every node.
