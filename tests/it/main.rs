@@ -6,6 +6,7 @@ mod company;
 mod config;
 mod contract;
 mod deploy;
+mod docs;
 mod faults;
 mod inbound;
 mod journey;
