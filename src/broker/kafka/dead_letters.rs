@@ -23,7 +23,7 @@ fn key_of(record: &BorrowedMessage<'_>) -> Vec<u8> {
     record.key().map_or_else(by_offset, Vec::from)
 }
 
-/// Which letters are left. Each refresh reads only what is new.
+/// Which letters are left. Each refresh reads only what is new, and may be cut short.
 #[derive(Default)]
 pub struct Census {
     /// By the hash of partition and key.
@@ -56,6 +56,7 @@ impl Census {
                 Some(_) => self.letters.insert(key, at),
                 None => self.letters.remove(&key),
             };
+            self.read.pass(at);
         }
         self.read = ends(&extent);
         let kept = |at: &Position| {

@@ -48,6 +48,7 @@ use crate::config::BrokerConfig;
 use crate::problem::Problem;
 
 const CONNECT: Duration = Duration::from_millis(4500);
+const COUNT_FOR: Duration = Duration::from_secs(4);
 const CLOSE: Duration = Duration::from_millis(800);
 
 struct Kafka {
@@ -174,7 +175,9 @@ impl Broker for Kafka {
 
     async fn count_dead_letters(&self) -> Result<u64> {
         let mut census = self.dead_letters.lock().await;
-        census.refresh(self.producer()?).await?;
+        // A large topic is counted over several calls, rather than outlast the caller's deadline.
+        let counted = timeout(COUNT_FOR, census.refresh(self.producer()?)).await;
+        counted.unwrap_or(Ok(()))?;
         Ok(census.count())
     }
 
