@@ -13,6 +13,8 @@ use crate::roster::Roster;
 use crate::state::State;
 
 pub struct Term {
+    /// Names this process.
+    pub instance: String,
     pub config: Arc<Config>,
     pub roster: Arc<Roster>,
     pub metrics: Arc<Metrics>,

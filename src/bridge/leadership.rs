@@ -28,7 +28,7 @@ pub async fn take_turn(bridge: &Bridge, session: &Session) -> std::result::Resul
     let Some(wait) = bridge.stop.run_until_cancelled(stand_by(&mut *lease)).await else {
         return Ok(());
     };
-    let wait = wait?;
+    let wait = bridge.wait_for_predecessor(wait?);
     let mut ends = renew(&mut *lease, session, Instant::now() + LEASE_TERM).await?;
 
     let done = CancellationToken::new();
@@ -93,6 +93,7 @@ async fn lead(bridge: &Bridge, session: &Session) -> std::result::Result<(), End
     state.admit(&origin).map_err(Ended::Refused)?;
     state.claim(&origin).await?;
     let term = Arc::new(Term {
+        instance: bridge.instance.clone(),
         config: bridge.config.clone(),
         roster: bridge.roster.clone(),
         metrics: bridge.metrics.clone(),

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::info;
@@ -41,6 +42,8 @@ pub struct Bridge {
     outbound: Arc<Outbound>,
     door: Arc<Door>,
     admin_address: SocketAddr,
+    /// Until then an earlier leader may act.
+    predecessor_gone_at: Mutex<Instant>,
     /// Tracks the webhook listener.
     listener: TaskTracker,
     stop: CancellationToken,
@@ -89,6 +92,7 @@ impl Bridge {
             config: Arc::new(config),
             metrics: Arc::new(metrics),
             outbound: Arc::default(),
+            predecessor_gone_at: Mutex::new(Instant::now()),
             _background: background,
             instance,
             health,
@@ -127,6 +131,14 @@ impl Bridge {
             ended = sessions::run(&self) => ended?,
         }
         refusal.map_or(Ok(()), Err)
+    }
+
+    /// What is left of `wait`, or of a longer one that a lost session cut short: the lease then
+    /// shows only this process's own claim.
+    fn wait_for_predecessor(&self, wait: Duration) -> Duration {
+        let (mut gone_at, now) = (self.predecessor_gone_at.lock(), Instant::now());
+        *gone_at = (*gone_at).max(now + wait);
+        *gone_at - now
     }
 
     /// A standby talks to Relay about its tokens only, so the troubles of a leader no longer apply.

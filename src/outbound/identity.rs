@@ -95,6 +95,16 @@ impl Identities {
         }
     }
 
+    pub fn is_random(&self, identity: Identity) -> bool {
+        self.0.lock().open.contains_key(&identity)
+    }
+
+    /// Another leader may have finished what was left open. Given to a new, equal command, such
+    /// an identity would make Relay take it for a repeat.
+    pub fn forget_all(&self) {
+        *self.0.lock() = Random::default();
+    }
+
     /// The command has a result, and its acknowledgement is on the way.
     pub fn finish(&self, identity: Identity) {
         if let Some(given) = self.0.lock().open.get_mut(&identity) {

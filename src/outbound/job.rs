@@ -8,7 +8,8 @@ use tokio::time::sleep;
 
 use super::Outbound;
 use super::identity::Identity;
-use super::sender::{Task, Unsent, is_given_up};
+use super::sender::is_given_up;
+use super::task::{Task, Unsent};
 use crate::admin::traces::{Kind, Parent};
 use crate::broker::{Delivery, Destination, Receipt, Result};
 use crate::command::{self, Command, CommandResult, Failure, Labels, Status};
@@ -48,9 +49,13 @@ impl Job {
             .filter(|value| (1..=1000).contains(&value.len()))
     }
 
+    fn given_key(&self) -> Option<&str> {
+        (self.labels.idempotency_key.as_deref()).or_else(|| self.header(KEY_HEADER))
+    }
+
     fn key(&self) -> String {
-        let given = (self.labels.idempotency_key.as_deref()).or_else(|| self.header(KEY_HEADER));
-        given.map_or_else(|| self.identity.key(), str::to_owned)
+        self.given_key()
+            .map_or_else(|| self.identity.key(), str::to_owned)
     }
 
     /// Returns the receipt of the result, or `None` if the term ended first.
@@ -73,6 +78,8 @@ impl Job {
                     term,
                     command,
                     key: &self.key(),
+                    key_lasts: self.given_key().is_some()
+                        || !outbound.identities.is_random(self.identity),
                     conversation: &self.conversation().unwrap_or_default(),
                     traceparent: traceparent.as_deref(),
                 };

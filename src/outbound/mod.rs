@@ -8,6 +8,7 @@ mod job;
 mod pace;
 mod patience;
 mod sender;
+mod task;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,6 +22,8 @@ use self::sender::Sender;
 use crate::broker::{Destination, Result};
 use crate::roster::Member;
 use crate::term::Term;
+
+const LAST_LEADER: &str = "leader";
 
 /// What must outlast a term.
 #[derive(Default)]
@@ -44,6 +47,10 @@ impl Outbound {
         let window = term.config.outbound.window;
         let (deliveries, commits) = term.session.consume(Destination::Commands, window).await?;
         let (finished, mut marker) = Finished::read_back(&term, &commits.commit().await?).await?;
+        if term.state.get::<String>(LAST_LEADER)?.as_ref() != Some(&term.instance) {
+            self.identities.forget_all();
+            term.state.put(LAST_LEADER, &term.instance).await?;
+        }
         self.identities.begin_term();
 
         let acked = Mutex::new(Vec::new());

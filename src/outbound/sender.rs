@@ -5,15 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use http::StatusCode;
-use jiff::Timestamp;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
 use super::pace::Pacer;
 use super::patience::Patience;
+use super::task::{Deadline, Task, Unsent};
 use crate::admin::health::Condition;
 use crate::admin::traces::{Kind, Parent, Span};
-use crate::command::{Action, Command, Failure, Request};
+use crate::command::{Action, Failure, Request};
 use crate::config::AllowedRoute;
 use crate::relay::{Agent, Call, ErrorKind, Outcome, RelayError, Retries};
 use crate::roster::{Member, condition};
@@ -29,20 +29,6 @@ const STARTS_AT_ONCE: usize = 8;
 const OUTAGE_AFTER_FAILURES: u64 = 5;
 const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(1);
 
-/// Why a command was not performed.
-#[derive(Clone)]
-pub enum Unsent {
-    Failed(Failure),
-    /// The term is ending. The command stays in the broker.
-    Interrupted,
-}
-
-impl From<Failure> for Unsent {
-    fn from(failure: Failure) -> Self {
-        Self::Failed(failure)
-    }
-}
-
 /// It lasts as long as the process, as Relay's count of its requests does.
 pub struct Sender {
     pub member: Arc<Member>,
@@ -51,14 +37,6 @@ pub struct Sender {
     starts: Semaphore,
     successes: AtomicU64,
     failures_in_a_row: AtomicU64,
-}
-
-pub struct Task<'a> {
-    pub term: &'a Term,
-    pub command: &'a Command,
-    pub key: &'a str,
-    pub conversation: &'a str,
-    pub traceparent: Option<&'a str>,
 }
 
 impl Sender {
@@ -79,19 +57,15 @@ impl Sender {
         check_allowed(action, &task.term.config.outbound.allow)?;
         let (mut done, mut retrying) = (0, None);
         loop {
-            // Once part of a long text has gone, the rest follows it.
-            let expires_at = task.command.expires_at.filter(|_| done == 0);
-            let (agent, replaced) =
-                unless_over(task, expires_at, self.identified(task.term)).await??;
+            let deadline = task.deadline(done, retrying.is_some());
+            let (agent, replaced) = deadline.limit(self.identified(task.term)).await??;
             let plan = agent.plan(action, task.key)?;
             let error = loop {
                 let Some(call) = plan.get(done) else {
                     return Ok(());
                 };
-                match self
-                    .attempt(task, &agent, call, expires_at.filter(|_| done == 0))
-                    .await?
-                {
+                let deadline = task.deadline(done, retrying.is_some());
+                match self.attempt(task, &agent, call, deadline).await? {
                     Ok(answer) => outcome.add(answer),
                     Err(error) => break error,
                 }
@@ -111,9 +85,7 @@ impl Sender {
             }
             let wait = retries.after(&error);
             let pause = tokio::time::timeout(wait, replaced);
-            unless_over(task, expires_at.filter(|_| done == 0), pause)
-                .await?
-                .ok();
+            task.deadline(done, true).limit(pause).await?.ok();
         }
     }
 
@@ -148,7 +120,7 @@ impl Sender {
         task: &Task<'_>,
         agent: &Agent,
         call: &Call,
-        expires_at: Option<Timestamp>,
+        deadline: Deadline<'_>,
     ) -> Result<Result<Outcome, RelayError>, Unsent> {
         let (term, action) = (task.term, &task.command.action);
         let admitted = async {
@@ -165,7 +137,7 @@ impl Sender {
             tokio::task::yield_now().await;
             (turn, request)
         };
-        let _admitted = unless_over(task, expires_at, admitted).await?;
+        let _admitted = deadline.limit(admitted).await?;
         term.session.check().map_err(|_| Unsent::Interrupted)?;
 
         let method = call.method().as_str();
@@ -241,29 +213,4 @@ fn check_allowed(action: &Action, allowed: &[AllowedRoute]) -> Result<(), Failur
     };
     let message = "this method and path match no entry of `outbound.allow`";
     (allowed.iter().any(fits).then_some(())).ok_or_else(|| Failure::new("not_allowed", message))
-}
-
-/// Awaits `wait`, unless the term is stopped or the command expires first.
-async fn unless_over<T>(
-    task: &Task<'_>,
-    expires_at: Option<Timestamp>,
-    wait: impl Future<Output = T>,
-) -> Result<T, Unsent> {
-    let expired = async {
-        let Some(expires_at) = expires_at else {
-            return std::future::pending().await;
-        };
-        if let Ok(left) = expires_at.duration_since(Timestamp::now()).try_into() {
-            sleep(left).await;
-        }
-        Failure::new(
-            "expired",
-            format!("Relay had not confirmed it by {expires_at}"),
-        )
-    };
-    tokio::select! {
-        biased;
-        failure = expired => Err(failure.into()),
-        waited = task.term.stop.run_until_cancelled(wait) => waited.ok_or(Unsent::Interrupted),
-    }
 }

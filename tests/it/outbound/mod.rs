@@ -1,7 +1,5 @@
 //! Commands, through the real binary: from a bot's publish to Relay, and back as a result.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 mod actions;
 mod agents;
 mod broken_brokers;

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use relay_bridge::sim::{Effect, Fault, Route};
 
-use super::rig::{Rig, text, wait_hits};
+use super::rig::{Rig, text, texts, wait_hits};
 use crate::support::{Bridge, Kind, on_every_broker};
 
 on_every_broker!(
@@ -110,4 +110,24 @@ async fn replicas_come_and_go_during_slow_sends(kind: Kind) {
     rig.assert_dealt(&people, 60).await;
     interrupted += interruptions(&rig.bridge);
     assert!(rig.agent.counts().replayed_sends <= interrupted * people.len());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs RabbitMQ"]
+async fn sigterm_finishes_a_long_text_whose_key_no_successor_would_know() {
+    let mut rig = Rig::start(Kind::RabbitMq).await;
+    let person = rig.agent.conversation("person");
+    let slow = Effect::Delay(Duration::from_millis(500));
+    rig.sim.inject(Fault::new(Route::Send, slow));
+    let pieces = ["a", "b", "c"].map(|letter| letter.repeat(9000));
+    rig.commands
+        .publish([&text(&person, &pieces.join(" "))])
+        .await;
+    rig.wait_sent(1).await;
+    assert!(rig.bridge.terminate().await.success());
+
+    rig.bridge.restart();
+    rig.commands.publish([&text(&person, "end")]).await;
+    rig.results(2).await;
+    assert_eq!(texts(&person), [&pieces[..], &["end".into()]].concat());
 }
