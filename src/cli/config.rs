@@ -6,6 +6,11 @@ use super::{ConfigFlags, Outcome, output};
 use crate::admin::logging::OneLine;
 use crate::config::{Shown, json_schema};
 
+pub const EXAMPLES: &str = "\
+Examples:
+  relay-bridge config show --config bridge.toml
+  relay-bridge config schema > config.schema.json";
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print every value and where it came from, with secrets hidden; then any mistakes

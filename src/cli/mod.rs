@@ -78,6 +78,7 @@ pub enum Command {
     DeadLetters(dead_letters::Command),
 
     /// Simulate Relay on this machine, for development and CI
+    #[command(after_help = crate::sim::cli::EXAMPLES)]
     Sim(crate::sim::cli::Args),
 
     /// Ask a running bridge how it is
@@ -94,7 +95,7 @@ pub enum Command {
     Webhook(webhook::Command),
 
     /// Show the configuration, or its schema
-    #[command(subcommand)]
+    #[command(subcommand, after_help = config::EXAMPLES)]
     Config(config::Command),
 
     /// Print a shell's completion script

@@ -19,6 +19,12 @@ use super::{
     world::http_client,
 };
 
+pub const EXAMPLES: &str = "\
+Examples:
+  relay-bridge sim
+  relay-bridge sim say person Hello
+  relay-bridge sim transcript --json";
+
 /// Run a simulated Relay, speak in it as a person, or read what an agent answered
 #[derive(Debug, clap::Args)]
 #[command(args_conflicts_with_subcommands = true)]
