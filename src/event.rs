@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
-use crate::json::Loose;
+use crate::json::{Loose, Object};
 
 pub const MESSAGE_RECEIVED: &str = "message.received";
 pub const GAP: &str = "bridge.gap";
@@ -32,6 +32,8 @@ pub struct Event {
 pub enum NotAnEvent {
     #[error("the body is not a JSON object (line {0}, column {1})")]
     Malformed(usize, usize),
+    #[error("the body is not UTF-8")]
+    NotText,
     #[error("the body has no `{0}`")]
     Missing(&'static str),
 }
@@ -46,7 +48,7 @@ struct Envelope<'a> {
     trace_id: Loose<'a>,
     chat_id: Loose<'a>,
     conversation_id: Loose<'a>,
-    data: Loose<'a>,
+    data: Object<Data<'a>>,
 }
 
 /// `data`, or an object inside it: each generation nests the same few names differently.
@@ -92,13 +94,15 @@ impl Event {
         if !body.trim_ascii_start().starts_with(b"{") {
             return Err(NotAnEvent::Malformed(1, 1));
         }
-        let envelope: Envelope = serde_json::from_slice(&body)
+        // One check of the whole is quicker than serde_json's, field by field.
+        let text = str::from_utf8(&body).map_err(|_| NotAnEvent::NotText)?;
+        let envelope: Envelope = serde_json::from_str(text)
             .map_err(|error| NotAnEvent::Malformed(error.line(), error.column()))?;
         let required = |field: Loose, name| field.text().ok_or(NotAnEvent::Missing(name));
         let id = required(envelope.event_id, "event_id")?;
         let event_type = required(envelope.event_type, "event_type")?;
 
-        let data: Data = envelope.data.object();
+        let Object(data) = envelope.data;
         let message: Data = data.message.object();
         let (call, reaction) = (data.call.object(), data.reaction.object());
         let places = [&data, &message, &call, &reaction];
@@ -208,6 +212,9 @@ mod tests {
         for data in [
             json!(["x", "y", "z"]),
             json!("text"),
+            json!(null),
+            json!(true),
+            json!(-1.5),
             json!({"message": "text", "chat": 7, "chat_id": {}, "sender": []}),
         ] {
             assert_eq!(event("new.thing", &data).conversation, None);

@@ -1,8 +1,10 @@
 //! One item at a time per key, any number of keys at once.
 
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
 use std::hash::Hash;
+
+use foldhash::HashMap;
 
 pub struct Lanes<K, T> {
     /// A key is present while one of its items runs.
@@ -41,7 +43,7 @@ impl<K: Hash + Eq, T> Lanes<K, T> {
 impl<K, T> Default for Lanes<K, T> {
     fn default() -> Self {
         Self {
-            waiting: HashMap::new(),
+            waiting: HashMap::default(),
         }
     }
 }

@@ -2,6 +2,10 @@ use std::process::ExitCode;
 
 use relay_bridge::{admin, cli};
 
+/// glibc's allocator took a fifth of the time spent on an event.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let command = cli::parse();
     relay_bridge::choose_tls_provider();

@@ -1,7 +1,6 @@
 //! What the leader knows to be stored. The broker is the truth, and this is the copy in use.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashSet};
 use jiff::Timestamp;
 use tokio_util::task::TaskTracker;
 

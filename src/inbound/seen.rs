@@ -1,8 +1,8 @@
 //! The events stored lately, by fingerprint, in bounded memory.
 
-use std::collections::{HashSet, VecDeque};
-use std::hash::{BuildHasherDefault, Hasher};
+use std::collections::VecDeque;
 
+use foldhash::{HashSet, HashSetExt};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// 64 bits of an agent and an id. Against a million others, the chance of a clash is 1 in 10^13.
@@ -20,26 +20,6 @@ impl Fingerprint {
     }
 }
 
-/// For maps keyed by [`Fingerprint`], which is a hash already.
-pub type Prehashed = BuildHasherDefault<Identity>;
-
-#[derive(Default)]
-pub struct Identity(u64);
-
-impl Hasher for Identity {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0 = xxh3_64_with_seed(bytes, self.0);
-    }
-
-    fn write_u64(&mut self, hash: u64) {
-        self.0 = hash;
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
-}
-
 /// Fills a table of 2^17 slots, 1.1 MiB, without making it grow.
 const GENERATION: usize = 114_688;
 
@@ -49,7 +29,7 @@ pub const MOST_REMEMBERED: usize = 1_000_000;
 /// Forgets a whole generation at a time, which needs no queue beside the tables.
 pub struct Seen {
     /// Newest first.
-    generations: VecDeque<HashSet<Fingerprint, Prehashed>>,
+    generations: VecDeque<HashSet<Fingerprint>>,
     most_generations: usize,
 }
 
@@ -81,7 +61,7 @@ impl Seen {
             }
             _ => {
                 self.generations.truncate(self.most_generations - 1);
-                let mut newest = HashSet::with_capacity_and_hasher(GENERATION, Prehashed::new());
+                let mut newest = HashSet::with_capacity(GENERATION);
                 newest.insert(fingerprint);
                 self.generations.push_front(newest);
             }

@@ -1,10 +1,10 @@
 //! The only writer of events: it skips repeats, keeps each conversation in order, and turns the
 //! broker's receipt into the source's acknowledgement.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
@@ -15,7 +15,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use super::ledger::Ledger;
 use super::memory::Trace;
 use super::refused::{self, Route};
-use super::seen::{Fingerprint, Prehashed};
+use super::seen::Fingerprint;
 use crate::admin::traces::{Kind, Parent};
 use crate::broker::{Attributes, BrokerError, Destination, Message, Receipt, Result};
 use crate::event::{Event, NotAnEvent};
@@ -59,7 +59,7 @@ struct Writer {
     term: Arc<Term>,
     ledger: Arc<Ledger>,
     /// For each event being written, its later deliveries. They wait for the first one's receipt.
-    repeats: HashMap<Fingerprint, Vec<Ack>, Prehashed>,
+    repeats: HashMap<Fingerprint, Vec<Ack>>,
     lanes: Lanes<Fingerprint, Write>,
 }
 
@@ -78,28 +78,28 @@ pub async fn run(
     let (mut writes, mut burials) = (FuturesUnordered::new(), FuturesUnordered::new());
     loop {
         let ready = tokio::select! {
-                   biased;
-                   Some(written) = writes.next() => writer.finish(written)?,
-                   Some(buried) = burials.next() => {
-                       buried?;
-                       None
-                   }
-                   Some(Offer { event, route, ack }) = offers.recv() => match event {
-                       Ok(event) => {
-                           let trace = writer.ledger.memory().trace(&event, &route.agent);
-        let trace = trace.out_of_turn(route.redrive.is_some());
-                           if writer.ledger.needs_recall(&trace) {
-                               Box::pin(writer.ledger.recall()).await?;
-                           }
-                           writer.admit(event, trace, route, ack)
-                       }
-                       Err((why, body)) => {
-                           burials.push(refused::not_an_event(&term, why, body, route, ack));
-                           None
-                       }
-                   },
-                   else => return Ok(()),
-               };
+            biased;
+            Some(written) = writes.next() => writer.finish(written)?,
+            Some(buried) = burials.next() => {
+                buried?;
+                None
+            }
+            Some(Offer { event, route, ack }) = offers.recv() => match event {
+                Ok(event) => {
+                    let trace = writer.ledger.memory().trace(&event, &route.agent);
+                    let trace = trace.out_of_turn(route.redrive.is_some());
+                    if writer.ledger.needs_recall(&trace) {
+                        Box::pin(writer.ledger.recall()).await?;
+                    }
+                    writer.admit(event, trace, route, ack)
+                }
+                Err((why, body)) => {
+                    burials.push(refused::not_an_event(&term, why, body, route, ack));
+                    None
+                }
+            },
+            else => return Ok(()),
+        };
         writes.extend(ready.map(|write| start(&term, write)));
     }
 }
@@ -199,7 +199,7 @@ fn start(term: &Term, write: Write) -> impl Future<Output = (Ticket, Result<Stor
                     .observe(started.elapsed().as_secs_f64());
                 if let Some(created_at) = created_at {
                     let age = Timestamp::now().duration_since(created_at).as_secs_f64();
-                    term.metrics.event_age_seconds.observe(age.max(0.0));
+                    term.metrics.event_age_seconds.observe(age);
                 }
                 Ok(Stored::Published(receipt))
             }

@@ -3,7 +3,6 @@
 //! The client's own acknowledged publish costs a timer and a random inbox per message, starts only
 //! when polled, and cannot be called off. This one is a counter and a channel.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use async_nats::client::traits::Publisher;
@@ -26,6 +25,9 @@ use crate::broker::{BrokerError, Result};
 use crate::config::BrokerConfig;
 
 pub const LOST: &str = "the connection to NATS was lost";
+
+/// Marks the reply subject of an acknowledgement, the only write that is answered with nothing.
+const ACK: &str = "a";
 
 /// How long a server has to itself before the next one is tried as well.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -147,7 +149,7 @@ async fn subscribe(client: &Client, ending: &Ending, subject: String) -> Result<
 }
 
 async fn serve(client: Client, ending: Ending, mut queue: mpsc::UnboundedReceiver<Write>) {
-    let mut waiting = HashMap::new();
+    let mut waiting = foldhash::HashMap::default();
     let exchange = async {
         let inbox = client.new_inbox();
         let mut answers = subscribe(&client, &ending, format!("{inbox}.*")).await?;
@@ -167,7 +169,8 @@ async fn serve(client: Client, ending: Ending, mut queue: mpsc::UnboundedReceive
                     let Some(Write { mut message, answer }) = write else { return Ok(()) };
                     if let Some(answer) = answer {
                         sent += 1;
-                        message.reply = Some(format!("{inbox}.{sent}").into());
+                        let kind = if message.subject.starts_with("$JS.ACK.") { ACK } else { "" };
+                        message.reply = Some(format!("{inbox}.{kind}{sent}").into());
                         waiting.insert(sent, answer);
                     }
                     client.publish_message(message).await.map_err(BrokerError::unavailable)?;
@@ -195,12 +198,13 @@ fn read_answer(message: &async_nats::Message) -> Option<(u64, Result<Answer>)> {
         error: Option<Rejection>,
     }
 
-    let number = message.subject.rsplit('.').next()?.parse().ok()?;
+    let token = message.subject.rsplit('.').next()?;
+    let number = token.trim_start_matches(ACK).parse().ok()?;
     let answer = if message.status == Some(StatusCode::NO_RESPONDERS) {
         Err(BrokerError::unavailable(
             "a NATS stream or consumer is gone, or is choosing a leader",
         ))
-    } else if message.payload.is_empty() {
+    } else if token.starts_with(ACK) {
         Ok(Ok(0))
     } else {
         let Acknowledgement { seq, error } = serde_json::from_slice(&message.payload).ok()?;
@@ -234,7 +238,6 @@ mod tests {
         for in_doubt in [
             r#"{"stream":"S","seq":0,"duplicate":true}"#,
             r#"{"error":{"code":409,"err_code":10158,"description":"in process"},"seq":0}"#,
-            "",
         ] {
             let outcome = outcome(in_doubt);
             assert!(matches!(outcome, Some(Err(BrokerError::Unavailable(_)))));
@@ -243,6 +246,7 @@ mod tests {
 
     #[test]
     fn a_reply_from_a_subscriber_is_no_answer() {
+        assert!(outcome("").is_none());
         assert!(outcome("thanks").is_none());
         assert!(outcome(r#"{"text":"hi"}"#).is_none());
     }

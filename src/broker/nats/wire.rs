@@ -57,7 +57,7 @@ pub fn headers(message: &Message, scope: &IdScope, limit: usize) -> Result<Heade
     let mut size = "NATS/1.0\r\n\r\n".len();
     let mut add = |name: HeaderName, value: String| {
         size += AsRef::<str>::as_ref(&name).len() + value.len() + ": \r\n".len();
-        headers.append(name, value);
+        headers.insert(name, value);
     };
     let attributes = message.attributes.as_deref();
     if let Some(id) = &message.id {
@@ -71,12 +71,12 @@ pub fn headers(message: &Message, scope: &IdScope, limit: usize) -> Result<Heade
         add(header::NATS_MESSAGE_ID, id);
     }
     for (name, value) in attributes.into_iter().flat_map(Attributes::pairs) {
-        add(header_name(["ce-", name].concat())?, escape(value));
+        add(attribute_header(name)?, escape(value));
     }
     let content_type = attributes.map_or("Content-Type", |_| "ce-datacontenttype");
     add(HeaderName::from_static(content_type), JSON.into());
     for (name, value) in &message.headers {
-        add(header_name(name.to_string())?, escape(value));
+        add(header_name(name)?, escape(value));
     }
 
     let too_large = |what, size, limit| {
@@ -90,8 +90,23 @@ pub fn headers(message: &Message, scope: &IdScope, limit: usize) -> Result<Heade
     }
 }
 
-fn header_name(name: String) -> Result<HeaderName> {
-    HeaderName::try_from(name)
+/// Spelt out, because making and checking a name for each event took longer than its value.
+fn attribute_header(attribute: &str) -> Result<HeaderName> {
+    Ok(HeaderName::from_static(match attribute {
+        "specversion" => "ce-specversion",
+        "id" => "ce-id",
+        "type" => "ce-type",
+        "source" => "ce-source",
+        "subject" => "ce-subject",
+        "time" => "ce-time",
+        "agent" => "ce-agent",
+        "senderkind" => "ce-senderkind",
+        other => return header_name(&format!("ce-{other}")),
+    }))
+}
+
+fn header_name(name: &str) -> Result<HeaderName> {
+    name.parse()
         .map_err(|_| BrokerError::Refused("NATS cannot carry one of its header names".into()))
 }
 

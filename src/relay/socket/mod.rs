@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use futures_util::{FutureExt, SinkExt, StreamExt, TryFutureExt};
+use tokio::task::yield_now;
 use tokio::time::{Instant, MissedTickBehavior, interval_at, timeout};
 use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::protocol::CloseFrame;
@@ -28,6 +29,8 @@ const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
 /// Relay's window has been 64. Past this many open events the socket is not read.
 const MAX_OPEN_EVENTS: usize = 2048;
+/// Half of Relay's window: the broker works on one half while the bridge reads the other.
+const PASS_ON_EVERY: u64 = 32;
 
 const NORMAL_CLOSURE: u16 = 1000;
 const PROTOCOL_ERROR: u16 = 4002;
@@ -98,6 +101,9 @@ impl Connection {
                     match frame? {
                         Frame::Event { sequence, body } if full_sync.is_terminated() => {
                             window.admit(sequence, || sink.offer(body))?;
+                            if sequence % PASS_ON_EVERY == 0 {
+                                yield_now().await;
+                            }
                         }
                         Frame::FullSync { through } => {
                             let filled = sink.fill(Gap::FullSync { through });
