@@ -22,6 +22,7 @@ mod rig;
 )]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod tools;
 mod wide;
 
 use clap::{Parser, ValueEnum};
@@ -59,8 +60,10 @@ enum Section {
     Commands,
     /// Start-up, a thousand agents, and a takeover's read-back
     Footprint,
-    /// The cases that nobody tuned for, and the command-line tools
+    /// The cases that nobody tuned for
     Wide,
+    /// The command-line tools, at 100,000 messages
+    Tools,
     /// Peak memory after ten minutes at full load
     Endurance,
     /// Not a measurement: the process that `intake` starts as a baseline
@@ -98,6 +101,7 @@ async fn run(arguments: &Arguments) {
                 Section::Commands => commands::measure(&rig).await,
                 Section::Footprint => footprint::measure(&rig).await,
                 Section::Wide => wide::measure(&rig).await,
+                Section::Tools => tools::measure(&rig).await,
                 Section::Endurance => footprint::endure(&rig).await,
                 Section::BareHandler => {}
             }

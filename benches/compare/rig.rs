@@ -1,10 +1,16 @@
 //! One broker of the benchmark's own, and the size of the rounds.
 
+use std::time::{Duration, Instant};
+
 use relay_bridge::broker;
 use relay_bridge::config::BrokerConfig;
 
-use crate::Arguments;
+use crate::events::USUAL;
+use crate::intake::{self, Way};
 use crate::support::{Kind, Options, Server, TestBroker};
+use crate::{Arguments, bare};
+
+const KAFKA_WARMS_UP_IN: Duration = Duration::from_secs(45);
 
 pub struct Rig<'a> {
     pub kind: Kind,
@@ -30,8 +36,10 @@ impl<'a> Rig<'a> {
         };
         if kind == Kind::Kafka {
             // Or the first contender would pay for the broker's JIT compiler.
-            for _ in 0..2 {
-                crate::bare::ceiling(&rig, 64).await;
+            let started = Instant::now();
+            while started.elapsed() < KAFKA_WARMS_UP_IN {
+                bare::ceiling(&rig, 64).await;
+                intake::bridge(&rig, &rig.fresh().await, Way::Poll, USUAL, |setup| setup).await;
             }
         }
         rig
