@@ -1,7 +1,5 @@
 //! The bots in `examples/`, against the real bridge.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 use relay_bridge::sim::{Generation, Options, Sim};
 
 use crate::support::bots::Bot;

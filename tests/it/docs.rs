@@ -1,7 +1,5 @@
 //! The manual's links lead somewhere, and the product accepts its snippets.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};

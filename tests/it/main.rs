@@ -1,5 +1,7 @@
 //! The one test binary.
 
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
 mod admin;
 mod bots;
 mod company;

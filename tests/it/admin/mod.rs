@@ -1,7 +1,5 @@
 //! The admin port, logs and traces.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 mod endpoints;
 mod logs;
 pub mod page;

@@ -1,7 +1,5 @@
 //! The real binary as a company runs it: many agents, a proxy, secured brokers and a pager.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 mod backfill;
 mod check;
 mod egress;

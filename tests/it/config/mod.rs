@@ -1,7 +1,5 @@
 //! The configuration and the command line around it.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 mod broker_urls;
 mod command_line;
 pub mod generated;

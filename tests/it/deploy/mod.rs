@@ -1,7 +1,5 @@
 //! What `deploy/` holds: the chart, the manifests, the image's recipe, the alerts and the dashboard.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 mod api_server;
 mod chart;
 mod image;

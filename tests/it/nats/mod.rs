@@ -1,7 +1,5 @@
 //! What is particular to NATS: how it looks to other clients, its failures, and its security.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 mod existing_streams;
 mod faults;
 mod layout;

@@ -1,7 +1,5 @@
 //! What is particular to the embedded broker: its file, and the other programs that touch it.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 use std::fs;
 
 use futures_util::TryStreamExt;

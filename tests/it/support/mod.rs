@@ -1,7 +1,5 @@
 //! Real servers, broken links and outside tools for the tests. `docs/testing.md` is the guide.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 pub mod bots;
 pub mod bridge;
 pub mod certificates;

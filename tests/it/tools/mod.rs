@@ -1,7 +1,5 @@
 //! `demo`, `tail`, `send` and `dead-letters`, through the real binary.
 
-#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
-
 mod dead_letters;
 mod demo;
 mod generated;
