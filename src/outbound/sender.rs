@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use http::StatusCode;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
@@ -25,8 +26,8 @@ const REQUESTS_AT_ONCE: usize = 1024;
 /// Per round of the scheduler. The lease's renewal waits in the same queue, and with little CPU a
 /// backlog that started all at once would outlast the lease, in one term after another.
 const STARTS_AT_ONCE: usize = 8;
-/// Failures among successes are routine. This many in a row are an outage.
-const OUTAGE_AFTER_FAILURES: u64 = 5;
+/// Failures among successes are routine. Nothing but failures for this long is an outage.
+const OUTAGE_AFTER: Duration = Duration::from_secs(3);
 const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(1);
 
 /// It lasts as long as the process, as Relay's count of its requests does.
@@ -36,7 +37,7 @@ pub struct Sender {
     requests: Semaphore,
     starts: Semaphore,
     successes: AtomicU64,
-    failures_in_a_row: AtomicU64,
+    failing_since: Mutex<Option<Instant>>,
 }
 
 impl Sender {
@@ -47,7 +48,7 @@ impl Sender {
             requests: Semaphore::new(REQUESTS_AT_ONCE),
             starts: Semaphore::new(STARTS_AT_ONCE),
             successes: AtomicU64::new(0),
-            failures_in_a_row: AtomicU64::new(0),
+            failing_since: Mutex::new(None),
         }
     }
 
@@ -171,7 +172,7 @@ impl Sender {
         if matches!(action, Action::Send(_)) {
             self.successes.fetch_add(1, Ordering::Relaxed);
         }
-        if self.failures_in_a_row.swap(0, Ordering::Relaxed) > 0 {
+        if self.failing_since.lock().take().is_some() {
             self.member.unblock();
             self.member.health.set_sending(Condition::Working);
         }
@@ -186,11 +187,15 @@ impl Sender {
             metrics.rate_limited.inc();
             return;
         }
-        let in_a_row = self.failures_in_a_row.fetch_add(1, Ordering::Relaxed) + 1;
+        let failing_for = self
+            .failing_since
+            .lock()
+            .get_or_insert_with(Instant::now)
+            .elapsed();
         if error.kind() == ErrorKind::ThisSetup {
             self.member.block();
             health.set_sending(condition(error));
-        } else if in_a_row >= OUTAGE_AFTER_FAILURES && !error.awaits_upload() {
+        } else if failing_for >= OUTAGE_AFTER && !error.awaits_upload() {
             health.set_sending(condition(error));
         }
     }
