@@ -242,16 +242,8 @@ impl<'a> World<'a> {
             assert!(self.replicas[replica].terminate().await.success());
         }
         let (agent, checker) = (self.sim.agent(), &mut self.checker);
-        Topic::open(&self.broker, "events")
-            .await
-            .stream(|record| checker.stored(&record))
-            .await
-            .unwrap();
-        Topic::open(&self.broker, "results")
-            .await
-            .stream(|record| checker.result(&record))
-            .await
-            .unwrap();
+        read(&self.broker, "events", |record| checker.stored(&record)).await;
+        read(&self.broker, "results", |record| checker.result(&record)).await;
         agent
             .transcript()
             .iter()
@@ -280,4 +272,13 @@ impl<'a> World<'a> {
             tokio::time::sleep(Duration::from_secs(3)).await;
         }
     }
+}
+
+/// A cluster that has just been struck may drop a reader, which then goes on where it was.
+async fn read(broker: &TestBroker, destination: &str, mut each: impl FnMut(Record) + Send) {
+    let mut topic = Topic::open(broker, destination).await;
+    eventually(destination, RECOVERS_WITHIN, async || {
+        topic.stream(&mut each).await
+    })
+    .await;
 }

@@ -77,6 +77,9 @@ async fn deleted_commands_are_made_anew_and_do_not_hinder_a_stop(kind: Kind) {
 
 async fn sigterm_while_the_broker_is_down_loses_nothing(server: &mut Server) {
     let mut rig = Rig::on(server.broker()).await;
+    // RabbitMQ does not recover a queue that it made just before a `kill -9`, and nothing shows
+    // when that moment has passed.
+    tokio::time::sleep(Duration::from_secs(3)).await;
     let people = rig.people(5);
     rig.sim
         .inject(Fault::new(Route::Send, Effect::Delay(Duration::from_secs(2))).after(10));

@@ -100,7 +100,9 @@ async fn a_watcher_does_not_hide_a_missing_binding_and_prepare_restores_it() {
     setup_problem(soon(session.publish(Events, event(1))).await);
 
     rig.config.create = true;
-    fill(&rig.session().await, Events, [2]).await;
+    // Kept, because the copy for the watcher leaves after the receipt.
+    let repaired = rig.session().await;
+    fill(&repaired, Events, [2]).await;
     assert_eq!(bodies(&client, &events).await, ["2"]);
     assert_eq!(number(&next(&mut watched).await), 2);
 }

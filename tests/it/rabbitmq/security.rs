@@ -1,7 +1,7 @@
 //! TLS, logins, virtual hosts and permissions, on one server that demands them.
 
 use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox, Results};
-use relay_bridge::broker::{self, Destination, ReplyTo};
+use relay_bridge::broker::{self, BrokerError, Destination, ReplyTo};
 use relay_bridge::config::{BrokerConfig, Secret, TlsConfig};
 use serde_json::{Value, json};
 
@@ -60,7 +60,12 @@ fn over_tls(server: &Server, certificates: &Certificates) -> BrokerConfig {
 }
 
 async fn refused(config: &BrokerConfig, cause: &str, fix: &str) {
-    let problem = setup_problem(open(config).await);
+    // A server's first handshake can outlast the adapter's patience.
+    let answer = eventually("a verdict", PATIENCE, async || match open(config).await {
+        Err(BrokerError::Unavailable(why)) => Err(why),
+        answer => Ok(answer),
+    });
+    let problem = setup_problem(answer.await);
     assert!(
         problem.cause.contains(cause) && problem.fix.contains(fix),
         "{problem}"

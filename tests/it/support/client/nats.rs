@@ -41,6 +41,7 @@ impl Wire for Nats {
             },
             ack_policy: AckPolicy::None,
             memory_storage: true,
+            inactive_threshold: Duration::from_secs(60),
             ..pull::Config::default()
         });
         let consumer = consumer.await?;

@@ -10,7 +10,7 @@ use lapin::{BasicProperties, Channel, Confirmation, Connection, ConnectionProper
 use super::{Record, Wire};
 
 pub struct RabbitMq {
-    _connection: Connection,
+    connection: Connection,
     channel: Channel,
     name: String,
     consumer: Option<Consumer>,
@@ -28,11 +28,9 @@ impl RabbitMq {
             }
         }
         let connection = connection?;
-        let channel = connection.create_channel().await?;
-        channel.confirm_select(Default::default()).await?;
-        channel.basic_qos(1000, Default::default()).await?;
+        let channel = open_channel(&connection).await?;
         Ok(Self {
-            _connection: connection,
+            connection,
             name: name.into(),
             consumer: None,
             channel,
@@ -54,8 +52,11 @@ impl RabbitMq {
 #[async_trait]
 impl Wire for RabbitMq {
     async fn read(&mut self, each: &mut (dyn FnMut(Record) + Send)) -> Result<()> {
+        // A queue that is still recovering refuses a consumer by closing the channel.
+        if !self.channel.status().connected() {
+            (self.channel, self.consumer) = (open_channel(&self.connection).await?, None);
+        }
         if self.consumer.is_none() {
-            // Failing here leaves nothing half made, but closes the channel.
             let (queue, tag) = (self.name.as_str().into(), "".into());
             let consume =
                 self.channel
@@ -119,6 +120,13 @@ impl Wire for RabbitMq {
         }
         Ok(())
     }
+}
+
+async fn open_channel(connection: &Connection) -> Result<Channel> {
+    let channel = connection.create_channel().await?;
+    channel.confirm_select(Default::default()).await?;
+    channel.basic_qos(1000, Default::default()).await?;
+    Ok(channel)
 }
 
 fn record(delivery: &lapin::message::Delivery) -> Record {
