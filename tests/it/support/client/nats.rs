@@ -45,7 +45,9 @@ impl Wire for Nats {
             ..pull::Config::default()
         });
         let consumer = consumer.await?;
-        let mut messages = consumer.messages().await?;
+        // A server drops a client that has 64 MiB on the way.
+        let batches = consumer.stream().max_bytes_per_batch(16 << 20);
+        let mut messages = batches.max_messages_per_batch(500).messages().await?;
         for _ in 0..consumer.cached_info().num_pending {
             let message = tokio::time::timeout(Duration::from_secs(20), messages.next()).await?;
             let message = message.context("the consumer ended")??;
