@@ -75,7 +75,7 @@ spec:
               memory: 512Mi
             requests:
               cpu: 50m
-              memory: 32Mi
+              memory: 72Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
