@@ -40,7 +40,7 @@ pub struct Arguments {
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// About how long a round lasts
-    #[arg(long, default_value_t = 1.5)]
+    #[arg(long, default_value_t = 1.0)]
     seconds: f64,
     /// Only the cases whose names hold one of these
     #[arg(long, value_delimiter = ',')]
