@@ -33,7 +33,7 @@ if __name__ == "__main__":
     route = {
         "input": {"http": listener},
         "output": {scheme: OUTPUTS[scheme]},
-        "batch_size": int(os.environ.get("MQ_BATCH_SIZE", "256")),
-        "concurrency": int(os.environ.get("MQ_CONCURRENCY", "4")),
+        "batch_size": 256,
+        "concurrency": 4,
     }
     Route.from_config({"routes": {"events": route}}, "events").run()
