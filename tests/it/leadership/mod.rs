@@ -108,16 +108,13 @@ async fn a_rolling_restart_under_webhooks_loses_nothing(kind: Kind) {
     stage.agent.redeliver(&stage.pass(1).await[0]);
     wait_total(&replicas[0], "events_duplicate", 1).await;
 
-    for replica in &mut replicas {
-        replica.wait_role("leader").await;
+    for _ in 0..replicas.len() {
         let half_way = stage.agent.counts().acknowledged + 50;
         stage.say(200);
         stage
             .until(move |counts| counts.acknowledged >= half_way)
             .await;
-        assert_stops(replica).await;
-        replica.restart();
-        replica.wait_role("standby").await;
+        restart_the_leader(&mut replicas).await;
     }
     stage.acknowledged().await;
     let mut events = stage.topic("events").await;
@@ -143,16 +140,24 @@ async fn a_rolling_restart_under_load_keeps_the_order() {
     for generation in [Current, Cursor] {
         let stage = Stage::embedded(generation).await;
         let mut replicas = [stage.pulling().await, standby(&stage.setup).await];
-        for replica in &mut replicas {
-            replica.wait_role("leader").await;
+        for _ in 0..replicas.len() {
             let begun = stage.agent.counts().emitted + 100;
             stage.say(500);
             stage.until(move |counts| counts.delivered > begun).await;
-            assert_stops(replica).await;
-            replica.restart();
-            replica.wait_role("standby").await;
+            restart_the_leader(&mut replicas).await;
         }
         assert!(stage.assert_exact().await.is_empty());
         assert!(stage.agent.counts().most_sockets <= 1);
     }
+}
+
+/// The leader comes first, before and after.
+async fn restart_the_leader(replicas: &mut [Bridge; 2]) {
+    let [leader, standby] = replicas;
+    assert_stops(leader).await;
+    // Or a quick restart could win the lease back.
+    standby.wait_role("leader").await;
+    leader.restart();
+    leader.wait_role("standby").await;
+    replicas.swap(0, 1);
 }
