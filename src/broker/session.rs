@@ -158,10 +158,9 @@ impl Session {
 
     /// The next message of a watch, or why there will be none. Cancel-safe.
     pub async fn next_of(&self, watched: &mut Messages) -> Result<Stored> {
-        let ended = || Err(BrokerError::unavailable("the subscription has ended"));
         tokio::select! {
             biased;
-            next = watched.next() => next.unwrap_or_else(ended),
+            next = watched.next() => next.unwrap_or_else(subscription_ended),
             cause = self.failed() => Err(cause),
         }
     }
@@ -187,13 +186,16 @@ pub fn lease_ran_out() -> BrokerError {
     BrokerError::unavailable("the lease could not be renewed in time")
 }
 
+fn subscription_ended<T>() -> Result<T> {
+    Err(BrokerError::unavailable("the subscription has ended"))
+}
+
 pub struct Deliveries(BoxStream<'static, Result<Delivery>>);
 
 impl Deliveries {
     /// Cancel-safe.
     pub async fn next(&mut self) -> Result<Delivery> {
-        let ended = || Err(BrokerError::unavailable("the subscription has ended"));
-        self.0.next().await.unwrap_or_else(ended)
+        self.0.next().await.unwrap_or_else(subscription_ended)
     }
 }
 

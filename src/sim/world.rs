@@ -81,11 +81,7 @@ impl World {
 
 /// reqwest refuses to build a client, even for plain HTTP, until a provider is chosen.
 pub fn http_client() -> reqwest::ClientBuilder {
-    #[allow(
-        deprecated,
-        reason = "the crate's one provider; the simulator speaks no TLS"
-    )]
-    let _already_chosen = rustls::crypto::ring::default_provider().install_default();
+    crate::choose_tls_provider();
     reqwest::Client::builder()
         .tls_certs_only([])
         .no_proxy()

@@ -63,7 +63,6 @@ impl Chain {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -147,7 +146,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..Default::default() })]
+        #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded() })]
 
         #[test]
         fn no_reader_misses_a_change_or_believes_a_void_record(steps in prop::collection::vec(step(), 0..60)) {

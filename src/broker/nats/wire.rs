@@ -176,14 +176,13 @@ pub fn covers(outer: &str, inner: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
 
     const TEXT: &str = "[a. %20*>\"\r\n\té]{1,6}";
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), ..Config::default() })]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_type_is_a_literal_subject_and_can_be_read_back(event_type in TEXT) {

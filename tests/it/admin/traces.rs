@@ -11,10 +11,7 @@ const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 
 fn round_trip() {
-    #[allow(deprecated, reason = "the provider that the binary installs")]
-    rustls::crypto::ring::default_provider()
-        .install_default()
-        .unwrap();
+    relay_bridge::choose_tls_provider();
     logging::init(LogFormat::Text, tracing::Level::INFO);
     if let Err(problem) = traces::init() {
         return eprintln!("{problem}");

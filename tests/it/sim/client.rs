@@ -23,8 +23,7 @@ impl Client {
     }
 
     pub fn new(options: Options) -> Self {
-        #[allow(deprecated, reason = "the crate's one provider")]
-        let _already_chosen = rustls::crypto::ring::default_provider().install_default();
+        relay_bridge::choose_tls_provider();
         let sim = Sim::start(options).unwrap();
         let http = reqwest::Client::builder()
             .tls_certs_only([])
