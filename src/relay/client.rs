@@ -1,51 +1,33 @@
 //! HTTP to Relay's origin, and to no other.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE};
 use http::{HeaderValue, Method};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
-use reqwest::{Certificate, ClientBuilder, RequestBuilder, Response, redirect};
+use reqwest::{RequestBuilder, Response};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use url::Url;
 use url::form_urlencoded::Serializer;
 
 use super::RelayError;
+use super::pool::{Pool, TIMEOUT};
 use crate::config::{RelayConfig, Secret};
 use crate::json;
-use crate::problem::{Problem, describe};
-
-const TIMEOUT: Duration = Duration::from_secs(15);
+use crate::problem::Problem;
 
 /// A full page of the largest messages that Relay takes.
 pub const MAX_ANSWER_BYTES: usize = 64 * 1024 * 1024;
 
-/// The connection pools, shared by all agents.
 #[derive(Clone)]
-pub struct Relay(Arc<Pools>);
-
-struct Pools {
-    config: RelayConfig,
-    http: reqwest::Client,
-    /// An upgrade needs HTTP/1.1, which the main client may negotiate away.
-    upgrading: OnceLock<Result<reqwest::Client, Problem>>,
-}
+pub struct Relay(Arc<Pool>);
 
 impl Relay {
     pub fn new(config: &RelayConfig) -> Result<Self, Problem> {
-        let http = build(config, |builder| {
-            builder
-                .http2_keep_alive_interval(Duration::from_secs(10))
-                .http2_keep_alive_timeout(Duration::from_secs(10))
-        })?;
-        Ok(Self(Arc::new(Pools {
-            config: config.clone(),
-            http,
-            upgrading: OnceLock::new(),
-        })))
+        Pool::new(config).map(Arc::new).map(Self)
     }
 
     /// Speaks with the token's present value. A replacement may stand for another agent.
@@ -61,35 +43,6 @@ impl Relay {
             authorization,
         })
     }
-}
-
-fn build(
-    config: &RelayConfig,
-    adjust: impl FnOnce(ClientBuilder) -> ClientBuilder,
-) -> Result<reqwest::Client, Problem> {
-    let problem = |error| {
-        let cause = format!("the HTTP client cannot start: {}", describe(error));
-        Problem::new(
-            cause,
-            "Check `relay.ca_file` and the system's CA certificates.",
-        )
-    };
-    let private_roots = config.ca.as_deref().map(Certificate::from_pem_bundle);
-    let builder = reqwest::Client::builder()
-        .user_agent(concat!("relay-bridge/", env!("CARGO_PKG_VERSION")))
-        .redirect(redirect::Policy::none())
-        .connect_timeout(Duration::from_secs(10));
-    let builder = match config.url.scheme() {
-        // A proxy could read the token.
-        "http" => builder.no_proxy().tls_certs_only([]),
-        _ => builder.tls_certs_merge(
-            private_roots
-                .transpose()
-                .map_err(problem)?
-                .unwrap_or_default(),
-        ),
-    };
-    adjust(builder).build().map_err(problem)
 }
 
 /// One request, ready to be made any number of times. It cannot name a host.
@@ -165,24 +118,24 @@ impl Client {
     }
 
     fn request(&self, http: &reqwest::Client, call: &Call) -> RequestBuilder {
-        http.request(call.method.clone(), self.url(call))
-            .header(AUTHORIZATION, self.authorization.clone())
-            .timeout(TIMEOUT + call.hold)
+        let request = http
+            .request(call.method.clone(), self.url(call))
+            .header(AUTHORIZATION, self.authorization.clone());
+        match call.hold {
+            Duration::ZERO => request,
+            hold => request.timeout(TIMEOUT + hold),
+        }
     }
 
     /// The start of a request that will leave HTTP.
     pub fn upgrading(&self, call: &Call) -> Result<RequestBuilder, RelayError> {
-        let Pools {
-            config, upgrading, ..
-        } = &*self.relay.0;
-        match upgrading.get_or_init(|| build(config, ClientBuilder::http1_only)) {
-            Ok(http) => Ok(self.request(http, call)),
-            Err(problem) => Err(RelayError::Setup(problem.clone())),
-        }
+        let http = self.relay.0.upgrading().map_err(RelayError::Setup)?;
+        Ok(self.request(http, call))
     }
 
     pub async fn call(&self, call: &Call) -> Result<Answer, RelayError> {
-        let mut request = self.request(&self.relay.0.http, call);
+        let http = self.relay.0.lend().map_err(RelayError::Setup)?;
+        let mut request = self.request(&http, call);
         if let Some(key) = &call.idempotency_key {
             request = request.header("idempotency-key", key);
         }
@@ -190,7 +143,9 @@ impl Client {
             let json = HeaderValue::from_static("application/json");
             request = request.header(CONTENT_TYPE, json).body(body.clone());
         }
-        Answer::read(request.send().await?).await
+        let response = request.send().await?;
+        self.relay.0.note_answer_in(response.version());
+        Box::pin(Answer::read(response)).await
     }
 }
 

@@ -6,6 +6,7 @@ mod error;
 mod generation;
 mod history;
 mod poll;
+mod pool;
 mod retries;
 mod socket;
 mod subscriptions;

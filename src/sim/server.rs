@@ -4,7 +4,11 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::Router;
 use hyper::service::{Service, service_fn};
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+    service::TowerToHyperService,
+};
 use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpSocket, TcpStream},
@@ -14,6 +18,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{api, control, world::World};
+
+/// Per connection, as a content network allows.
+const HTTP2_STREAMS: u32 = 100;
 
 /// Marks a response that must not be sent: the connection is closed instead.
 #[derive(Clone, Copy)]
@@ -150,7 +157,8 @@ async fn serve(stream: TcpStream, router: Router) {
             }
         }
     });
-    let connection =
-        hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(stream), service);
-    let _clients_may_vanish = connection.with_upgrades().await;
+    let mut builder = auto::Builder::new(TokioExecutor::new());
+    builder.http2().max_concurrent_streams(HTTP2_STREAMS);
+    let connection = builder.serve_connection_with_upgrades(TokioIo::new(stream), service);
+    let _clients_may_vanish = connection.await;
 }

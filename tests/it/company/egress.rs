@@ -1,60 +1,41 @@
 //! The way to Relay: through a proxy, under a private authority, and to no other origin.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use axum::response::Redirect;
 use axum::routing::get;
 use axum::{Json, Router};
-use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use relay_bridge::sim::{Generation, Options};
 use serde_json::json;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio_rustls::TlsAcceptor;
 
 use super::{Site, run};
-use crate::support::Certificates;
 use crate::support::ports::free_port;
+use crate::support::{Certificates, Front, Kind, PATIENCE, TestBroker, eventually};
 
 /// Answers `CONNECT` to `authority`, and is itself the TLS front of `relay`. Returns its URL.
 async fn proxy(authority: &str, certificates: &Certificates, relay: SocketAddr) -> String {
-    relay_bridge::choose_tls_provider();
-    let certificate = CertificateDer::from_pem_file(&certificates.server.cert).unwrap();
-    let key = PrivateKeyDer::from_pem_file(&certificates.server.key).unwrap();
-    let provider = CryptoProvider::get_default().unwrap().clone();
-    let config = rustls::ServerConfig::builder_with_provider(provider);
-    let config = config.with_safe_default_protocol_versions().unwrap();
-    let config = config.with_no_client_auth();
-    let config = config.with_single_cert(vec![certificate], key).unwrap();
-    let front = TlsAcceptor::from(Arc::new(config));
+    let front = Front::new(certificates, relay);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let expected = format!("CONNECT {authority} ");
     tokio::spawn(async move {
         while let Ok((client, _)) = listener.accept().await {
-            tokio::spawn(tunnel(client, expected.clone(), front.clone(), relay));
+            tokio::spawn(tunnel(client, expected.clone(), front.clone()));
         }
     });
     url
 }
 
-async fn tunnel(
-    mut client: TcpStream,
-    expected: String,
-    front: TlsAcceptor,
-    relay: SocketAddr,
-) -> anyhow::Result<()> {
+async fn tunnel(mut client: TcpStream, expected: String, front: Front) -> anyhow::Result<()> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         head.push(client.read_u8().await?.into());
     }
     anyhow::ensure!(head.starts_with(&expected) && !head.contains("Bearer"));
     client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await?;
-    let mut client = front.accept(client).await?;
-    copy_bidirectional(&mut client, &mut TcpStream::connect(relay).await?).await?;
-    Ok(())
+    Ok(front.serve(client).await?)
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -98,4 +79,20 @@ async fn no_redirect_is_followed_by_a_request_or_by_the_socket() {
     (run(&setup, "check --api cursor").await.exits(1)).says(&["FAIL", "307"]);
     setup.start().wait_not_ready("307").await;
     assert!(site.sim.requests().is_empty());
+}
+
+/// The simulator allows 100 requests at once on one HTTP/2 connection.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn over_http2_the_polls_of_many_agents_hold_up_nobody() {
+    let broker = TestBroker::shared(Kind::Sqlite).await;
+    let site = Site::new(Options::quiet(Generation::Cursor), broker).with_agents(130);
+    let certificates = Certificates::generate();
+    let setup = (site.setup.clone()).over_https(&certificates, site.sim.address());
+    let _bridge = setup.await.lead().await;
+    let agents = site.sim.agents();
+    eventually("every agent's poll at once", PATIENCE, async || {
+        agents.iter().all(|agent| agent.counts().pollers == 1)
+    })
+    .await;
+    site.converse(&agents[0]).await;
 }
