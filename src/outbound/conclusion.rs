@@ -1,10 +1,13 @@
 //! What a command leaves behind: its result, a copy for a waiting sender, and a dead letter.
 
+use std::sync::Arc;
+
 use tracing::warn;
 
 use super::finished::PLACE_HEADER;
 use super::identity::Place;
 use super::job::Job;
+use crate::admin::traces::Span;
 use crate::broker::{BrokerError, Destination, Message, Receipt, Result};
 use crate::command::{CommandResult, Failure, Status, TICKET_HEADER};
 use crate::dead_letter::{self, DeadLetter, brief};
@@ -12,40 +15,42 @@ use crate::json;
 use crate::roster::Member;
 use crate::term::Term;
 
-impl Job {
+pub struct Conclusion {
+    pub result: CommandResult,
+    pub member: Option<Arc<Member>>,
+    pub span: Span,
+    /// Whether the lane's next command may start before this is stored. A successor would perform
+    /// this one again, after that: harmless only for a send that Relay has, and knows by its key.
+    pub may_be_overtaken: bool,
+}
+
+impl Conclusion {
     /// The dead letter goes first: a command with a result is never looked at again.
-    pub(super) async fn conclude(
-        &self,
-        term: &Term,
-        member: Option<&Member>,
-        mut result: CommandResult,
-        traceparent: Option<String>,
-    ) -> Result<Receipt> {
-        let metrics = member.map_or(&term.metrics.no_agent, |member| &member.metrics);
+    pub async fn store(mut self: Box<Self>, term: &Term, job: &Job) -> Result<Receipt> {
+        let member = self.member.take();
+        let metrics = (member.as_ref()).map_or(&term.metrics.no_agent, |member| &member.metrics);
         let is_typing = matches!(
-            result.labels.action.as_deref(),
+            self.result.labels.action.as_deref(),
             Some("typing" | "stop_typing")
         );
         let (receipt, copy) = loop {
-            if let Some(failure) = result.error.as_ref().filter(|_| !is_typing) {
-                Box::pin(self.bury(term, &result, failure)).await?;
+            if let Some(failure) = self.result.error.as_ref().filter(|_| !is_typing) {
+                Box::pin(self.bury(term, job, failure)).await?;
                 metrics.commands_dead_lettered.inc();
             }
-            let message = self
-                .result_message(&result)
-                .with("traceparent", traceparent.clone());
-            let copy = (self.delivery.stored.reply_to.clone()).map(|to| (to, message.clone()));
+            let message = self.message(job);
+            let copy = job.reply_to.clone().map(|to| (to, message.clone()));
             match term.session.publish(Destination::Results, message).await {
                 Ok(receipt) => break (receipt, copy),
-                Err(BrokerError::Refused(reason)) if result.response.take().is_some() => {
+                Err(BrokerError::Refused(reason)) if self.result.response.take().is_some() => {
                     let message = format!("Relay's answer does not fit in a result: {reason}");
-                    result.error = Some(Failure::new("too_large", message));
-                    result.status = Status::Failed;
+                    self.result.error = Some(Failure::new("too_large", message));
+                    self.result.status = Status::Failed;
                 }
                 Err(error) => return Err(error),
             }
         };
-        match result.status {
+        match self.result.status {
             Status::Sent => metrics.commands_sent.inc(),
             Status::Failed => metrics.commands_failed.inc(),
         };
@@ -57,32 +62,28 @@ impl Job {
         Ok(receipt)
     }
 
-    fn result_message(&self, result: &CommandResult) -> Message {
+    fn message(&self, job: &Job) -> Message {
         Message {
-            id: Some(self.identity.id()),
-            order_key: result.labels.conversation_id.clone(),
-            body: json::to_bytes(result),
+            id: Some(job.identity.id()),
+            order_key: self.result.labels.conversation_id.clone(),
+            body: json::to_bytes(&self.result),
             ..Message::default()
         }
-        .with(PLACE_HEADER, Place::of(&self.delivery).map(Place::write))
-        .with(TICKET_HEADER, self.header(TICKET_HEADER).map(str::to_owned))
+        .with(PLACE_HEADER, job.place.map(Place::write))
+        .with(TICKET_HEADER, job.header(TICKET_HEADER).map(str::to_owned))
+        .with("traceparent", self.span.traceparent())
     }
 
-    async fn bury(
-        &self,
-        term: &Term,
-        result: &CommandResult,
-        failure: &Failure,
-    ) -> Result<Receipt> {
+    async fn bury(&self, term: &Term, job: &Job, failure: &Failure) -> Result<Receipt> {
         let letter = DeadLetter {
-            id: self.identity.id(),
+            id: job.identity.id(),
             kind: dead_letter::Kind::Command,
-            agent: result.labels.agent.clone(),
+            agent: self.result.labels.agent.clone(),
             code: failure.code.clone(),
             reason: failure.message.clone(),
-            idempotency_key: result.labels.idempotency_key.clone(),
-            time: result.time,
-            body: self.delivery.stored.message.body.clone(),
+            idempotency_key: self.result.labels.idempotency_key.clone(),
+            time: self.result.time,
+            body: job.body.clone(),
         };
         let receipt = letter.publish(&term.session).await?;
         warn!(

@@ -1,4 +1,7 @@
 //! Sorts commands into one lane per conversation, and acknowledges each after its result.
+//!
+//! A lane has two stages, each for one command at a time: performing it at Relay, and storing its
+//! result. So the broker's round trip need not add to Relay's, and results keep their order.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -9,10 +12,12 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 
 use super::Outbound;
+use super::conclusion::Conclusion;
 use super::finished::Finished;
 use super::identity::{Identity, Place};
 use super::job::Job;
 use crate::broker::{Commits, Deliveries, Delivery, Receipt, Result};
+use crate::command;
 use crate::lanes::Lanes;
 use crate::term::{Term, panicked};
 
@@ -20,12 +25,19 @@ use crate::term::{Term, panicked};
 const WINDOW_BYTES: usize = 64 * 1024 * 1024;
 
 /// The agent, as a name if that is known, and the conversation.
-type Lane = (String, String);
+type Lane = Arc<(String, String)>;
 
-struct Waiting {
-    job: Box<Job>,
-    lane: Option<Arc<Lane>>,
-    number: u64,
+/// A stage that has ended.
+enum Step {
+    Performed(Option<Lane>, Box<Job>, Box<Conclusion>),
+    /// The term is ending. The command keeps its lane shut, so that nothing overtakes it.
+    Interrupted,
+    Stored {
+        lane: Option<Lane>,
+        job: Box<Job>,
+        receipt: Result<Receipt>,
+        held_the_lane: bool,
+    },
 }
 
 pub struct Dispatcher<'a> {
@@ -35,8 +47,9 @@ pub struct Dispatcher<'a> {
     finished: &'a Finished,
     /// Acknowledged since the last commit began.
     acked: &'a Mutex<Vec<Identity>>,
-    lanes: Lanes<Arc<Lane>, Waiting>,
-    running: JoinSet<(Waiting, Result<Option<Receipt>>)>,
+    performing: Lanes<Lane, Box<Job>>,
+    storing: Lanes<Lane, (Box<Job>, Box<Conclusion>)>,
+    running: JoinSet<Step>,
     /// Since when each unfinished command has waited, in the broker's order.
     open: BTreeMap<u64, Timestamp>,
     open_bytes: usize,
@@ -57,7 +70,8 @@ impl<'a> Dispatcher<'a> {
             commits,
             finished,
             acked,
-            lanes: Lanes::default(),
+            performing: Lanes::default(),
+            storing: Lanes::default(),
             running: JoinSet::new(),
             open: BTreeMap::new(),
             open_bytes: 0,
@@ -73,14 +87,14 @@ impl<'a> Dispatcher<'a> {
             let has_room = self.open.len() < window && self.open_bytes < WINDOW_BYTES;
             tokio::select! {
                 biased;
-                Some(ended) = self.running.join_next() => self.finish(ended.map_err(panicked)?)?,
+                Some(step) = self.running.join_next() => self.advance(step.map_err(panicked)?)?,
                 () = &mut stopped => break,
                 delivery = deliveries.next(), if has_room => self.admit(delivery?),
             }
             self.report();
         }
-        while let Some(ended) = self.running.join_next().await {
-            self.finish(ended.map_err(panicked)?)?;
+        while let Some(step) = self.running.join_next().await {
+            self.advance(step.map_err(panicked)?)?;
         }
         Ok(())
     }
@@ -89,64 +103,101 @@ impl<'a> Dispatcher<'a> {
         if Place::of(&delivery).is_some_and(|place| self.finished.has_result(place)) {
             return self.commits.ack(delivery.tag, Receipt::already_stored());
         }
-        let identity = self.outbound.identities.of(&delivery);
-        let job = Box::new(Job::new(delivery, identity));
         self.received += 1;
-        self.open.insert(self.received, job.since);
-        self.open_bytes += job.delivery.stored.message.body.len();
-        let waiting = Waiting {
-            lane: self.lane_of(&job),
-            number: self.received,
-            job,
-        };
-        let ready = match waiting.lane.clone() {
-            Some(lane) => self.lanes.enter(lane, waiting),
-            None => Some(waiting),
-        };
-        self.start(ready);
+        let since = delivery.stored.time.unwrap_or_else(Timestamp::now);
+        self.open.insert(self.received, since);
+        let identity = self.outbound.identities.of(&delivery);
+        let job = Box::new(Job::new(self.received, identity, delivery));
+        self.open_bytes += job.body.len();
+        let lane = self.lane_of(&job);
+        if let Some(job) = enter(&mut self.performing, lane.as_ref(), job) {
+            self.perform(lane, job);
+        }
     }
 
-    fn lane_of(&self, job: &Job) -> Option<Arc<Lane>> {
-        let roster = &self.term.roster;
-        let written = job
-            .labels
-            .agent
-            .as_ref()
-            .filter(|_| roster.members.len() > 1);
-        let mut lane = Arc::new((written.cloned().unwrap_or_default(), job.conversation()?));
+    fn lane_of(&self, job: &Job) -> Option<Lane> {
+        let (roster, (labels, command)) = (&self.term.roster, command::parse(&job.body));
+        let conversation = command::conversation(&labels, command.as_ref().ok())?;
+        let written = labels.agent.filter(|_| roster.members.len() > 1);
+        let member = written.as_ref().and_then(|agent| roster.find(agent));
+        let mut lane = Arc::new((written.unwrap_or_default(), conversation));
         // Commands that named an id before Relay had confirmed it keep their lane.
-        if let Some(member) = written.and_then(|agent| roster.find(agent))
-            && !self.lanes.is_busy(&lane)
+        if let Some(member) = member
+            && !self.performing.is_busy(&lane)
+            && !self.storing.is_busy(&lane)
         {
             Arc::make_mut(&mut lane).0.clone_from(&member.config.name);
         }
         Some(lane)
     }
 
-    fn start(&mut self, ready: Option<Waiting>) {
-        let Some(waiting) = ready.filter(|_| !self.term.stop.is_cancelled()) else {
+    fn advance(&mut self, step: Step) -> Result<()> {
+        match step {
+            Step::Performed(lane, job, conclusion) => {
+                if let Some(ready) = enter(&mut self.storing, lane.as_ref(), (job, conclusion)) {
+                    self.store(lane, ready);
+                }
+            }
+            Step::Interrupted => {}
+            Step::Stored {
+                lane,
+                job,
+                receipt,
+                held_the_lane,
+            } => {
+                self.acknowledge(&job, receipt?);
+                if held_the_lane {
+                    self.perform_next(lane.as_ref());
+                }
+                if let Some(next) = lane.as_ref().and_then(|lane| self.storing.leave(lane)) {
+                    self.store(lane, next);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn perform(&mut self, lane: Option<Lane>, job: Box<Job>) {
+        if self.term.stop.is_cancelled() {
             return;
-        };
+        }
         let (term, outbound) = (self.term.clone(), self.outbound.clone());
         self.running.spawn(async move {
-            let receipt = waiting.job.run(&term, &outbound).await;
-            (waiting, receipt)
+            match job.perform(&term, &outbound).await {
+                Some(conclusion) => Step::Performed(lane, job, conclusion),
+                None => Step::Interrupted,
+            }
         });
     }
 
-    fn finish(&mut self, (done, receipt): (Waiting, Result<Option<Receipt>>)) -> Result<()> {
-        // An interrupted command keeps its lane shut, so that nothing overtakes it.
-        let Some(receipt) = receipt? else {
-            return Ok(());
-        };
-        self.commits.ack(done.job.delivery.tag, receipt);
-        self.outbound.identities.finish(done.job.identity);
-        self.acked.lock().push(done.job.identity);
-        self.open.remove(&done.number);
-        self.open_bytes -= done.job.delivery.stored.message.body.len();
-        let next = done.lane.and_then(|lane| self.lanes.leave(&lane));
-        self.start(next);
-        Ok(())
+    fn perform_next(&mut self, lane: Option<&Lane>) {
+        if let Some(next) = lane.and_then(|lane| self.performing.leave(lane)) {
+            self.perform(lane.cloned(), next);
+        }
+    }
+
+    fn store(&mut self, lane: Option<Lane>, (job, conclusion): (Box<Job>, Box<Conclusion>)) {
+        let held_the_lane = !conclusion.may_be_overtaken;
+        if !held_the_lane {
+            self.perform_next(lane.as_ref());
+        }
+        let term = self.term.clone();
+        self.running.spawn(async move {
+            Step::Stored {
+                receipt: conclusion.store(&term, &job).await,
+                lane,
+                job,
+                held_the_lane,
+            }
+        });
+    }
+
+    fn acknowledge(&mut self, job: &Job, receipt: Receipt) {
+        self.commits.ack(job.tag, receipt);
+        self.outbound.identities.finish(job.identity);
+        self.acked.lock().push(job.identity);
+        self.open.remove(&job.number);
+        self.open_bytes -= job.body.len();
     }
 
     fn report(&self) {
@@ -159,6 +210,14 @@ impl<'a> Dispatcher<'a> {
         metrics
             .oldest_command_at
             .set(oldest.unwrap_or_default().as_secs_f64());
+    }
+}
+
+/// A command without a conversation waits for no other.
+fn enter<T>(lanes: &mut Lanes<Lane, T>, lane: Option<&Lane>, item: T) -> Option<T> {
+    match lane {
+        Some(lane) => lanes.enter(lane.clone(), item),
+        None => Some(item),
     }
 }
 

@@ -1,5 +1,7 @@
 //! One command on its way to Relay, and what may end its waiting.
 
+use std::pin::Pin;
+
 use futures_util::future::OptionFuture;
 use jiff::Timestamp;
 use tokio::time::sleep;
@@ -54,7 +56,15 @@ impl Task<'_> {
 
 impl Deadline<'_> {
     /// Awaits `wait`, unless the term is stopped or the command expires first.
-    pub async fn limit<T>(self, wait: impl Future<Output = T>) -> Result<T, Unsent> {
+    /// Boxed, so that a request in flight does not carry the room for its waits.
+    pub fn limit<T>(
+        self,
+        wait: impl Future<Output = T>,
+    ) -> Pin<Box<impl Future<Output = Result<T, Unsent>>>> {
+        Box::pin(self.race(wait))
+    }
+
+    async fn race<T>(self, wait: impl Future<Output = T>) -> Result<T, Unsent> {
         let expired = OptionFuture::from(self.expires_at.map(|expires_at| async move {
             if let Ok(left) = expires_at.duration_since(Timestamp::now()).try_into() {
                 sleep(left).await;

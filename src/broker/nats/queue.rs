@@ -12,6 +12,7 @@ use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::stream::RetentionPolicy;
 use async_stream::try_stream;
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use jiff::Timestamp;
@@ -91,7 +92,9 @@ pub async fn subscribe(bucket: Bucket, stream: &Stream, window: usize) -> Result
     let tracker = acks.clone();
     let deliveries = link.ending.guard_stream(try_stream! {
         loop {
-            let Some(pulled) = pull.next().await? else { continue };
+            let Some(mut pulled) = pull.next().await? else { continue };
+            // A slice would keep the client's whole read buffer for as long as the command waits.
+            pulled.stored.message.body = Bytes::copy_from_slice(&pulled.stored.message.body);
             tracker.deliver(pulled.sequence, pulled.stored.time, pulled.ack_subject);
             // A replica that is behind starts a consumer earlier than it was told to.
             if pulled.sequence < floor.sequence {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use relay_bridge::sim::{Effect, Fault, Generation, Options, Route};
+use relay_bridge::sim::{Counts, Effect, Fault, Generation, Injected, Options, Route};
 use serde_json::json;
 
 use super::rig::{Rig, text, texts, wait_hits, with};
-use crate::support::{Kind, Record, on_every_broker};
+use crate::support::{Kind, PATIENCE, Record, on_every_broker};
 
 on_every_broker!(
     a_send_that_hangs_for_long_holds_up_no_other,
@@ -109,4 +109,35 @@ async fn pacing_stays_under_the_limits_of_a_conversation_and_of_an_agent() {
         paced(Generation::Cursor, 1, 35),
         paced(Generation::After, 1, 35),
     );
+}
+
+#[tokio::test]
+async fn only_a_send_is_followed_before_its_result_is_stored_and_by_one_command() {
+    let mut rig = Rig::start(Kind::Sqlite).await;
+    let (ana, bo) = (rig.agent.conversation("ana"), rig.agent.conversation("bo"));
+    let wait = |route| (rig.sim).inject(Fault::new(route, Effect::Hang));
+    let waits = [Route::Send, Route::Typing].map(wait);
+    let typing = json!({"action": "typing", "conversation_id": bo.id()});
+    let sends =
+        ["1", "2", "3"].map(|words| with(text(&ana, words), json!({"correlation_id": words})));
+    rig.commands.publish(&sends).await;
+    rig.commands.publish([&typing, &text(&bo, "after")]).await;
+    rig.wait_holding(5).await;
+
+    let file = rusqlite::Connection::open(rig.broker.url.trim_start_matches("sqlite:")).unwrap();
+    file.execute_batch("BEGIN IMMEDIATE").unwrap();
+    waits.iter().for_each(Injected::clear);
+    let performed = |counts: &Counts| counts.sent >= 2 && counts.actions == 1;
+    rig.agent.wait_until(PATIENCE, performed).await.unwrap();
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    assert_eq!(texts(&ana), ["1", "2"]);
+    assert_eq!(texts(&bo), [""; 0]);
+
+    drop(file);
+    let results = rig.results(5).await.iter();
+    let numbers: Vec<_> = results
+        .filter_map(|one| one["correlation_id"].as_str())
+        .collect();
+    assert_eq!(numbers, ["1", "2", "3"]);
+    assert_eq!(texts(&bo), ["after"]);
 }
