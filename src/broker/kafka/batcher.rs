@@ -1,11 +1,13 @@
 //! Batching without a timer: what arrives while one round of records is on its way forms the next.
 //!
 //! librdkafka without linger sends a request for nearly every record, and with linger it delays a
-//! lone record by a millisecond or more.
+//! lone record by a millisecond or more. A request carries one partition and costs far more than a
+//! record, so a round also takes in all that the process is about to publish.
 
 use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
+use tokio::task::yield_now;
 
 use super::producer::Producer;
 use super::record::Record;
@@ -13,6 +15,10 @@ use super::topics::Role;
 use crate::broker::{Pending, Receipt, Result};
 
 type Waiting = (Record, oneshot::Sender<Receipt>);
+
+const FULL_ROUND: usize = 256;
+/// A source that has itself just yielded publishes nothing for one turn.
+const QUIET_TURNS: usize = 2;
 
 /// The queue of one topic. Its callers bound its length.
 pub struct Batcher {
@@ -54,7 +60,8 @@ async fn send_rounds(
 ) -> Result<()> {
     let mut round = Vec::new();
     while waiting.recv_many(&mut round, usize::MAX).await > 0 {
-        // A request carries one partition. The sort is stable, so each keeps its order.
+        gather(&mut round, &mut waiting).await;
+        // The sort is stable, so each keeps its order.
         round.sort_by_key(|(record, _)| record.partition);
         let (reports, confirms): (Vec<_>, Vec<_>) = (round.drain(..))
             .map(|(record, confirm)| (producer.send(role, record), confirm))
@@ -68,4 +75,17 @@ async fn send_rounds(
         }
     }
     Ok(())
+}
+
+/// Lets the other tasks run for as long as they add records. When they are idle, it waits for nothing.
+async fn gather<T>(round: &mut Vec<T>, waiting: &mut mpsc::UnboundedReceiver<T>) {
+    let mut quiet_turns = 0;
+    while quiet_turns < QUIET_TURNS && round.len() < FULL_ROUND {
+        yield_now().await;
+        quiet_turns += 1;
+        while let Ok(record) = waiting.try_recv() {
+            round.push(record);
+            quiet_turns = 0;
+        }
+    }
 }

@@ -1,10 +1,11 @@
-//! The session's one producer, and the scout that asks about topics and offsets beside it.
+//! The session's writers, and the scout that asks about topics and offsets beside them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::message::{DeliveryResult, Message as _};
@@ -23,6 +24,9 @@ use super::topics::{Role, Topic, Topics};
 use crate::broker::{BrokerError, Result};
 
 const LARGEST_BATCH: usize = 256 << 10;
+/// A node serves one request of a connection at a time, and only five may be open on it. Each
+/// partition keeps to one writer, and with that its order.
+const WRITERS: usize = 2;
 const LOOK_EVERY: Duration = Duration::from_secs(2);
 /// No node has answered for this long: the cluster is gone.
 const SILENCE: Duration = Duration::from_secs(6);
@@ -38,7 +42,7 @@ pub struct Producer {
     limits: [usize; 6],
     scout: Client,
     /// Sending holds the lock, so that nothing is queued after the purge.
-    client: Mutex<Option<Client>>,
+    writers: Mutex<Vec<Client>>,
 }
 
 /// A client for questions. On the producer's connections they would queue behind writes, which
@@ -66,17 +70,21 @@ impl Producer {
             ("batch.size", &batch.to_string()),
             ("message.max.bytes", &request.to_string()),
         ];
-        let client: Client = client::open(session, &tuning, &fixed).await?;
-        // Also makes librdkafka ask for its producer id now, rather than after half a second.
-        for role in Role::ALL {
-            find(session, &client, role, FAILOVER).await?;
-        }
+        let open = |_| async {
+            let writer: Client = client::open(session, &tuning, &fixed).await?;
+            // Also makes librdkafka ask for its producer id now, rather than after half a second.
+            for role in Role::ALL {
+                find(session, &writer, role, FAILOVER).await?;
+            }
+            Ok::<_, BrokerError>(writer)
+        };
+        let writers = try_join_all((0..WRITERS).map(open)).await?;
         Ok(Arc::new(Self {
             session: session.clone(),
             topics,
             limits,
             scout,
-            client: Mutex::new(Some(client)),
+            writers: Mutex::new(writers),
         }))
     }
 
@@ -87,11 +95,10 @@ impl Producer {
 
     /// Queues the record now. The future gives its offset once it is confirmed.
     pub fn send(&self, role: Role, record: Record) -> impl Future<Output = Result<u64>> + use<> {
-        let client = self.client.lock();
-        let open = client
-            .as_ref()
+        let writers = self.writers.lock();
+        let open = (writers.get(record.partition as usize % WRITERS))
             .filter(|_| self.session.ending.check().is_ok());
-        let report = open.map(|client| enqueue(client, &self.topics[role].name, record));
+        let report = open.map(|writer| enqueue(writer, &self.topics[role].name, record));
         let session = self.session.clone();
         async move {
             if let Some(report) = report
@@ -121,16 +128,18 @@ impl Producer {
             _ = watch => {}
             _ = self.session.ending.ended() => {}
         }
-        let client = self.client.lock().take();
+        let writers = std::mem::take(&mut *self.writers.lock());
         let purge = move || {
-            client.inspect(|client| client.purge(PurgeConfig::default().queue().inflight()));
+            for writer in &writers {
+                writer.purge(PurgeConfig::default().queue().inflight());
+            }
             Ok(())
         };
         off_runtime(purge).await.ok();
     }
 
     async fn look(&self) -> Result<()> {
-        let fatal = (self.client.lock().as_ref()).and_then(|client| client.client().fatal_error());
+        let fatal = (self.writers.lock().iter()).find_map(|writer| writer.client().fatal_error());
         if let Some((code, reason)) = fatal {
             return Err(classify(
                 &KafkaError::Global(code),
