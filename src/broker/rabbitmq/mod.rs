@@ -15,6 +15,7 @@ mod session;
 mod settings;
 mod sieve;
 mod subscription;
+mod tags;
 mod tenure;
 mod topic;
 mod topology;

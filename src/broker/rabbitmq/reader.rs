@@ -66,12 +66,14 @@ pub async fn next(consumer: &mut Consumer) -> Result<Delivery> {
     Ok(delivery?)
 }
 
-/// A failure here is the channel's, which its consumer reports.
 pub fn ack(channel: &Channel, tag: u64) {
+    send_ack(channel, tag, BasicAckOptions::default());
+}
+
+/// A failure here is the channel's, which its consumer reports.
+pub fn send_ack(channel: &Channel, tag: u64, options: BasicAckOptions) {
     // The first poll hands the frame to lapin.
-    channel
-        .basic_ack(tag, BasicAckOptions::default())
-        .now_or_never();
+    channel.basic_ack(tag, options).now_or_never();
 }
 
 /// Returns once a quorum queue has applied the channel's acks so far.

@@ -128,15 +128,14 @@ impl AsyncRead for Sieve {
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
         while this.sifted.is_empty() {
-            if let Some(frame) = next_frame(&mut this.received) {
-                this.sifted = frame;
-                break;
-            }
             let read = ready!(Pin::new(&mut this.transport).poll_read(context, buffer))?;
             if read == 0 {
                 return Poll::Ready(Ok(0));
             }
             this.received.extend_from_slice(&buffer[..read]);
+            while let Some(frame) = next_frame(&mut this.received) {
+                this.sifted.unsplit(frame);
+            }
         }
         let length = buffer.len().min(this.sifted.len());
         this.sifted.copy_to_slice(&mut buffer[..length]);
@@ -175,7 +174,6 @@ mod tests {
     use lapin::protocol::basic::parse_properties;
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -186,7 +184,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn only_the_unreadable_property_is_lost(id in vec(any::<u8>(), 0..3), cut in 0..20usize) {

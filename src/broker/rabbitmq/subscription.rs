@@ -5,12 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use async_trait::async_trait;
 use lapin::Channel;
-use tokio::sync::mpsc;
+use lapin::options::BasicAckOptions;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::provision::look_at;
 use super::reader::{self, Reader};
 use super::session::Session;
+use super::tags::{Ack, Tags};
 use super::topology::SINGLE_ACTIVE;
 use super::wire;
 use crate::broker::{
@@ -19,13 +22,30 @@ use crate::broker::{
 
 struct Acks {
     session: Arc<Session>,
-    channel: Channel,
+    outbox: Arc<AckOutbox>,
     queue: String,
     /// Whether the queue is known to serve several consumers at once.
     shared: bool,
     acked: AtomicU64,
     committed: AtomicU64,
     _stop_reading: DropGuard,
+}
+
+/// Gathers the acks of one turn of the scheduler.
+struct AckOutbox {
+    channel: Channel,
+    tags: Mutex<Tags>,
+    filled: Notify,
+}
+
+impl AckOutbox {
+    fn send(&self) {
+        // Under the lock, or an ack could arrive after a later one that covers it.
+        let mut tags = self.tags.lock();
+        for Ack { tag, multiple } in tags.take_acks() {
+            reader::send_ack(&self.channel, tag, BasicAckOptions { multiple });
+        }
+    }
 }
 
 /// The prefetch is the whole window from the start. A quorum queue puts returned messages behind
@@ -43,9 +63,14 @@ pub async fn subscribe(
     // Reading ahead, within the prefetch, notices a cancellation although nobody polls.
     let (sender, mut received) = mpsc::unbounded_channel();
     let unwanted = CancellationToken::new();
+    let outbox = Arc::new(AckOutbox {
+        channel,
+        tags: Mutex::default(),
+        filled: Notify::new(),
+    });
     let acks = Arc::new(Acks {
         session: Arc::clone(session),
-        channel,
+        outbox: Arc::clone(&outbox),
         queue: queue.to_owned(),
         shared,
         acked: AtomicU64::new(0),
@@ -53,16 +78,29 @@ pub async fn subscribe(
         _stop_reading: unwanted.clone().drop_guard(),
     });
     session.spawn(async move {
-        while let Some(delivery) = unwanted.run_until_cancelled(reader.next()).await {
-            let delivery = delivery?;
-            let delivery = Delivery {
-                tag: DeliveryTag(delivery.delivery_tag),
-                redelivered: delivery.redelivered,
-                stored: wire::stored(delivery),
-            };
-            sender.send(Box::new(delivery)).ok();
+        let read = async {
+            loop {
+                let delivery = reader.next().await?;
+                outbox.tags.lock().deliver(delivery.delivery_tag);
+                let delivery = Delivery {
+                    tag: DeliveryTag(delivery.delivery_tag),
+                    redelivered: delivery.redelivered,
+                    stored: wire::stored(delivery),
+                };
+                sender.send(Box::new(delivery)).ok();
+            }
+        };
+        let acknowledge = async {
+            while (unwanted.run_until_cancelled(outbox.filled.notified()).await).is_some() {
+                outbox.send();
+            }
+            outbox.send();
+            Ok(())
+        };
+        tokio::select! {
+            ended = read => ended,
+            ended = acknowledge => ended,
         }
-        Ok(())
     });
 
     let held = Arc::clone(&acks);
@@ -78,7 +116,8 @@ pub async fn subscribe(
 #[async_trait]
 impl Acknowledger for Acks {
     fn ack(&self, tag: DeliveryTag, _receipt: Receipt) {
-        reader::ack(&self.channel, tag.0);
+        self.outbox.tags.lock().finish(tag.0);
+        self.outbox.filled.notify_one();
         self.acked.fetch_add(1, Ordering::AcqRel);
     }
 
@@ -95,10 +134,12 @@ impl Acknowledger for Acks {
 
 impl Acks {
     async fn flush(&self) -> Result<()> {
+        self.outbox.send();
+        let channel = &self.outbox.channel;
         if self.shared {
             // A second consumer would be given messages, so a round trip has to do.
-            look_at(&self.channel, &self.queue).await?;
-        } else if reader::flush_acks(&self.channel, &self.queue).await? {
+            look_at(channel, &self.queue).await?;
+        } else if reader::flush_acks(channel, &self.queue).await? {
             return Err(self.session.ending.end(BrokerError::setup(
                 format!("Queue `{}` lacks `{SINGLE_ACTIVE}`", self.queue),
                 "Drain it and declare it again as `relay-bridge check --requirements` prints.",
