@@ -27,8 +27,6 @@ use crate::source::{Gap, Sink, SourceError};
 const READY_WITHIN: Duration = Duration::from_secs(15);
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
-/// Relay's window has been 64. Past this many open events the socket is not read.
-const MAX_OPEN_EVENTS: usize = 2048;
 /// Half of Relay's window: the broker works on one half while the bridge reads the other.
 const PASS_ON_EVERY: u64 = 32;
 
@@ -88,7 +86,10 @@ impl Connection {
                     if silence >= SHORTEST_SILENCE.max(heartbeat * 2) {
                         return Err(lost(format!("no pong for {silence:?}")).into());
                     }
-                    silence += heartbeat;
+                    // A pong cannot be heard while the socket is not read.
+                    if window.has_room() {
+                        silence += heartbeat;
+                    }
                     self.send(frame::ping()).await?;
                 }
                 through = &mut full_sync => {
@@ -96,11 +97,11 @@ impl Connection {
                     window = Window::after(through);
                     self.send(frame::full_sync_complete(through)).await?;
                 }
-                frame = self.next(), if window.open() < MAX_OPEN_EVENTS => {
+                frame = self.next(), if window.has_room() => {
                     silence = Duration::ZERO;
                     match frame? {
                         Frame::Event { sequence, body } if full_sync.is_terminated() => {
-                            window.admit(sequence, || sink.offer(body))?;
+                            window.admit(sequence, body, |body| sink.offer(body))?;
                             if sequence % PASS_ON_EVERY == 0 {
                                 yield_now().await;
                             }
@@ -116,7 +117,7 @@ impl Connection {
                 }
             }
         }
-        while window.open() > 0 {
+        while !window.is_empty() {
             let through = poll_fn(|context| window.poll_confirmed(context)).await?;
             self.send(frame::ack(through)).await?;
         }

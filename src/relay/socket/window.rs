@@ -3,15 +3,28 @@
 use std::collections::VecDeque;
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 
 use crate::relay::RelayError;
 use crate::source::{Acked, Halted};
 
+/// Relay's window has been 64. Past either limit the socket is not read, and TCP holds Relay back.
+const MOST_EVENTS: usize = 2048;
+const MOST_BYTES: usize = 2 * 1024 * 1024;
+
 pub struct Window {
     highest: u64,
-    /// Oldest first, each with the sequence that it completes.
-    open: VecDeque<(u64, Acked)>,
+    /// Oldest first.
+    open: VecDeque<Open>,
+    open_bytes: usize,
+}
+
+struct Open {
+    /// The sequence that this event completes.
+    through: u64,
+    bytes: usize,
+    acked: Acked,
 }
 
 impl Window {
@@ -19,6 +32,7 @@ impl Window {
         Self {
             highest: acked_through,
             open: VecDeque::new(),
+            open_bytes: 0,
         }
     }
 
@@ -26,31 +40,42 @@ impl Window {
     pub fn admit(
         &mut self,
         sequence: u64,
-        offer: impl FnOnce() -> Acked,
+        body: Bytes,
+        offer: impl FnOnce(Bytes) -> Acked,
     ) -> Result<(), RelayError> {
         if sequence.saturating_sub(self.highest) > 1 {
             let hole = format!("sequence {sequence} follows {}", self.highest);
             return Err(RelayError::Protocol(hole));
         }
         self.highest = self.highest.max(sequence);
-        self.open.push_back((self.highest, offer()));
+        self.open_bytes += body.len();
+        self.open.push_back(Open {
+            through: self.highest,
+            bytes: body.len(),
+            acked: offer(body),
+        });
         Ok(())
     }
 
-    pub fn open(&self) -> usize {
-        self.open.len()
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.open.len() < MOST_EVENTS && self.open_bytes < MOST_BYTES
     }
 
     /// Ready when the confirmed prefix has grown, with its end.
     pub fn poll_confirmed(&mut self, context: &mut Context) -> Poll<Result<u64, Halted>> {
         let mut through = Poll::Pending;
-        while let Some((sequence, acked)) = self.open.front_mut()
-            && let Poll::Ready(outcome) = acked.poll_unpin(context)
+        while let Some(oldest) = self.open.front_mut()
+            && let Poll::Ready(outcome) = oldest.acked.poll_unpin(context)
         {
-            through = Poll::Ready(outcome.map(|()| *sequence));
+            through = Poll::Ready(outcome.map(|()| oldest.through));
             if outcome.is_err() {
                 break;
             }
+            self.open_bytes -= oldest.bytes;
             self.open.pop_front();
         }
         through
@@ -71,7 +96,7 @@ mod tests {
         let mut window = Window::after(100);
         let acks = (1..=events).map(|number| {
             let (ack, acked) = Ack::new();
-            window.admit(100 + number, || acked).unwrap();
+            window.admit(100 + number, Bytes::new(), |_| acked).unwrap();
             Some(ack)
         });
         let acks = acks.collect();
@@ -84,7 +109,21 @@ mod tests {
 
     #[test]
     fn a_hole_is_refused_before_the_event_is_offered() {
-        assert!(Window::after(1).admit(3, || unreachable!()).is_err());
+        assert!(
+            Window::after(1)
+                .admit(3, Bytes::new(), |_| unreachable!())
+                .is_err()
+        );
+    }
+
+    #[test]
+    fn a_large_event_fills_the_window_until_it_is_confirmed() {
+        let (mut window, (ack, acked)) = (Window::after(0), Ack::new());
+        let large = vec![b' '; MOST_BYTES].into();
+        window.admit(1, large, |_| acked).unwrap();
+        assert!(!window.has_room());
+        ack.confirm(Receipt::already_stored());
+        assert!(confirmed(&mut window).is_ready() && window.has_room());
     }
 
     #[test]
