@@ -6,6 +6,9 @@ use relay_bridge::{admin, cli};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// What these have brought goes to the broker before more are read, so that the two work at once.
+const SOCKETS_PER_TURN: usize = 16;
+
 fn main() -> ExitCode {
     let command = cli::parse();
     relay_bridge::choose_tls_provider();
@@ -19,6 +22,7 @@ fn main() -> ExitCode {
 
 fn run(command: cli::Command) -> cli::Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread()
+        .max_io_events_per_tick(SOCKETS_PER_TURN)
         .enable_all()
         .build()?;
     let outcome = runtime.block_on(command.run());

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -44,7 +45,7 @@ impl Door {
     pub fn endpoints(self: &Arc<Self>, roster: &Roster) -> HashMap<String, Endpoint> {
         let endpoints = roster.members.iter().filter_map(|member| {
             let (config, door, route) = (&member.config, self.clone(), Route::of(member));
-            let deliver = Box::new(move |body| door.clone().deliver(route.clone(), body).boxed());
+            let deliver = Box::new(move |body| door.deliver(route.clone(), body));
             let refused = member.metrics.signatures_refused.clone();
             let endpoint = Endpoint::new(
                 &config.name,
@@ -57,38 +58,42 @@ impl Door {
         endpoints.collect()
     }
 
-    async fn deliver(self: Arc<Self>, route: Arc<Route>, body: Bytes) -> Result<(), Halted> {
-        let open = self.way.borrow().clone();
-        match open {
-            Some(way) => self.pass(way, route, body).await,
-            // A refusal costs one of Relay's few attempts, so a short outage is waited out.
-            None => {
-                let mut ways = self.way.subscribe();
-                let opened = self
-                    .stop
-                    .run_until_cancelled(ways.wait_for(Option::is_some));
-                let way = opened
-                    .await
-                    .and_then(|way| way.ok()?.clone())
-                    .ok_or(Halted)?;
-                self.pass(way, route, body).await
-            }
+    fn deliver(
+        self: &Arc<Self>,
+        route: Arc<Route>,
+        body: Bytes,
+    ) -> BoxFuture<'static, Result<(), Halted>> {
+        if let Some(way) = &*self.way.borrow() {
+            return self.pass(way, route, body);
         }
+        // A refusal costs one of Relay's few attempts, so a short outage is waited out.
+        let door = self.clone();
+        Box::pin(async move {
+            let mut ways = door.way.subscribe();
+            let opened = door
+                .stop
+                .run_until_cancelled(ways.wait_for(Option::is_some));
+            let way = opened.await.and_then(|way| way.ok()?.clone());
+            door.pass(&way.ok_or(Halted)?, route, body).await
+        })
     }
 
-    async fn pass(&self, way: Way, route: Arc<Route>, body: Bytes) -> Result<(), Halted> {
-        match way {
+    fn pass(
+        &self,
+        way: &Way,
+        route: Arc<Route>,
+        body: Bytes,
+    ) -> BoxFuture<'static, Result<(), Halted>> {
+        let session = match way {
             // A stopping leader's writer may be gone before the answer.
-            Way::Writer(intake) if self.stop.is_cancelled() => {
-                self.append(intake.session(), &route, body).await
-            }
-            Way::Writer(intake) => intake.offer(route, body).await,
-            Way::Inbox(session) => self.append(&session, &route, body).await,
-        }
-    }
-
-    async fn append(&self, session: &Session, route: &Route, body: Bytes) -> Result<(), Halted> {
-        Box::pin(inbox::append(session, route, &self.origin, body)).await?;
-        Ok(())
+            Way::Writer(intake) if self.stop.is_cancelled() => intake.session(),
+            Way::Writer(intake) => return intake.offer(route, body).boxed(),
+            Way::Inbox(session) => session,
+        };
+        let (session, origin) = (session.clone(), self.origin.clone());
+        Box::pin(async move {
+            inbox::append(&session, &route, &origin, body).await?;
+            Ok(())
+        })
     }
 }

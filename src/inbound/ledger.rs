@@ -152,7 +152,7 @@ impl Ledger {
         let mut memory = self.memory();
         for (source, mut entries) in newest {
             entries.sort_by_key(|(time, _)| *time);
-            let recent = memory.change(&source);
+            let recent = memory.change(source);
             // A checkpoint's records are newer than its mark, so the two overlap.
             entries.retain(|(_, entry)| !recent.contains(entry.event));
             entries

@@ -61,7 +61,7 @@ impl Memory {
     /// Says which record the events of the agent called `name` belong in, if not their source's.
     pub fn house(&mut self, name: &str, home: Option<&str>) {
         if let Some(former) = self.homes.remove(name) {
-            self.change(&former).by_handle = false;
+            self.change(former).by_handle = false;
         }
         if let Some(home) = home {
             self.change(home).by_handle = true;
@@ -96,11 +96,12 @@ impl Memory {
     pub fn remember(&mut self, trace: Trace, now: Timestamp) {
         self.seen.insert(trace.entry.event);
         if let Some((source, entry)) = trace.for_recent() {
-            let recent = self.change(&source);
+            let recent = self.change(source);
             recent.remember(entry, now);
             // A burst can overflow the agent's record before history is read.
             if recent.awaits_history() {
-                self.seen.insert(apart_from_events(&source, entry.message));
+                let message = apart_from_events(&recent.source, entry.message);
+                self.seen.insert(message);
             }
         }
     }
@@ -118,15 +119,16 @@ impl Memory {
     }
 
     /// An agent's record, for a change that the next checkpoint will save.
-    pub fn change(&mut self, source: &str) -> &mut Recent {
-        if !self.unsaved.contains(source) {
-            self.unsaved.insert(source.to_owned());
+    pub fn change(&mut self, source: impl Into<String>) -> &mut Recent {
+        let source = source.into();
+        if !self.unsaved.contains(&source) {
+            self.unsaved.insert(source.clone());
         }
         self.agent(source)
     }
 
-    pub fn agent(&mut self, source: &str) -> &mut Recent {
-        (self.agents.entry(source.to_owned())).or_insert_with(|| Recent::new(source))
+    pub fn agent(&mut self, source: impl Into<String>) -> &mut Recent {
+        (self.agents.entry(source.into())).or_insert_with_key(|source| Recent::new(source))
     }
 
     pub fn agents(&mut self) -> impl Iterator<Item = &mut Recent> {

@@ -129,12 +129,12 @@ impl Webhooks {
         }
         endpoint.accept();
         trusted.store(true, Ordering::Relaxed);
-        let stored = (endpoint.deliver)(bytes.into()).await;
+        let stored = (endpoint.deliver)(bytes).await;
         stored.map_err(|Halted| unavailable("the broker has not confirmed the event"))
     }
 
     /// Room is charged as bytes arrive, so announcing a large body costs the bridge nothing.
-    async fn read(&self, mut body: Incoming) -> Result<(Vec<u8>, SemaphorePermit<'_>), Refusal> {
+    async fn read(&self, mut body: Incoming) -> Result<(Bytes, SemaphorePermit<'_>), Refusal> {
         let too_large = (StatusCode::PAYLOAD_TOO_LARGE, "the body is over 8 MiB");
         if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
             return Err(too_large);
@@ -154,8 +154,11 @@ impl Webhooks {
             if length > SMALL_BODY_BYTES {
                 room.merge(take_room(chunk.len())?);
             }
+            if bytes.is_empty() && body.is_end_stream() {
+                return Ok((chunk, room));
+            }
             bytes.extend_from_slice(&chunk);
         }
-        Ok((bytes, room))
+        Ok((bytes.into(), room))
     }
 }
