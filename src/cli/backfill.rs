@@ -4,6 +4,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
+use tokio::sync::Semaphore;
 
 use super::agents::{Agents, counted, some_of};
 use super::{ConfigFlags, Failure, Outcome, connect, output, since};
@@ -16,7 +17,11 @@ use crate::problem::Problem;
 use crate::relay::{Agent, ErrorKind, RelayError};
 use crate::state::State;
 
-const CHATS_AT_ONCE: usize = 8;
+/// On some brokers a chat has one write in flight, so more chats are written than read at once.
+const CHATS_AT_ONCE: usize = 128;
+const READS_AT_ONCE: usize = 8;
+/// Messages that have been read and wait to be written, beside those of the reads under way.
+const MOST_HELD: usize = 32_768;
 /// For each chat, on a broker that keeps their order.
 const WRITES_AT_ONCE: usize = 32;
 
@@ -66,6 +71,8 @@ struct Backfill<'a> {
     agents: &'a Agents,
     session: &'a Session,
     since: Timestamp,
+    reads: Semaphore,
+    held: Semaphore,
 }
 
 pub async fn run(args: Args) -> Outcome {
@@ -77,6 +84,8 @@ pub async fn run(args: Args) -> Outcome {
             agents: &agents,
             session,
             since: args.since,
+            reads: Semaphore::new(READS_AT_ONCE),
+            held: Semaphore::new(MOST_HELD),
         };
         let mut outcome = Ok(());
         for config in &agents.configs {
@@ -137,9 +146,14 @@ impl Backfill<'_> {
     }
 
     async fn chat(&self, agent: &Agent, route: &Route, chat: &str) -> Result<usize, Stopped> {
+        let reading = self.reads.acquire().await;
         let messages = agent
             .received(chat, self.since, usize::MAX, |_| true)
             .await?;
+        let count = messages.len().min(MOST_HELD) as u32;
+        let _held = self.held.acquire_many(count).await;
+        drop(reading);
+
         let in_order = self.session.broker().pipelines_in_order();
         let writes = stream::iter(&messages).map(|message| {
             let event = history::backfilled(agent, chat, message);
