@@ -3,12 +3,13 @@
 use std::fmt::Write;
 
 use crate::contender::Other;
-use crate::intake::{AT_64, Row, Way, Who};
+use crate::intake::{Row, Who};
 use crate::support::Kind;
+use crate::way::{AT_64, Way};
 
 const LINE: usize = 22;
-const BARS_START: f64 = 230.0;
-const LONGEST_BAR: f64 = 440.0;
+const BARS_START: f64 = 280.0;
+const LONGEST_BAR: f64 = 390.0;
 
 /// Each broker has its own scale.
 pub fn draw(brokers: &[(Kind, Vec<Row>)]) -> String {
@@ -30,7 +31,7 @@ pub fn draw(brokers: &[(Kind, Vec<Row>)]) -> String {
             let width = rate / rows[0].figures.per_second * LONGEST_BAR;
             let colour = match row.who {
                 Who::Bridge => "#2563eb",
-                Who::BareClient | Who::Other(Other::BareHandler) => "#cbd5e1",
+                Who::BareClient(_) | Who::Other(Other::BareHandler(_)) => "#cbd5e1",
                 Who::Other(_) => "#64748b",
             };
             let (top, label, figure) = (y - 13, BARS_START - 8.0, BARS_START + width + 6.0);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use relay_bridge::sim::Sim;
 use tempfile::NamedTempFile;
 
+use crate::bare::Headers;
 use crate::support::TestBroker;
 use crate::support::ports::free_port;
 use crate::support::process::Process;
@@ -16,7 +17,7 @@ pub enum Other {
     Sdk,
     MqBridge,
     Camel,
-    BareHandler,
+    BareHandler(Headers),
 }
 
 pub struct Running {
@@ -26,12 +27,12 @@ pub struct Running {
 }
 
 impl Other {
-    pub fn name(self) -> &'static str {
+    pub fn name(self) -> String {
         match self {
-            Self::Sdk => "Relay's Python SDK",
-            Self::MqBridge => "mq-bridge",
-            Self::Camel => "Apache Camel",
-            Self::BareHandler => "bare handler",
+            Self::Sdk => "Relay's Python SDK".into(),
+            Self::MqBridge => "mq-bridge".into(),
+            Self::Camel => "Apache Camel".into(),
+            Self::BareHandler(headers) => headers.on("bare handler"),
         }
     }
 
@@ -55,9 +56,12 @@ impl Other {
                     .arg(in_checkout("benches/peers/CamelPeer.java"));
                 java
             }
-            Self::BareHandler => {
+            Self::BareHandler(headers) => {
                 let mut this = Command::new(std::env::current_exe().unwrap());
-                this.arg("bare-handler");
+                this.arg(match headers {
+                    Headers::None => "bare-handler",
+                    Headers::AsTheBridge => "bare-handler-with-headers",
+                });
                 this
             }
         };

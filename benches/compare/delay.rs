@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use crate::bare::Headers;
 use crate::contender::Other;
 use crate::events::{Events, USUAL};
-use crate::intake::{AT_64, relay};
 use crate::load::{self, Connection};
 use crate::measure::quantile;
 use crate::rig::Rig;
 use crate::support::{Kind, Setup};
+use crate::way::{AT_64, relay};
 
 const WARM_UP: usize = 200;
 const SAMPLES: usize = 1000;
@@ -20,7 +21,7 @@ pub async fn compare(rig: &Rig<'_>) {
     }
     let (sim, brokers) = (relay(AT_64), [rig.fresh().await, rig.fresh().await]);
     let bridge = Setup::new(&sim, &brokers[0]).webhooks().lead().await;
-    let bare = Other::BareHandler.start(&sim, &brokers[1]);
+    let bare = Other::BareHandler(Headers::None).start(&sim, &brokers[1]);
     let mut events = Events::new(USUAL);
     let requests = load::webhooks(events.make(WARM_UP + SAMPLES));
 

@@ -7,10 +7,10 @@ use relay_bridge::sim::{Generation, Options, Sim};
 use tempfile::NamedTempFile;
 
 use crate::events::{Events, USUAL};
-use crate::intake::{AT_64, Target, Way, relay};
 use crate::measure::{cpu_seconds, peak_mib, quantile};
 use crate::rig::Rig;
-use crate::support::{Bridge, Kind, PATIENCE, Setup, eventually};
+use crate::support::{Kind, PATIENCE, Setup, eventually};
+use crate::way::{AT_64, Way, relay};
 
 const AGENTS: usize = 1000;
 /// One heartbeat of every socket.
@@ -86,19 +86,6 @@ async fn many_agents(rig: &Rig<'_>) {
     println!("| {AGENTS} agents on sockets | {peak:.0} MiB; {share:.2}% of a core when idle |");
 }
 
-fn target<'a>(
-    sim: &'a Sim,
-    broker: &'a crate::support::TestBroker,
-    bridge: &'a Bridge,
-) -> Target<'a> {
-    Target {
-        sim,
-        broker,
-        process: &bridge.process,
-        webhook_port: bridge.webhook_port,
-    }
-}
-
 /// With a webhook secret, a new leader reads the last hour back.
 async fn takeover(rig: &Rig<'_>) {
     let (sim, broker, mut events) = (relay(Way::Socket), rig.fresh().await, Events::new(USUAL));
@@ -107,8 +94,8 @@ async fn takeover(rig: &Rig<'_>) {
         .set("relay.transport", "websocket");
     let mut first = setup.lead().await;
     while events.made < READ_BACK {
-        target(&sim, &broker, &first)
-            .round(Way::Socket, &mut events, BATCH)
+        Way::Socket
+            .deliver(&sim, first.webhook_port, events.make(BATCH))
             .await;
     }
     println!(
@@ -142,8 +129,8 @@ pub async fn endure(rig: &Rig<'_>) {
     let started = Instant::now();
     for minutes in [1, 2, 5, 10] {
         while started.elapsed() < Duration::from_secs(minutes * 60) {
-            target(&sim, &broker, &bridge)
-                .round(AT_64, &mut events, BATCH)
+            AT_64
+                .deliver(&sim, bridge.webhook_port, events.make(BATCH))
                 .await;
             topic.stream(|_| stored += 1).await.unwrap();
         }

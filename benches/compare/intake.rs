@@ -2,28 +2,22 @@
 
 use std::time::Duration;
 
-use relay_bridge::sim::{Generation, Options, Sim};
+use relay_bridge::sim::Sim;
 
-use crate::contender::Other;
-use crate::events::{Events, Shape, USUAL};
-use crate::measure::{Figures, rounds};
+use crate::bare::{self, Headers};
+use crate::contender::{Other, Running};
+use crate::events::{Events, USUAL};
+use crate::measure::{Figures, Rounds};
 use crate::rig::Rig;
 use crate::support::process::Process;
-use crate::support::{Kind, Setup, TestBroker};
-use crate::{bare, load};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Way {
-    Socket,
-    Poll,
-    Webhook { connections: usize },
-}
+use crate::support::{Bridge, Kind, Setup, TestBroker};
+use crate::way::{AT_64, AT_256, Way, relay};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Who {
     Bridge,
     Other(Other),
-    BareClient,
+    BareClient(Headers),
 }
 
 pub struct Row {
@@ -33,134 +27,117 @@ pub struct Row {
     pub figures: Figures,
 }
 
-pub const AT_64: Way = Way::Webhook { connections: 64 };
-const AT_256: Way = Way::Webhook { connections: 256 };
-
-pub fn relay(way: Way) -> Sim {
-    let generation = if way == Way::Poll {
-        Generation::Cursor
-    } else {
-        Generation::Current
-    };
-    Sim::start(Options {
-        frugal: true,
-        ..Options::quiet(generation)
-    })
-    .unwrap()
+enum Program {
+    Bridge(Box<Bridge>),
+    Other(Running),
+    BareClient(Headers),
 }
 
-/// Where a round's events go, and whose use of the machine counts.
-pub struct Target<'a> {
-    pub sim: &'a Sim,
-    pub broker: &'a TestBroker,
-    pub process: &'a Process,
-    pub webhook_port: u16,
-}
-
-impl Target<'_> {
-    pub async fn round(&self, way: Way, events: &mut Events, count: usize) -> Duration {
-        if let Way::Webhook { connections } = way {
-            return load::post_all(
-                self.webhook_port,
-                connections,
-                &load::webhooks(events.make(count)),
-            );
-        }
-        load::hold(&self.sim.agent(), events.make(count));
-        load::release(&self.sim.agent()).await
-    }
-
-    pub async fn measure(
-        &self,
-        rig: &Rig<'_>,
-        way: Way,
-        shape: Shape,
-        warm_up: Duration,
-    ) -> Figures {
-        let mut events = Events::new(shape);
-        // The first event also waits for the contender to start.
-        self.round(way, &mut events, 1).await;
-        let round = async |count| self.round(way, &mut events, count).await;
-        let figures = rounds(rig, Some(self.process), warm_up, round).await;
-        events.assert_stored(self.broker).await;
-        figures
-    }
-}
-
-/// The bridge with default settings, but for what `adjust` changes.
-pub async fn bridge(
-    rig: &Rig<'_>,
-    broker: &TestBroker,
+/// One contender, running, with a Relay and destinations of its own.
+struct Entrant {
+    program: Program,
     way: Way,
-    shape: Shape,
-    adjust: impl FnOnce(Setup) -> Setup,
-) -> Figures {
-    let sim = relay(way);
-    let setup = adjust(Setup::new(&sim, broker));
-    let bridge = match way {
-        Way::Webhook { .. } => setup.webhooks().lead().await,
-        Way::Socket | Way::Poll => setup.lead().await,
-    };
-    let target = Target {
-        sim: &sim,
-        broker,
-        process: &bridge.process,
-        webhook_port: bridge.webhook_port,
-    };
-    target.measure(rig, way, shape, Duration::ZERO).await
+    sim: Sim,
+    broker: TestBroker,
 }
 
-async fn other(rig: &Rig<'_>, other: Other, way: Way) -> Figures {
-    let (sim, broker) = (relay(way), rig.fresh().await);
-    let running = other.start(&sim, &broker);
-    let target = Target {
-        sim: &sim,
-        broker: &broker,
-        process: &running.process,
-        webhook_port: running.webhook_port,
-    };
-    target.measure(rig, way, USUAL, other.warm_up()).await
+impl Entrant {
+    async fn start(rig: &Rig<'_>, who: Who, way: Way) -> Self {
+        let (sim, broker) = (relay(way), rig.fresh().await);
+        let program = match who {
+            Who::Bridge => Program::Bridge(way.lead(Setup::new(&sim, &broker)).await.into()),
+            Who::Other(other) => Program::Other(other.start(&sim, &broker)),
+            Who::BareClient(headers) => Program::BareClient(headers),
+        };
+        Self {
+            program,
+            way,
+            sim,
+            broker,
+        }
+    }
+
+    fn process(&self) -> Option<&Process> {
+        match &self.program {
+            Program::Bridge(bridge) => Some(&bridge.process),
+            Program::Other(running) => Some(&running.process),
+            Program::BareClient(_) => None,
+        }
+    }
+
+    async fn round(&self, events: &mut Events, count: usize) -> Duration {
+        let port = match &self.program {
+            Program::Bridge(bridge) => bridge.webhook_port,
+            Program::Other(running) => running.webhook_port,
+            Program::BareClient(headers) => {
+                return bare::round(&self.broker, *headers, self.way.in_flight(), events, count);
+            }
+        };
+        self.way.deliver(&self.sim, port, events.make(count)).await
+    }
 }
 
-pub async fn compare(rig: &Rig<'_>) -> Vec<Row> {
+fn cases(rig: &Rig<'_>) -> Vec<(Who, Way)> {
     let mut cases = vec![
         (Who::Bridge, Way::Socket),
         (Who::Other(Other::Sdk), Way::Socket),
         (Who::Bridge, Way::Poll),
     ];
     for way in [AT_64, AT_256] {
-        let others = [Other::MqBridge, Other::Camel, Other::BareHandler].map(Who::Other);
-        let all = [Who::Bridge]
-            .into_iter()
-            .chain(others)
-            .chain([Who::BareClient]);
+        let all = [
+            Who::Bridge,
+            Who::Other(Other::MqBridge),
+            Who::Other(Other::Camel),
+            Who::Other(Other::BareHandler(Headers::None)),
+            Who::Other(Other::BareHandler(Headers::AsTheBridge)),
+            Who::BareClient(Headers::None),
+            Who::BareClient(Headers::AsTheBridge),
+        ];
         cases.extend(all.map(|who| (who, way)));
     }
-    cases.retain(|(who, _)| match who {
-        Who::Bridge => true,
-        Who::Other(Other::Camel) => rig.kind == Kind::Kafka,
-        _ => rig.kind != Kind::Sqlite,
-    });
-
-    rig.heading("Events in", &Figures::COLUMNS);
-    let mut rows = Vec::new();
-    for (who, way) in cases {
-        let case = name(who, way);
-        if !rig.wants(&case) {
-            continue;
-        }
-        let figures = match (who, way) {
-            (Who::BareClient, Way::Webhook { connections }) => {
-                bare::ceiling(rig, connections).await
-            }
-            (Who::Other(which), _) => other(rig, which, way).await,
-            _ => bridge(rig, &rig.fresh().await, way, USUAL, |setup| setup).await,
+    cases.retain(|&(who, way)| {
+        let has_the_broker = match who {
+            Who::Bridge => true,
+            Who::Other(Other::Camel) => rig.kind == Kind::Kafka,
+            _ => rig.kind != Kind::Sqlite,
         };
+        has_the_broker && rig.wants(&name(who, way))
+    });
+    cases
+}
+
+/// The contenders take turns, a round each, so that the machine's slow spells fall on all.
+pub async fn compare(rig: &Rig<'_>) -> Vec<Row> {
+    rig.heading("Events in", &Figures::COLUMNS);
+    let mut field = Vec::new();
+    for (who, way) in cases(rig) {
+        let (entrant, mut events) = (Entrant::start(rig, who, way).await, Events::new(USUAL));
+        let mut round = async |count| entrant.round(&mut events, count).await;
+        // The first event also waits for the contender to start.
+        round(1).await;
+        let least = match who {
+            Who::Other(other) => other.warm_up(),
+            _ => Duration::ZERO,
+        };
+        let rounds = Rounds::warmed_up(rig, least, round).await;
+        field.push((who, entrant, events, rounds));
+    }
+    for _ in 0..rig.arguments.rounds {
+        for (_, entrant, events, rounds) in &mut field {
+            let round = async |count| entrant.round(events, count).await;
+            rounds.add(entrant.process(), round).await;
+        }
+    }
+
+    let mut rows = Vec::new();
+    for (who, entrant, events, rounds) in field {
+        let (case, figures) = (name(who, entrant.way), rounds.figures(entrant.process()));
+        events.assert_stored(&entrant.broker).await;
         figures.print(&case);
         rows.push(Row {
             case,
             who,
-            way,
+            way: entrant.way,
             figures,
         });
     }
@@ -169,12 +146,16 @@ pub async fn compare(rig: &Rig<'_>) -> Vec<Row> {
 }
 
 fn name(who: Who, way: Way) -> String {
-    let who = match (who, way) {
-        (Who::BareClient, Way::Webhook { connections }) => {
-            return format!("bare client, {connections} in flight");
+    let who = match who {
+        Who::Bridge => "relay-bridge".into(),
+        Who::Other(other) => other.name(),
+        Who::BareClient(headers) => {
+            return format!(
+                "{}, {} in flight",
+                headers.on("bare client"),
+                way.in_flight()
+            );
         }
-        (Who::Other(other), _) => other.name(),
-        _ => "relay-bridge",
     };
     match way {
         Way::Socket => format!("{who}, socket"),
@@ -203,7 +184,7 @@ fn print_ratios(rows: &[Row]) {
     let (socket, sdk, bare) = (
         rate(Who::Bridge, Way::Socket),
         Who::Other(Other::Sdk),
-        Who::Other(Other::BareHandler),
+        Who::Other(Other::BareHandler(Headers::None)),
     );
     println!();
     for (ratio, ours, theirs) in [
@@ -221,7 +202,7 @@ fn print_ratios(rows: &[Row]) {
         (
             "socket to the bare client at 64",
             socket,
-            rate(Who::BareClient, AT_64),
+            rate(Who::BareClient(Headers::None), AT_64),
         ),
         ("long poll to socket", rate(Who::Bridge, Way::Poll), socket),
         (

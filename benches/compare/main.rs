@@ -23,10 +23,13 @@ mod rig;
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 mod tools;
+mod way;
 mod wide;
 
 use clap::{Parser, ValueEnum};
+use tokio::runtime::Runtime;
 
+use crate::bare::Headers;
 use crate::rig::Rig;
 use crate::support::Kind;
 
@@ -37,14 +40,17 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',', default_values = ["kafka", "nats", "rabbitmq"])]
     brokers: Vec<String>,
     /// Measured rounds per case, after one that warms up
-    #[arg(long, default_value_t = 3)]
+    #[arg(long, default_value_t = 5)]
     rounds: usize,
     /// About how long a round lasts
     #[arg(long, default_value_t = 1.0)]
     seconds: f64,
-    /// Only the cases whose names hold one of these
-    #[arg(long, value_delimiter = ',')]
+    /// Only the cases whose names hold this; may be repeated
+    #[arg(long)]
     only: Vec<String>,
+    /// Use this running broker, of the one kind in `--brokers`, instead of starting one
+    #[arg(long)]
+    url: Option<String>,
     /// Cargo passes it.
     #[arg(long, hide = true)]
     bench: bool,
@@ -69,18 +75,19 @@ enum Section {
     /// Not a measurement: the process that `intake` starts as a baseline
     #[value(hide = true)]
     BareHandler,
+    #[value(hide = true)]
+    BareHandlerWithHeaders,
 }
 
 fn main() {
     relay_bridge::choose_tls_provider();
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let arguments = Arguments::parse();
-    if arguments.sections == [Section::BareHandler] {
-        return bare::serve();
+    match arguments.sections[..] {
+        [Section::BareHandler] => bare::serve(Headers::None),
+        [Section::BareHandlerWithHeaders] => bare::serve(Headers::AsTheBridge),
+        _ => Runtime::new().unwrap().block_on(run(&arguments)),
     }
-    tokio::runtime::Runtime::new()
-        .unwrap()
-        .block_on(run(&arguments));
 }
 
 async fn run(arguments: &Arguments) {
@@ -103,7 +110,7 @@ async fn run(arguments: &Arguments) {
                 Section::Wide => wide::measure(&rig).await,
                 Section::Tools => tools::measure(&rig).await,
                 Section::Endurance => footprint::endure(&rig).await,
-                Section::BareHandler => {}
+                Section::BareHandler | Section::BareHandlerWithHeaders => {}
             }
         }
     }

@@ -11,18 +11,20 @@ pub struct Figures {
     /// Zero where no process of its own was measured.
     pub cpu_micros: f64,
     pub peak_mib: f64,
+    pub code_mib: f64,
 }
 
 impl Figures {
-    pub const COLUMNS: [&str; 4] = ["Case", "Per second", "CPU µs each", "Peak MiB"];
+    pub const COLUMNS: [&str; 5] = ["Case", "Per second", "CPU µs each", "Peak MiB", "Code MiB"];
 
     pub fn print(&self, case: &str) {
         let Self {
             per_second,
             cpu_micros,
             peak_mib,
+            code_mib,
         } = self;
-        println!("| {case} | {per_second:.0} | {cpu_micros:.1} | {peak_mib:.1} |");
+        println!("| {case} | {per_second:.0} | {cpu_micros:.1} | {peak_mib:.1} | {code_mib:.1} |");
     }
 }
 
@@ -38,9 +40,18 @@ pub fn cpu_seconds(process: &Process) -> f64 {
 
 /// The most that was ever resident, the program's own code included.
 pub fn peak_mib(process: &Process) -> f64 {
+    status_mib(process, "VmHWM:")
+}
+
+/// The resident part of the program and its libraries, which the kernel can drop and read again.
+pub fn code_mib(process: &Process) -> f64 {
+    status_mib(process, "RssFile:")
+}
+
+fn status_mib(process: &Process, label: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
     let kib = status
-        .split_once("VmHWM:")
+        .split_once(label)
         .unwrap()
         .1
         .split_whitespace()
@@ -53,29 +64,64 @@ pub fn quantile(values: &mut [f64], share: f64) -> f64 {
     values[((values.len() - 1) as f64 * share).round() as usize]
 }
 
-/// Warms up with ever larger rounds until one is of the wanted length, and takes the median of
-/// those that follow. `round` performs so many and says how long that took.
+/// One case's rounds. Each method's `round` performs so many, and says how long that took.
+#[derive(Default)]
+pub struct Rounds {
+    count: usize,
+    rates: Vec<f64>,
+    cpu_seconds: f64,
+}
+
+impl Rounds {
+    /// Runs ever larger rounds, for at least `least` and until one is of the wanted length.
+    pub async fn warmed_up(
+        rig: &Rig<'_>,
+        least: Duration,
+        mut round: impl AsyncFnMut(usize) -> Duration,
+    ) -> Self {
+        let wanted = rig.arguments.seconds;
+        let (mut count, mut took, mut warmed) = (64, Duration::ZERO, Duration::ZERO);
+        while took.as_secs_f64() < wanted / 4.0 || warmed < least {
+            took = round(count).await;
+            warmed += took;
+            count = (count as f64 * (wanted / took.as_secs_f64()).clamp(0.5, 8.0)) as usize + 1;
+        }
+        Self {
+            count,
+            ..Self::default()
+        }
+    }
+
+    pub async fn add(
+        &mut self,
+        process: Option<&Process>,
+        round: impl AsyncFnOnce(usize) -> Duration,
+    ) {
+        let cpu = || process.map_or(0.0, cpu_seconds);
+        let (before, took) = (cpu(), round(self.count).await);
+        self.cpu_seconds += cpu() - before;
+        self.rates.push(self.count as f64 / took.as_secs_f64());
+    }
+
+    pub fn figures(mut self, process: Option<&Process>) -> Figures {
+        Figures {
+            cpu_micros: self.cpu_seconds * 1e6 / (self.count * self.rates.len()) as f64,
+            per_second: quantile(&mut self.rates, 0.5),
+            peak_mib: process.map_or(0.0, peak_mib),
+            code_mib: process.map_or(0.0, code_mib),
+        }
+    }
+}
+
+/// Measures a case that takes turns with no other.
 pub async fn rounds(
     rig: &Rig<'_>,
-    process: Option<&Process>,
-    warm_up: Duration,
+    process: &Process,
     mut round: impl AsyncFnMut(usize) -> Duration,
 ) -> Figures {
-    let wanted = rig.arguments.seconds;
-    let (mut count, mut took, mut warmed) = (64, Duration::ZERO, Duration::ZERO);
-    while took.as_secs_f64() < wanted / 4.0 || warmed < warm_up {
-        took = round(count).await;
-        warmed += took;
-        count = (count as f64 * (wanted / took.as_secs_f64()).clamp(0.5, 8.0)) as usize + 1;
-    }
-    let cpu = || process.map_or(0.0, cpu_seconds);
-    let (cpu_before, mut rates) = (cpu(), Vec::new());
+    let mut rounds = Rounds::warmed_up(rig, Duration::ZERO, &mut round).await;
     for _ in 0..rig.arguments.rounds {
-        rates.push(count as f64 / round(count).await.as_secs_f64());
+        rounds.add(Some(process), &mut round).await;
     }
-    Figures {
-        cpu_micros: (cpu() - cpu_before) * 1e6 / (count * rates.len()) as f64,
-        per_second: quantile(&mut rates, 0.5),
-        peak_mib: process.map_or(0.0, peak_mib),
-    }
+    rounds.figures(Some(process))
 }

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use relay_bridge::broker;
 use relay_bridge::config::BrokerConfig;
 
-use crate::events::USUAL;
-use crate::intake::{self, Way};
-use crate::support::{Kind, Options, Server, TestBroker};
+use crate::bare::Headers;
+use crate::events::{Events, USUAL};
+use crate::support::{Kind, Options, Server, Setup, TestBroker};
+use crate::way::Way;
 use crate::{Arguments, bare};
 
 const KAFKA_WARMS_UP_IN: Duration = Duration::from_secs(45);
@@ -27,6 +28,7 @@ impl<'a> Rig<'a> {
     pub async fn start(kind: Kind, arguments: &'a Arguments) -> Self {
         let server = match kind {
             Kind::Sqlite => None,
+            _ if arguments.url.is_some() => None,
             _ => Some(Server::start_with(kind, server_options()).await),
         };
         let rig = Self {
@@ -34,22 +36,28 @@ impl<'a> Rig<'a> {
             server,
             arguments,
         };
-        if kind == Kind::Kafka {
-            // Or the first contender would pay for the broker's JIT compiler.
-            let started = Instant::now();
-            while started.elapsed() < KAFKA_WARMS_UP_IN {
-                bare::ceiling(&rig, 64).await;
-                intake::bridge(&rig, &rig.fresh().await, Way::Poll, USUAL, |setup| setup).await;
-            }
+        if let Some(server) = &rig.server {
+            rig.warm_up(|| server.broker(), |setup| setup).await;
         }
         rig
     }
 
+    /// Or the first contender would pay for Kafka's JIT compiler.
+    pub async fn warm_up(&self, broker: impl Fn() -> TestBroker, adjust: impl Fn(Setup) -> Setup) {
+        let started = Instant::now();
+        while self.kind == Kind::Kafka && started.elapsed() < KAFKA_WARMS_UP_IN {
+            let broker = broker();
+            Way::Socket.measure(self, &broker, USUAL, &adjust).await;
+            bare::round(&broker, Headers::None, 64, &mut Events::new(USUAL), 100_000);
+        }
+    }
+
     /// New destinations, as the bridge makes them. Every contender writes to such.
     pub async fn fresh(&self) -> TestBroker {
-        let fresh = match &self.server {
-            Some(server) => server.broker(),
-            None => TestBroker::shared(self.kind).await,
+        let fresh = match (&self.server, &self.arguments.url) {
+            (Some(server), _) => server.broker(),
+            (None, Some(url)) => TestBroker::at(self.kind, url),
+            (None, None) => TestBroker::shared(self.kind).await,
         };
         let config = BrokerConfig::from_url(&fresh.url, &fresh.prefix).unwrap();
         let session = broker::connect(&config).await.unwrap();

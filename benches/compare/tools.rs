@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::intake::{Way, relay};
 use crate::rig::Rig;
 use crate::support::tools::unblocked;
 use crate::support::{Kind, PATIENCE, Setup, eventually};
+use crate::way::{Way, relay};
 
 const COUNT: usize = 100_000;
 const CONVERSATIONS: usize = 200;

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use crate::events::{Shape, USUAL};
-use crate::intake::{self, AT_64, Target, Way, relay};
 use crate::measure::Figures;
 use crate::rig::{Rig, server_options};
 use crate::support::{Certificates, Kind, Server, Setup, TestBroker};
+use crate::way::{AT_64, Way, relay};
 
 pub async fn measure(rig: &Rig<'_>) {
     rig.heading("Other cases, by socket unless named", &Figures::COLUMNS);
@@ -35,7 +35,8 @@ pub async fn measure(rig: &Rig<'_>) {
         ),
     ] {
         if rig.wants(case) {
-            intake::bridge(rig, &rig.fresh().await, Way::Socket, shape, |setup| setup)
+            Way::Socket
+                .measure(rig, &rig.fresh().await, shape, |setup| setup)
                 .await
                 .print(case);
         }
@@ -57,7 +58,8 @@ async fn traced(rig: &Rig<'_>, case: &str) {
     let discard = axum::Router::new().fallback(async |_: bytes::Bytes| ());
     let collector = tokio::spawn(axum::serve(listener, discard).into_future());
     let trace = |setup: Setup| setup.env("OTEL_EXPORTER_OTLP_ENDPOINT", url);
-    intake::bridge(rig, &rig.fresh().await, Way::Socket, USUAL, trace)
+    Way::Socket
+        .measure(rig, &rig.fresh().await, USUAL, trace)
         .await
         .print(case);
     collector.abort();
@@ -72,22 +74,18 @@ async fn through_a_standby(rig: &Rig<'_>, case: &str) {
     let setup = Setup::new(&sim, &broker).webhooks();
     let (leader, standby) = (setup.lead().await, setup.start());
     standby.wait_role("standby").await;
-    let target = Target {
-        sim: &sim,
-        broker: &broker,
-        process: &standby.process,
-        webhook_port: standby.webhook_port,
-    };
     let mut events = crate::events::Events::new(USUAL);
     let round = async |count| {
         let started = std::time::Instant::now();
-        let answered = target.round(AT_64, &mut events, count).await;
+        let answered = AT_64
+            .deliver(&sim, standby.webhook_port, events.make(count))
+            .await;
         let prepared = started.elapsed() - answered;
         let stored = async || leader.status().await["totals"]["events_published"] == events.made;
         crate::support::eventually("the leader", crate::support::PATIENCE, stored).await;
         started.elapsed() - prepared
     };
-    crate::measure::rounds(rig, Some(&leader.process), Duration::ZERO, round)
+    crate::measure::rounds(rig, &leader.process, round)
         .await
         .print(case);
     events.assert_stored(&broker).await;
@@ -100,7 +98,8 @@ async fn far_away(rig: &Rig<'_>, server: &Server, case: &str) {
     let (proxy, url) = server.proxy().await;
     proxy.delay_replies(Duration::from_millis(2));
     let through_proxy = |setup: Setup| setup.set("broker.url", url);
-    intake::bridge(rig, &rig.fresh().await, Way::Socket, USUAL, through_proxy)
+    Way::Socket
+        .measure(rig, &rig.fresh().await, USUAL, through_proxy)
         .await
         .print(case);
 }
@@ -141,11 +140,13 @@ async fn over_tls(rig: &Rig<'_>, case: &str) {
     };
     let secure = |setup: Setup| {
         setup
-            .set("broker.url", secured)
+            .set("broker.url", &secured)
             .set("broker.tls.ca_file", certificates.ca.display())
     };
-    let broker = TestBroker::at(rig.kind, rig.kind.url([plain]));
-    intake::bridge(rig, &broker, Way::Socket, USUAL, secure)
+    let broker = || TestBroker::at(rig.kind, rig.kind.url([plain]));
+    rig.warm_up(broker, secure).await;
+    Way::Socket
+        .measure(rig, &broker(), USUAL, secure)
         .await
         .print(case);
 }

@@ -19,7 +19,14 @@ OUTPUTS: dict[str, dict[str, object]] = {
         "subject": f"{EVENTS}.message.received",
         "deduplicate": True,
     },
-    "amqp": {"url": URL, "queue": EVENTS, "no_declare_queue": True},
+    "amqp": {"url": URL, "exchange": EVENTS, "queue": EVENTS, "no_declare_queue": True},
+}
+
+# The fastest of eight pairs, with batches of 1 to 256 and 1 to 256 workers.
+TUNING: dict[str, dict[str, int]] = {
+    "kafka": {"batch_size": 1, "concurrency": 256},
+    "nats": {"batch_size": 256, "concurrency": 1},
+    "amqp": {"batch_size": 1, "concurrency": 256},
 }
 
 if __name__ == "__main__":
@@ -33,7 +40,6 @@ if __name__ == "__main__":
     route = {
         "input": {"http": listener},
         "output": {scheme: OUTPUTS[scheme]},
-        "batch_size": 256,
-        "concurrency": 4,
+        **TUNING[scheme],
     }
     Route.from_config({"routes": {"events": route}}, "events").run()
