@@ -109,7 +109,7 @@ pub struct Client {
 
 impl Client {
     fn url(&self, call: &Call) -> Url {
-        let mut url = self.relay.0.config.url.clone();
+        let mut url = self.relay.0.url.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.clear().extend(&call.path);
         }
@@ -128,9 +128,8 @@ impl Client {
     }
 
     /// The start of a request that will leave HTTP.
-    pub fn upgrading(&self, call: &Call) -> Result<RequestBuilder, RelayError> {
-        let http = self.relay.0.upgrading().map_err(RelayError::Setup)?;
-        Ok(self.request(http, call))
+    pub fn upgrading(&self, call: &Call) -> RequestBuilder {
+        self.request(&self.relay.0.upgrading, call)
     }
 
     pub async fn call(&self, call: &Call) -> Result<Answer, RelayError> {

@@ -21,7 +21,7 @@ pub async fn open(client: &Client) -> Result<Socket, RelayError> {
     let key = generate_key();
     // No `subscribed_events`: Relay would delete the queued events of every other type.
     let request = client
-        .upgrading(&Call::get(&["v1", "websocket"]))?
+        .upgrading(&Call::get(&["v1", "websocket"]))
         .header(CONNECTION, "Upgrade")
         .header(UPGRADE, "websocket")
         .header(SEC_WEBSOCKET_VERSION, "13")

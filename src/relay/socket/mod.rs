@@ -57,7 +57,7 @@ pub async fn run(
 struct Connection(Socket);
 
 impl Connection {
-    /// Nothing in this loop waits for the broker, so heartbeats go on however slow that is.
+    /// Nothing in this loop waits for the broker, so the bridge's pings go on however slow that is.
     async fn receive(
         &mut self,
         sink: &dyn Sink,
