@@ -20,7 +20,7 @@ pub struct Conclusion {
     pub member: Option<Arc<Member>>,
     pub span: Span,
     /// Whether the lane's next command may start before this is stored. A successor would perform
-    /// this one again, after that: harmless only for a send that Relay has, and knows by its key.
+    /// this one again, after that: harmless only for a send that Relay has, under the same key.
     pub may_be_overtaken: bool,
 }
 

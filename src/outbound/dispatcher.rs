@@ -36,7 +36,7 @@ enum Step {
         lane: Option<Lane>,
         job: Box<Job>,
         receipt: Result<Receipt>,
-        held_the_lane: bool,
+        may_be_overtaken: bool,
     },
 }
 
@@ -143,10 +143,10 @@ impl<'a> Dispatcher<'a> {
                 lane,
                 job,
                 receipt,
-                held_the_lane,
+                may_be_overtaken,
             } => {
                 self.acknowledge(&job, receipt?);
-                if held_the_lane {
+                if !may_be_overtaken {
                     self.perform_next(lane.as_ref());
                 }
                 if let Some(next) = lane.as_ref().and_then(|lane| self.storing.leave(lane)) {
@@ -177,8 +177,8 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn store(&mut self, lane: Option<Lane>, (job, conclusion): (Box<Job>, Box<Conclusion>)) {
-        let held_the_lane = !conclusion.may_be_overtaken;
-        if !held_the_lane {
+        let may_be_overtaken = conclusion.may_be_overtaken;
+        if may_be_overtaken {
             self.perform_next(lane.as_ref());
         }
         let term = self.term.clone();
@@ -187,7 +187,7 @@ impl<'a> Dispatcher<'a> {
                 receipt: conclusion.store(&term, &job).await,
                 lane,
                 job,
-                held_the_lane,
+                may_be_overtaken,
             }
         });
     }

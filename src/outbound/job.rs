@@ -64,6 +64,7 @@ impl Job {
         }
         let given_key = (labels.idempotency_key.as_deref()).or_else(|| self.header(KEY_HEADER));
         let key = given_key.map_or_else(|| self.identity.key(), str::to_owned);
+        let key_lasts = given_key.is_some() || !outbound.identities.is_random(self.identity);
 
         let member = member(term, labels.agent.as_deref()).await;
         let mut outcome = Outcome::default();
@@ -76,7 +77,7 @@ impl Job {
                     term,
                     command,
                     key: &key,
-                    key_lasts: given_key.is_some() || !outbound.identities.is_random(self.identity),
+                    key_lasts,
                     conversation: &command::conversation(&labels, Some(command))
                         .unwrap_or_default(),
                     traceparent: traceparent.as_deref(),
@@ -96,7 +97,7 @@ impl Job {
         let member = member.ok();
         let is_send = command.is_ok_and(|command| matches!(command.action, Action::Send(_)));
         Some(Box::new(Conclusion {
-            may_be_overtaken: is_send && error.is_none(),
+            may_be_overtaken: is_send && key_lasts && error.is_none(),
             result: CommandResult {
                 status: error.as_ref().map_or(Status::Sent, |_| Status::Failed),
                 labels: Labels {

@@ -25,7 +25,7 @@ const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
 const REQUESTS_AT_ONCE: usize = 1024;
 /// Per round of the scheduler. The lease's renewal waits in the same queue, and with little CPU a
 /// backlog that started all at once would outlast the lease, in one term after another.
-const STARTS_AT_ONCE: usize = 32;
+const STARTS_AT_ONCE: usize = 8;
 /// Failures among successes are routine. Nothing but failures for this long is an outage.
 const OUTAGE_AFTER: Duration = Duration::from_secs(3);
 const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(1);
