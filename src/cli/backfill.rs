@@ -17,13 +17,12 @@ use crate::problem::Problem;
 use crate::relay::{Agent, ErrorKind, RelayError};
 use crate::state::State;
 
-/// On some brokers a chat has one write in flight, so more chats are written than read at once.
-const CHATS_AT_ONCE: usize = 128;
+const WRITES_AT_ONCE: usize = 256;
+/// Of those, for one chat, on a broker that keeps their order. On the others it is one.
+const WRITES_PER_CHAT: usize = 32;
 const READS_AT_ONCE: usize = 8;
-/// Messages that have been read and wait to be written, beside those of the reads under way.
-const MOST_HELD: usize = 32_768;
-/// For each chat, on a broker that keeps their order.
-const WRITES_AT_ONCE: usize = 32;
+/// A chat that has been read waits for this room, or for all of it, before the next is read.
+const ROOM_IN_MESSAGES: usize = 32_768;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -72,7 +71,7 @@ struct Backfill<'a> {
     session: &'a Session,
     since: Timestamp,
     reads: Semaphore,
-    held: Semaphore,
+    room: Semaphore,
 }
 
 pub async fn run(args: Args) -> Outcome {
@@ -85,7 +84,7 @@ pub async fn run(args: Args) -> Outcome {
             session,
             since: args.since,
             reads: Semaphore::new(READS_AT_ONCE),
-            held: Semaphore::new(MOST_HELD),
+            room: Semaphore::new(ROOM_IN_MESSAGES),
         };
         let mut outcome = Ok(());
         for config in &agents.configs {
@@ -134,7 +133,7 @@ impl Backfill<'_> {
             redrive: None,
         };
         let chats = stream::iter(&survey.chats).map(|chat| self.chat(&agent, &route, chat));
-        let mut chats = chats.buffer_unordered(CHATS_AT_ONCE);
+        let mut chats = chats.buffer_unordered(WRITES_AT_ONCE / self.writes_per_chat());
         while let Some(messages) = chats.try_next().await? {
             summary.chats += 1;
             summary.messages += messages;
@@ -145,21 +144,27 @@ impl Backfill<'_> {
         Ok(())
     }
 
+    fn writes_per_chat(&self) -> usize {
+        match self.session.broker().pipelines_in_order() {
+            true => WRITES_PER_CHAT,
+            false => 1,
+        }
+    }
+
     async fn chat(&self, agent: &Agent, route: &Route, chat: &str) -> Result<usize, Stopped> {
         let reading = self.reads.acquire().await;
         let messages = agent
             .received(chat, self.since, usize::MAX, |_| true)
             .await?;
-        let count = messages.len().min(MOST_HELD) as u32;
-        let _held = self.held.acquire_many(count).await;
+        let count = messages.len().min(ROOM_IN_MESSAGES) as u32;
+        let _room = self.room.acquire_many(count).await;
         drop(reading);
 
-        let in_order = self.session.broker().pipelines_in_order();
         let writes = stream::iter(&messages).map(|message| {
             let event = history::backfilled(agent, chat, message);
             inbox::append(self.session, route, &self.agents.origin, event)
         });
-        let mut writes = writes.buffered(if in_order { WRITES_AT_ONCE } else { 1 });
+        let mut writes = writes.buffered(self.writes_per_chat());
         while writes.try_next().await?.is_some() {}
         Ok(messages.len())
     }

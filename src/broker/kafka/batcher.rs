@@ -5,6 +5,7 @@
 //! record, so a round also takes in all that the process is about to publish.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::yield_now;
@@ -17,6 +18,7 @@ use crate::broker::{Pending, Receipt, Result};
 type Waiting = (Record, oneshot::Sender<Receipt>);
 
 const FULL_ROUND: usize = 256;
+const LONGEST_GATHERING: Duration = Duration::from_millis(5);
 /// A source that has itself just yielded publishes nothing for one turn.
 const QUIET_TURNS: usize = 2;
 
@@ -79,8 +81,8 @@ async fn send_rounds(
 
 /// Lets the other tasks run for as long as they add records. When they are idle, it waits for nothing.
 async fn gather<T>(round: &mut Vec<T>, waiting: &mut mpsc::UnboundedReceiver<T>) {
-    let mut quiet_turns = 0;
-    while quiet_turns < QUIET_TURNS && round.len() < FULL_ROUND {
+    let (mut quiet_turns, until) = (0, Instant::now() + LONGEST_GATHERING);
+    while quiet_turns < QUIET_TURNS && round.len() < FULL_ROUND && Instant::now() < until {
         yield_now().await;
         quiet_turns += 1;
         while let Ok(record) = waiting.try_recv() {
