@@ -14,33 +14,67 @@ use crate::way::{Way, relay};
 const CONVERSATIONS: usize = 500;
 const RELAY_ANSWERS_IN: Duration = Duration::from_millis(50);
 
+#[derive(Clone, Copy)]
+struct Case {
+    backlog: usize,
+    https: bool,
+    keyed: bool,
+}
+
+const USUAL: Case = Case {
+    backlog: 200_000,
+    https: true,
+    keyed: true,
+};
+
 pub async fn measure(rig: &Rig<'_>) {
     rig.heading(
         "Commands out, of an ideal 10,000 a second",
         &Figures::COLUMNS,
     );
-    let certificates = Certificates::generate();
-    for (backlog, tls) in [
-        (20_000, Some(&certificates)),
-        (200_000, Some(&certificates)),
-        (200_000, None),
+    for (name, case) in [
+        (
+            "a backlog of 20,000",
+            Case {
+                backlog: 20_000,
+                ..USUAL
+            },
+        ),
+        ("a backlog of 200,000", USUAL),
+        (
+            "200,000 without keys",
+            Case {
+                keyed: false,
+                ..USUAL
+            },
+        ),
+        (
+            "200,000 over plain HTTP/1.1",
+            Case {
+                https: false,
+                ..USUAL
+            },
+        ),
     ] {
-        let protocol = tls.map_or("plain HTTP/1.1", |_| "HTTPS");
-        let case = format!("backlog of {backlog}, {protocol}");
-        if rig.wants(&case) {
-            work_off(rig, backlog, tls).await.print(&case);
+        if rig.wants(name) {
+            work_off(rig, case).await.print(name);
         }
     }
 }
 
-async fn work_off(rig: &Rig<'_>, backlog: usize, tls: Option<&Certificates>) -> Figures {
+async fn work_off(rig: &Rig<'_>, case: Case) -> Figures {
+    let (backlog, certificates) = (case.backlog, Certificates::generate());
     let (sim, broker) = (relay(Way::Socket), rig.fresh().await);
     let agent = sim.agent();
     sim.inject(Fault::new(Route::Send, Effect::Delay(RELAY_ANSWERS_IN)));
     let chats: Vec<_> = (0..CONVERSATIONS)
         .map(|n| agent.conversation(&format!("person-{n}")))
         .collect();
-    let command = |n: usize| json!({"conversation_id": chats[n % CONVERSATIONS].id(), "text": format!("{n:080}")});
+    let command = |n: usize| {
+        let (chat, text) = (chats[n % CONVERSATIONS].id(), format!("{n:080}"));
+        let key = case.keyed.then(|| format!("reply-{n}"));
+        json!({"conversation_id": chat, "text": text, "idempotency_key": key})
+    };
     let commands: Vec<_> = (0..backlog).map(command).collect();
     Topic::open(&broker, "outbound")
         .await
@@ -48,9 +82,9 @@ async fn work_off(rig: &Rig<'_>, backlog: usize, tls: Option<&Certificates>) -> 
         .await;
 
     let setup = Setup::new(&sim, &broker).set("outbound.pace", false);
-    let mut bridge = match tls {
-        Some(certificates) => setup.over_https(certificates, sim.address()).await.start(),
-        None => setup.start(),
+    let mut bridge = match case.https {
+        true => setup.over_https(&certificates, sim.address()).await.start(),
+        false => setup.start(),
     };
     let sent = agent.wait_sent(backlog, PATIENCE).await.unwrap();
     let figures = Figures {

@@ -106,7 +106,7 @@ fn cases(rig: &Rig<'_>) -> Vec<(Who, Way)> {
     cases
 }
 
-/// The contenders take turns, a round each, so that the machine's slow spells fall on all.
+/// The contenders take turns in a random order, so that the machine's slow spells fall on all.
 pub async fn compare(rig: &Rig<'_>) -> Vec<Row> {
     rig.heading("Events in", &Figures::COLUMNS);
     let mut field = Vec::new();
@@ -123,7 +123,9 @@ pub async fn compare(rig: &Rig<'_>) -> Vec<Row> {
         field.push((who, entrant, events, rounds));
     }
     for _ in 0..rig.arguments.rounds {
-        for (_, entrant, events, rounds) in &mut field {
+        let mut turns: Vec<_> = field.iter_mut().collect();
+        fastrand::shuffle(&mut turns);
+        for (_, entrant, events, rounds) in turns {
             let round = async |count| entrant.round(events, count).await;
             rounds.add(entrant.process(), round).await;
         }

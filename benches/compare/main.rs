@@ -33,13 +33,17 @@ use crate::bare::Headers;
 use crate::rig::Rig;
 use crate::support::Kind;
 
+/// The bridge's, so that the baselines have it too.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 #[derive(Parser)]
 pub struct Arguments {
     #[arg(default_values = ["intake", "delay", "commands", "footprint"])]
     sections: Vec<Section>,
     #[arg(long, value_delimiter = ',', default_values = ["kafka", "nats", "rabbitmq"])]
     brokers: Vec<String>,
-    /// Measured rounds per case, after one that warms up
+    /// Measured rounds per case, after those that warm up
     #[arg(long, default_value_t = 5)]
     rounds: usize,
     /// About how long a round lasts
