@@ -6,10 +6,12 @@
 use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval};
 
 use super::Outbound;
 use super::conclusion::Conclusion;
@@ -23,13 +25,21 @@ use crate::term::{Term, panicked};
 
 /// Beside `outbound.window`, which counts commands.
 const WINDOW_BYTES: usize = 64 * 1024 * 1024;
+/// Results cost a broker far less together than one by one. Only those wait whose lane has moved on.
+const GATHER_RESULTS_FOR: Duration = Duration::from_millis(20);
 
 /// The agent, as a name if that is known, and the conversation.
 type Lane = Arc<(String, String)>;
 
+struct Performed {
+    lane: Option<Lane>,
+    job: Box<Job>,
+    conclusion: Box<Conclusion>,
+}
+
 /// A stage that has ended.
 enum Step {
-    Performed(Option<Lane>, Box<Job>, Box<Conclusion>),
+    Performed(Performed),
     /// The term is ending. The command keeps its lane shut, so that nothing overtakes it.
     Interrupted,
     Stored {
@@ -48,7 +58,8 @@ pub struct Dispatcher<'a> {
     /// Acknowledged since the last commit began.
     acked: &'a Mutex<Vec<Identity>>,
     performing: Lanes<Lane, Box<Job>>,
-    storing: Lanes<Lane, (Box<Job>, Box<Conclusion>)>,
+    storing: Lanes<Lane, Performed>,
+    gathered: Vec<Performed>,
     running: JoinSet<Step>,
     /// Since when each unfinished command has waited, in the broker's order.
     open: BTreeMap<u64, Timestamp>,
@@ -72,6 +83,7 @@ impl<'a> Dispatcher<'a> {
             acked,
             performing: Lanes::default(),
             storing: Lanes::default(),
+            gathered: Vec::new(),
             running: JoinSet::new(),
             open: BTreeMap::new(),
             open_bytes: 0,
@@ -82,6 +94,8 @@ impl<'a> Dispatcher<'a> {
     /// Runs until the term is stopped and the requests in flight have their results.
     pub async fn run(mut self, mut deliveries: Deliveries) -> Result<()> {
         let mut stopped = pin!(self.term.stop.cancelled());
+        let mut gatherings = interval(GATHER_RESULTS_FOR);
+        gatherings.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             let window = self.term.config.outbound.window;
             let has_room = self.open.len() < window && self.open_bytes < WINDOW_BYTES;
@@ -89,10 +103,12 @@ impl<'a> Dispatcher<'a> {
                 biased;
                 Some(step) = self.running.join_next() => self.advance(step.map_err(panicked)?)?,
                 () = &mut stopped => break,
+                _ = gatherings.tick(), if !self.gathered.is_empty() => self.store_gathered(),
                 delivery = deliveries.next(), if has_room => self.admit(delivery?),
             }
             self.report();
         }
+        self.store_gathered();
         while let Some(step) = self.running.join_next().await {
             self.advance(step.map_err(panicked)?)?;
         }
@@ -133,9 +149,12 @@ impl<'a> Dispatcher<'a> {
 
     fn advance(&mut self, step: Step) -> Result<()> {
         match step {
-            Step::Performed(lane, job, conclusion) => {
-                if let Some(ready) = enter(&mut self.storing, lane.as_ref(), (job, conclusion)) {
-                    self.store(lane, ready);
+            Step::Performed(performed) => {
+                let lane = performed.lane.clone();
+                match enter(&mut self.storing, lane.as_ref(), performed) {
+                    Some(performed) => self.conclude(performed),
+                    // The lane now waits for its last result.
+                    None => self.store_gathered(),
                 }
             }
             Step::Interrupted => {}
@@ -150,44 +169,65 @@ impl<'a> Dispatcher<'a> {
                     self.perform_next(lane.as_ref());
                 }
                 if let Some(next) = lane.as_ref().and_then(|lane| self.storing.leave(lane)) {
-                    self.store(lane, next);
+                    self.conclude(next);
                 }
             }
         }
         Ok(())
     }
 
-    fn perform(&mut self, lane: Option<Lane>, job: Box<Job>) {
+    /// Says whether it has started.
+    fn perform(&mut self, lane: Option<Lane>, job: Box<Job>) -> bool {
         if self.term.stop.is_cancelled() {
-            return;
+            return false;
         }
         let (term, outbound) = (self.term.clone(), self.outbound.clone());
         self.running.spawn(async move {
             match job.perform(&term, &outbound).await {
-                Some(conclusion) => Step::Performed(lane, job, conclusion),
+                Some(conclusion) => Step::Performed(Performed {
+                    lane,
+                    job,
+                    conclusion,
+                }),
                 None => Step::Interrupted,
             }
         });
+        true
     }
 
-    fn perform_next(&mut self, lane: Option<&Lane>) {
-        if let Some(next) = lane.and_then(|lane| self.performing.leave(lane)) {
-            self.perform(lane.cloned(), next);
+    fn perform_next(&mut self, lane: Option<&Lane>) -> bool {
+        let next = lane.and_then(|lane| self.performing.leave(lane));
+        next.is_some_and(|next| self.perform(lane.cloned(), next))
+    }
+
+    fn conclude(&mut self, performed: Performed) {
+        match performed.conclusion.may_be_overtaken && self.perform_next(performed.lane.as_ref()) {
+            true => self.gathered.push(performed),
+            false => self.store(performed),
         }
     }
 
-    fn store(&mut self, lane: Option<Lane>, (job, conclusion): (Box<Job>, Box<Conclusion>)) {
-        let may_be_overtaken = conclusion.may_be_overtaken;
-        if may_be_overtaken {
-            self.perform_next(lane.as_ref());
+    fn store_gathered(&mut self) {
+        for performed in std::mem::take(&mut self.gathered) {
+            self.store(performed);
         }
+    }
+
+    fn store(
+        &mut self,
+        Performed {
+            lane,
+            job,
+            conclusion,
+        }: Performed,
+    ) {
         let term = self.term.clone();
         self.running.spawn(async move {
             Step::Stored {
+                may_be_overtaken: conclusion.may_be_overtaken,
                 receipt: conclusion.store(&term, &job).await,
                 lane,
                 job,
-                may_be_overtaken,
             }
         });
     }

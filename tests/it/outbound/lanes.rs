@@ -171,3 +171,15 @@ async fn on_rabbitmq_a_send_without_a_key_is_followed_only_after_its_result() {
     rig.wait_sent(2).await;
     assert_eq!(texts(&ana), ["1", "2"]);
 }
+
+#[tokio::test]
+async fn a_result_does_not_wait_for_the_next_command_of_its_conversation() {
+    let mut rig = Rig::start(Kind::Sqlite).await;
+    let people = rig.people(1);
+    let third = Fault::new(Route::Send, Effect::Hang).after(2);
+    let hang = rig.sim.inject(third);
+    rig.deal(&people, 0..4).await;
+    assert_eq!(rig.results(2).await.len(), 2);
+    hang.clear();
+    rig.assert_dealt(&people, 4).await;
+}
