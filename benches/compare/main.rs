@@ -44,10 +44,10 @@ pub struct Arguments {
     #[arg(long, value_delimiter = ',', default_values = ["kafka", "nats", "rabbitmq"])]
     brokers: Vec<String>,
     /// Measured rounds per case, after those that warm up
-    #[arg(long, default_value_t = 5)]
+    #[arg(long, default_value_t = 9)]
     rounds: usize,
     /// About how long a round lasts
-    #[arg(long, default_value_t = 1.0)]
+    #[arg(long, default_value_t = 0.6)]
     seconds: f64,
     /// Only the cases whose names hold this; may be repeated
     #[arg(long)]
