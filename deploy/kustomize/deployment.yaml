@@ -75,7 +75,7 @@ spec:
               memory: 512Mi
             requests:
               cpu: 50m
-              memory: 72Mi
+              memory: 48Mi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

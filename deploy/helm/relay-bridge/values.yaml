@@ -54,12 +54,12 @@ imagePullSecrets: []
 # One leads. The others stand by, and take webhooks.
 replicas: 2
 
-# The request covers the benchmark's peak. The limit covers every bounded buffer being full at once.
+# The request covers one agent at full load. The limit covers every bounded buffer being full at once.
 # There is no CPU limit, because a throttled leader can miss a renewal of its lease.
 resources:
   requests:
     cpu: 50m
-    memory: 72Mi
+    memory: 48Mi
   limits:
     memory: 512Mi
 
