@@ -54,7 +54,8 @@ imagePullSecrets: []
 # One leads. The others stand by, and take webhooks.
 replicas: 2
 
-# The request covers one agent at full load. The limit covers every bounded buffer being full at once.
+# The request covers one agent at full load, with HTTP/2 to Relay.
+# The limit covers every bounded buffer being full at once.
 # There is no CPU limit, because a throttled leader can miss a renewal of its lease.
 resources:
   requests:
