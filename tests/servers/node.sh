@@ -4,7 +4,8 @@
 #
 #   NODE_DIR    its folder. Data stays there between runs; `extra.conf` is added to its configuration.
 #   NODE_PORT   the first of ten ports that are its own. Clients connect to this one; the recipe may
-#               use the next three, a proxy takes the fifth, and the rest are the test's.
+#               use the next three and the ninth, proxies take the fifth and the tenth, and the rest
+#               are the test's.
 #   NODE_PEERS  in a cluster, the NODE_PORT of every member, this one included.
 #   NODE_SECRET in a cluster, a random word that its members share.
 

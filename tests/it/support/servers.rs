@@ -58,7 +58,7 @@ impl Options {
         self
     }
 
-    /// `SSL`, `SASL_SSL` or `SASL_PLAINTEXT` for the listeners `CLIENT` and `PROXIED`. Tools and
+    /// `SSL`, `SASL_SSL` or `SASL_PLAINTEXT` for the listeners of clients and proxies. Tools and
     /// the controller stay on plain ones, as `User:ANONYMOUS`.
     pub fn kafka_protocol(self, protocol: &str) -> Self {
         self.env("KAFKA_PROTOCOL", protocol)
@@ -151,10 +151,21 @@ impl Server {
     }
 
     /// A proxy in front of this server, and the URL that leads through it. [`Server::url`] stays
-    /// direct. Kafka advertises the proxy's port to those who come this way, so it has only one.
+    /// direct. For a second one at the same time, use [`Server::proxies`].
     pub async fn proxy(&self) -> (Proxy, String) {
+        self.proxy_on(4, 3).await
+    }
+
+    /// Two such proxies, so that one replica can be cut off while the other is not.
+    pub async fn proxies(&self) -> [(Proxy, String); 2] {
+        [self.proxy().await, self.proxy_on(9, 8).await]
+    }
+
+    /// Kafka tells a client where to connect, so each of its proxies has a fixed port, and a
+    /// listener that advertises it.
+    async fn proxy_on(&self, advertised: u16, listener: u16) -> (Proxy, String) {
         let proxy = match self.kind {
-            Kind::Kafka => Proxy::on(self.ports.get(4), self.ports.get(3)).await,
+            Kind::Kafka => Proxy::on(self.ports.get(advertised), self.ports.get(listener)).await,
             _ => Proxy::to(self.port()).await,
         };
         let url = self.kind.url([proxy.port()]);
