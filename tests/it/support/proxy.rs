@@ -1,4 +1,4 @@
-//! A TCP link between two loopback ports that a test can cut, silence or slow.
+//! A TCP link between two loopback ports that a test can cut, silence, hold or slow.
 
 use std::{io, time::Duration};
 
@@ -11,9 +11,12 @@ use tokio::{
     },
     sync::{mpsc, watch},
     task::JoinSet,
-    time::{Instant, sleep_until},
+    time::{Instant, sleep, sleep_until},
 };
 use tokio_util::task::AbortOnDropHandle;
+
+/// How long after a hold's bytes its close arrives. A server may drop what it has not yet worked on.
+const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
 struct Link {
@@ -21,6 +24,8 @@ struct Link {
     /// Connections compare this, so that none misses a cut that was healed at once.
     cuts: u64,
     silent: bool,
+    /// When the last hold was healed, or began if it still lasts.
+    held: Option<Instant>,
     request_delay: Duration,
     reply_delay: Duration,
 }
@@ -68,6 +73,13 @@ impl Proxy {
         self.link.send_modify(|link| link.silent = true);
     }
 
+    /// A black hole as a sidecar makes one: healing delivers all that the client sent, even if it
+    /// has closed its socket since, and the server has time to act on it before it sees that close.
+    pub fn hold(&self) {
+        self.link
+            .send_modify(|link| (link.silent, link.held) = (true, Some(Instant::now())));
+    }
+
     /// Adds latency in each direction.
     pub fn delay(&self, delay: Duration) {
         self.link
@@ -84,6 +96,9 @@ impl Proxy {
         self.link.send_modify(|link| {
             *link = Link {
                 cuts: link.cuts,
+                held: link
+                    .held
+                    .map(|at| if link.silent { Instant::now() } else { at }),
                 ..Link::default()
             }
         });
@@ -148,9 +163,19 @@ async fn forward(
     let write = async move {
         while let Some((sent, chunk)) = on_the_way.recv().await {
             due(&mut link, sent, delay).await;
-            to.write_all(&chunk).await?;
+            let just_held = (link.borrow().held).is_some_and(|at| at.elapsed() < LINGER);
+            if just_held && chunk.is_empty() {
+                sleep(LINGER).await;
+            }
+            // A reply to a client that is gone must not end the delivery of its requests.
+            if let Err(error) = to.write_all(&chunk).await
+                && link.borrow().held.is_none()
+            {
+                return Err(error);
+            }
         }
-        to.shutdown().await
+        to.shutdown().await.ok();
+        Ok::<_, io::Error>(())
     };
     tokio::try_join!(read, write).map(drop)
 }
@@ -169,4 +194,26 @@ async fn due(link: &mut watch::Receiver<Link>, sent: Instant, delay: fn(&Link) -
             else => std::future::pending().await,
         }
     }
+}
+
+#[tokio::test]
+async fn a_hold_delivers_all_that_a_closed_client_sent_although_the_server_answers() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let proxy = Proxy::to(listener.local_addr().unwrap().port()).await;
+    let address = ("127.0.0.1", proxy.port());
+    let mut client = TcpStream::connect(address).await.unwrap();
+    let (mut server, _) = listener.accept().await.unwrap();
+    proxy.hold();
+    client.write_all(&[7; 100]).await.unwrap();
+    drop(client);
+    let early = tokio::time::timeout(Duration::from_millis(200), server.read_u8());
+    assert!(early.await.is_err());
+
+    proxy.heal();
+    for _ in 0..100 {
+        assert_eq!(server.read_u8().await.unwrap(), 7);
+        server.write_u8(0).await.unwrap();
+        sleep(Duration::from_millis(1)).await;
+    }
+    assert!(server.read_u8().await.is_err());
 }
