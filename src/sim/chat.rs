@@ -21,6 +21,8 @@ pub struct Chat {
     /// Never empty. The first one does the talking.
     pub people: Vec<Person>,
     pub created_at: Millis,
+    /// When the agent joined, if that was after the chat began.
+    pub joined_at: Option<Millis>,
     pub messages: Vec<Message>,
     /// Indexes into the agent's transcript.
     pub sends: Vec<usize>,
@@ -105,6 +107,7 @@ impl State {
             name: name.into(),
             people: handles.iter().map(person).collect(),
             created_at: Millis::now(),
+            joined_at: None,
             messages: Vec::new(),
             sends: Vec::new(),
             invocations: HashSet::new(),
@@ -118,8 +121,8 @@ impl State {
         index
     }
 
-    /// Stores a person's message and emits its event.
-    pub fn receive(&mut self, chat: usize, parts: Box<str>, time: Millis) -> Event {
+    /// Stores a person's message in history.
+    pub fn record(&mut self, chat: usize, parts: Box<str>, time: Millis) -> Place {
         let created_at = self.tick(time);
         let message = Message {
             id: self.mint("msg"),
@@ -128,12 +131,17 @@ impl State {
             parts,
             reply_to: None,
         };
-        let place = self.chats.store(chat, message);
+        let began = &mut self.chats.all[chat].created_at;
+        *began = created_at.min(*began);
+        self.chats.store(chat, message)
+    }
+
+    /// Stores a person's message and emits its event.
+    pub fn receive(&mut self, chat: usize, parts: Box<str>, time: Millis) -> Event {
+        let place = self.record(chat, parts, time);
         let invokes = self.generation() == Generation::Cursor && self.chats.all[chat].is_group();
         let invocation = invokes.then(|| self.mint("inv"));
-        let chat = &mut self.chats.all[chat];
-        chat.created_at = chat.created_at.min(created_at);
-        chat.invocations.extend(invocation.clone());
+        self.chats.all[chat].invocations.extend(invocation.clone());
         self.emit_message(place, invocation.as_deref(), None)
     }
 }

@@ -264,6 +264,7 @@ struct Disrupt {
     action: Disruption,
     on: Option<bool>,
     code: Option<u16>,
+    count: Option<usize>,
 }
 
 #[derive(Deserialize)]
@@ -272,6 +273,8 @@ enum Disruption {
     DropSockets,
     CloseSockets,
     ExpirePending,
+    AcknowledgeElsewhere,
+    DropWebhooks,
     RevokeToken,
     RestoreToken,
     LoseAcks,
@@ -293,6 +296,8 @@ async fn disrupt(
         Disruption::DropSockets => agent.drop_sockets(),
         Disruption::CloseSockets => agent.close_sockets(disrupt.code.unwrap_or(1012)),
         Disruption::ExpirePending => drop(agent.expire_pending()),
+        Disruption::AcknowledgeElsewhere => drop(agent.acknowledge_elsewhere()),
+        Disruption::DropWebhooks => agent.drop_webhooks(disrupt.count.unwrap_or(1)),
         Disruption::RevokeToken => agent.revoke_token(),
         Disruption::RestoreToken => agent.restore_token(),
         Disruption::LoseAcks => agent.lose_acks(on),

@@ -43,10 +43,23 @@ impl Conversation {
     /// Like [`say`](Self::say), back-dated. An agent's clock only moves forward, so say old
     /// messages first: a time that is not past the previous one becomes that one plus 1 ms.
     pub fn say_at(&self, text: &str, time: Timestamp) -> Event {
+        self.write(self.text_parts(text), text, Millis(time.as_millisecond()))
+    }
+
+    /// The person wrote before the agent joined: there is no event, and the agent's `joined_at`
+    /// moves past the message. History shows it, as in a `current` group that does not hide it.
+    pub fn say_before_joining(&self, text: &str) {
+        let parts = self.text_parts(text).into();
+        self.agent.update(|state| {
+            state.record(self.index, parts, Millis::now());
+            state.chats.all[self.index].joined_at = Some(state.tick(Millis::now()));
+        });
+    }
+
+    fn text_parts(&self, text: &str) -> String {
         let current = self.agent.shared().options.generation == Generation::Current;
         let field = if current { "value" } else { "text" };
-        let parts = format!(r#"[{{"type":"text", "{field}":{}}}]"#, Value::from(text));
-        self.write(parts, text, Millis(time.as_millisecond()))
+        format!(r#"[{{"type":"text", "{field}":{}}}]"#, Value::from(text))
     }
 
     /// The person sends this array of parts, unchecked.

@@ -42,6 +42,8 @@ struct Parcel {
     body: Bytes,
     target: Option<Url>,
     secrets: Arc<[Secret]>,
+    /// An ingress refuses it, so that it never reaches the target.
+    dropped: bool,
 }
 
 impl Deliveries {
@@ -106,6 +108,8 @@ impl State {
         let attempt = self.webhooks.deliveries.queue.pop_front()?;
         let turn = self.webhooks.deliveries.turn;
         self.webhooks.deliveries.turn += 1;
+        let dropped = self.switches.webhooks_to_drop > 0;
+        self.switches.webhooks_to_drop -= usize::from(dropped);
         let Subscription {
             targets, secrets, ..
         } = self.webhooks.find(&attempt.subscription)?;
@@ -114,6 +118,7 @@ impl State {
             secrets: secrets.clone(),
             event_id: self.events[attempt.event].id.clone(),
             body: self.hand_over(attempt.event, Via::Webhook, Instant::now()),
+            dropped,
             attempt,
         })
     }
@@ -173,7 +178,10 @@ pub async fn courier(agent: Agent) {
             parcel
         });
         let Some(mut parcel) = parcel else { return };
-        let status = post(agent.shared(), &mut parcel).await;
+        let status = match parcel.dropped {
+            true => Some(403),
+            false => post(agent.shared(), &mut parcel).await,
+        };
         if let Some(gap) = agent.update(|state| state.conclude(&parcel.attempt, status)) {
             tokio::spawn(retry(agent.clone(), parcel.attempt, gap));
         }

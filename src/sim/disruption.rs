@@ -55,6 +55,18 @@ impl Agent {
         self.update(|state| state.expire())
     }
 
+    /// Another program with the same token takes every pending event and acknowledges it. Returns
+    /// them; they count as [`Event::lost`]. Open sockets are closed first. On `after` and with
+    /// webhooks no consumer can take events from another, and nothing happens.
+    pub fn acknowledge_elsewhere(&self) -> Vec<Event> {
+        self.update(|state| state.acknowledge_elsewhere())
+    }
+
+    /// The next `count` webhook attempts get 403 from an ingress, so Relay gives their events up.
+    pub fn drop_webhooks(&self, count: usize) {
+        self.update(|state| state.switches.webhooks_to_drop = count);
+    }
+
     /// Queues the same id and bytes once more, as a further event to acknowledge.
     pub fn redeliver(&self, event: &Event) -> Event {
         let heading = Heading {

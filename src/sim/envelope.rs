@@ -18,6 +18,9 @@ use super::{
     state::State,
 };
 
+/// Relay stamps an event later than its message: by this much in its own captured example.
+const STAMPED_LATER_MS: i64 = 1883;
+
 static RECEIVED: LazyLock<Arc<str>> = LazyLock::new(|| "message.received".into());
 static SENT: LazyLock<Arc<str>> = LazyLock::new(|| "message.sent".into());
 
@@ -33,7 +36,7 @@ impl State {
             event_type: event_type.into(),
             conversation_id,
             message_id: None,
-            created_at: self.tick(Millis::now()),
+            created_at: Millis(self.tick(Millis::now()).0 + STAMPED_LATER_MS),
         };
         let body = self.envelope(&heading, data);
         self.enqueue(heading, body.into())
@@ -56,7 +59,7 @@ impl State {
             },
             conversation_id: Some(chat.id.clone()),
             message_id: Some(message.id.clone()),
-            created_at: message.created_at,
+            created_at: Millis(message.created_at.0 + STAMPED_LATER_MS),
         };
         let data = fmt::from_fn(|out| match (self.generation(), invocation) {
             (Generation::Current, _) => self.write_message_event(out, chat, message, key),
@@ -206,8 +209,10 @@ impl State {
         fmt::from_fn(move |out| {
             write!(
                 out,
-                r#"[{{"id":"{}","handle":"{}","kind":"agent","is_me":true}}"#,
-                self.id, self.handle
+                r#"[{{"id":"{}","handle":"{}","kind":"agent","is_me":true,"joined_at":"{}"}}"#,
+                self.id,
+                self.handle,
+                chat.joined_at.unwrap_or(chat.created_at)
             )?;
             for person in &chat.people {
                 write!(

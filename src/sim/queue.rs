@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use bytes::Bytes;
 
-use super::{Event, Generation, Via, What, ids::Millis, state::State};
+use super::{Event, Generation, Via, What, api::stream::Order, ids::Millis, state::State};
 
 /// What is known of an event before it has a body.
 pub struct Heading {
@@ -109,6 +109,20 @@ impl State {
         {
             self.settled += 1;
         }
+    }
+
+    pub fn acknowledge_elsewhere(&mut self) -> Vec<Event> {
+        if self.generation() == Generation::After || !self.webhooks.subscriptions.is_empty() {
+            return Vec::new();
+        }
+        let pending = self.pending();
+        pending.iter().for_each(|&index| self.lose(index));
+        self.dismiss_sockets(&Order::Close(1012));
+        self.stream.acked_through += self.stream.queue.drain(..).len() as u64;
+        self.stream.full_sync_through = None;
+        self.ledger.sweep_through(self.events.len());
+        let taken = pending.into_iter().map(|index| self.events[index].clone());
+        taken.collect()
     }
 
     /// Retention passes for everything that is pending.

@@ -37,7 +37,8 @@ pub struct Event {
     pub delivered: Option<Instant>,
     pub deliveries: u32,
     pub acknowledged: Option<(Instant, Via)>,
-    /// Relay dropped it unacknowledged: it expired, was filtered out, or its webhook was given up.
+    /// The client can no longer get it: it expired, was filtered out or taken by another consumer,
+    /// or its webhook was given up.
     pub lost: bool,
 }
 

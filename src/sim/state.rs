@@ -54,6 +54,8 @@ pub struct Switches {
     pub hold_events: bool,
     pub rival_poller: bool,
     pub repeat_history_cursor: bool,
+    /// Counts down.
+    pub webhooks_to_drop: usize,
 }
 
 /// Tested where the counts change, so that a waiting thread is woken once, not per event.
@@ -105,6 +107,11 @@ impl State {
     pub fn tick(&mut self, wanted: Millis) -> Millis {
         self.clock = wanted.max(Millis(self.clock.0 + 1));
         self.clock
+    }
+
+    /// The time by this agent's clock, which a burst of messages pushes ahead.
+    pub fn now(&self) -> Millis {
+        self.clock.max(Millis::now())
     }
 
     pub fn announce(&self, what: impl FnOnce() -> What) {

@@ -1,6 +1,8 @@
 //! Paged conversations and messages.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
+use http::header::DATE;
+use jiff::fmt::rfc2822::DateTimePrinter;
 use serde_json::Value;
 
 use super::{
@@ -83,14 +85,19 @@ pub fn chats(state: &mut State, call: &Call) -> Answer {
         rest.into_iter()
             .map(|(key, chat)| (key, state.chat_row(chat))),
     );
-    Ok(reply(
+    let mut answer = reply(
         200,
         match (current, next) {
             (true, next) => format!(r#"{{"chats":{rows},"next_cursor":{next}}}"#),
             (false, Value::Null) => format!(r#"{{"conversations":{rows}}}"#),
             (false, next) => format!(r#"{{"conversations":{rows},"next_cursor":{next}}}"#),
         },
-    ))
+    );
+    // No message may be later than the clock that the client is shown.
+    let date = DateTimePrinter::new().timestamp_to_rfc9110_string(&state.now().timestamp());
+    let date = date.ok().and_then(|date| date.parse().ok());
+    answer.headers_mut().extend(date.map(|date| (DATE, date)));
+    Ok(answer)
 }
 
 pub fn chat(state: &mut State, call: &Call) -> Answer {

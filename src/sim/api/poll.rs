@@ -35,6 +35,13 @@ impl Ledger {
         self.gap = true;
     }
 
+    /// Another consumer has acknowledged these events, and Relay has removed them.
+    pub fn sweep_through(&mut self, position: usize) {
+        (self.expired_through, self.gap) = (position, false);
+        self.highest_delivered = self.highest_delivered.max(position);
+        self.acknowledged = position;
+    }
+
     pub fn roll_back(&mut self, position: usize) {
         self.highest_delivered = self.highest_delivered.min(position);
     }
