@@ -36,8 +36,6 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - name: Install promtool
-        run: sudo apt-get update -qq && sudo apt-get install -qq prometheus
       - run: .ci/run
 
   compose:

@@ -1,14 +1,13 @@
 //! The alerts, their runbook and the dashboard.
 
 use std::collections::BTreeSet;
-use std::process::Command;
 
 use relay_bridge::sim::{Generation, Options, Sim};
 use serde_json::{Value, json};
 
 use super::read;
 use super::release::{EVERYTHING, Release, file_with, items, text};
-use crate::support::tools::{in_checkout, stdout_of};
+use crate::support::tools::{in_checkout, stdout_of, tool};
 use crate::support::{Kind, PATIENCE, Setup, TestBroker, eventually};
 
 const ALERTS: &str = "deploy/helm/relay-bridge/alerts.yaml";
@@ -67,7 +66,7 @@ fn every_alert_has_a_test_and_links_to_its_runbook_entry() {
 #[ignore = "needs promtool"]
 fn alerts_fire_when_they_should_and_only_then() {
     stdout_of(
-        Command::new("promtool")
+        tool("promtool")
             .args(["test", "rules"])
             .arg(in_checkout(ALERT_TESTS)),
     );
@@ -117,9 +116,5 @@ fn the_dashboards_queries_are_valid() {
 
 fn check_rules(rules: &Value) {
     let file = file_with(rules);
-    stdout_of(
-        Command::new("promtool")
-            .args(["check", "rules"])
-            .arg(file.path()),
-    );
+    stdout_of(tool("promtool").args(["check", "rules"]).arg(file.path()));
 }

@@ -21,7 +21,7 @@ pub fn python() -> Command {
     python
 }
 
-/// A program listed in `tests/tools.txt`.
+/// `promtool`, or a program listed in `tests/tools.txt`.
 pub fn tool(name: &str) -> Command {
     program(name, name)
 }
