@@ -1,4 +1,5 @@
 use std::process::ExitCode;
+use std::time::Duration;
 
 use relay_bridge::{admin, cli};
 
@@ -9,8 +10,22 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 /// What these have brought goes to the broker before more are read, so that the two work at once.
 const SOCKETS_PER_TURN: usize = 16;
 
+/// Gives stderr's reader this long for the last lines, also when `main` ends in a panic.
+struct FlushStderr(Duration);
+
+impl Drop for FlushStderr {
+    fn drop(&mut self) {
+        admin::stderr::flush(self.0);
+    }
+}
+
 fn main() -> ExitCode {
     let command = cli::parse();
+    // A server must exit when it is told to. Any other command may be waiting for a pager.
+    let _flush = FlushStderr(match command {
+        cli::Command::Run(_) | cli::Command::Sim(_) => Duration::from_millis(500),
+        _ => Duration::MAX,
+    });
     relay_bridge::choose_tls_provider();
     // Each agent holds sockets. Where the limit cannot be raised, the old one may still do.
     rlimit::increase_nofile_limit(u64::MAX).ok();

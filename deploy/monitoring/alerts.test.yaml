@@ -157,7 +157,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: relay-bridge, agent: support}
             exp_annotations:
-              summary: Relay dropped events of agent support, and history was read back.
+              summary: Events of agent support were missed, and history was read back.
               runbook_url: docs/runbook.md#relaybridgegap
       - {alertname: RelayBridgeGap, eval_time: 75m, exp_alerts: []}
 

@@ -7,12 +7,13 @@ use jiff::Timestamp;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType;
-use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
 use super::health::{Condition, Health, Role, Status};
 use super::metrics::{AgentMetrics, Metrics};
+use super::stderr;
 
 /// The `agent` of a command that names no known one. No agent can have this name.
 const NO_AGENT: &str = "(none)";
@@ -25,7 +26,9 @@ const AGENT_COUNTERS: &[AgentCounter] = &[
     ("events_duplicate", "Events skipped because they were already stored.", |m| &m.events_duplicate),
     ("events_excluded", "Events that the configuration excludes.", |m| &m.events_excluded),
     ("events_dead_lettered", "Events stored as dead letters.", |m| &m.events_dead_lettered),
-    ("gaps", "Times that Relay had dropped events and history was read back.", |m| &m.gaps),
+    ("gaps", "Times that events were missed and history was read back.", |m| &m.gaps),
+    ("messages_backfilled", "Missed messages that were published from history.", |m| &m.messages_backfilled),
+    ("history_requests", "Requests to Relay for a page of history.", |m| &m.history_requests),
     ("command_retries", "Requests to Relay that were made again.", |m| &m.command_retries),
     ("rate_limited", "Requests that Relay answered with 429.", |m| &m.rate_limited),
     ("webhook_signatures_refused", "Webhooks with a wrong signature or timestamp.", |m| &m.signatures_refused),
@@ -84,6 +87,11 @@ impl Collector for AtScrape {
         self.agent_counters(&mut encoder, &status)?;
         agent_states(&mut encoder, &status)?;
 
+        let help = "Log lines dropped because stderr was not read.";
+        let dropped =
+            encoder.encode_descriptor("log_lines_dropped", help, None, MetricType::Counter)?;
+        ConstCounter::new(stderr::lines_dropped()).encode(dropped)?;
+
         let help = "The version, broker and prefix of this process.";
         let labels = [
             ("version", env!("CARGO_PKG_VERSION")),
@@ -105,7 +113,7 @@ impl AtScrape {
             ("leader", "1 while this replica holds the lease.", flag(status.role == Role::Leader)),
             ("broker_up", "1 while the broker session works.", flag(status.broker == Condition::Working)),
             ("broker_warnings", "Broker settings that break a guarantee.", Some(status.warnings.len() as f64)),
-            ("dead_letters", "Dead letters in the broker; absent until it was asked.", status.dead_letters.map(|n| n as f64)),
+            ("dead_letters", "Dead letters in the broker; absent while they cannot be counted.", status.dead_letters.map(|n| n as f64)),
             ("oldest_command_age_seconds", "Age of the oldest unfinished command, or 0.", Some(oldest)),
             ("start_time_seconds", "Unix time at which this process started.", Some(status.started_at.as_second() as f64)),
         ];

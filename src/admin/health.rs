@@ -24,7 +24,7 @@ pub struct Status {
     pub broker: Condition,
     /// Existing broker settings that break a promise.
     pub warnings: Vec<Problem>,
-    /// `None` until the broker has been asked.
+    /// `None` until the broker has been asked, and while it does not say.
     pub dead_letters: Option<u64>,
     pub agents: Vec<AgentStatus>,
 }
@@ -202,8 +202,8 @@ impl Health {
         status.warnings = warnings;
     }
 
-    pub fn set_dead_letters(&self, count: u64) {
-        self.0.lock().dead_letters = Some(count);
+    pub fn set_dead_letters(&self, count: impl Into<Option<u64>>) {
+        self.0.lock().dead_letters = count.into();
     }
 
     /// The part that belongs to `config.agents[index]`.

@@ -1,22 +1,25 @@
 //! Logs go to stderr, one line each, and only the bridge's own.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt::{self, Write};
 use std::io::{IsTerminal, stderr};
 
 use tracing::Level;
+use tracing::field::display;
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{EnvFilter, Layer};
 
+use super::stderr::Stderr;
 use crate::config::LogFormat;
 
 /// Starts logging at `level`, which `RUST_LOG` overrides. Only the first call counts.
 pub fn init(format: LogFormat, level: Level) {
     let terminal = stderr().is_terminal();
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(stderr)
+        .with_writer(|| Stderr)
         .log_internal_errors(false);
     let lines = if format == LogFormat::Json || (format == LogFormat::Auto && !terminal) {
         lines
@@ -47,6 +50,12 @@ pub fn init(format: LogFormat, level: Level) {
         .with(EnvFilter::builder().parse_lossy(format!("{level},{}", wanted.trim())))
         .with(ours);
     tracing::subscriber::set_global_default(subscriber).ok();
+    // The default hook waits for stderr's reader.
+    std::panic::set_hook(Box::new(|panic| {
+        let backtrace = Some(Backtrace::capture())
+            .filter(|backtrace| backtrace.status() == BacktraceStatus::Captured);
+        tracing::error!(backtrace = backtrace.map(display), "{panic}");
+    }));
 }
 
 /// Shows text from outside with whatever could start a new line or steer a terminal escaped.

@@ -35,6 +35,9 @@ pub struct AgentMetrics {
     pub events_excluded: Counter,
     pub events_dead_lettered: Counter,
     pub gaps: Counter,
+    pub messages_backfilled: Counter,
+    /// Requests for a page of chats or messages.
+    pub history_requests: Counter,
     pub commands_sent: Counter,
     pub commands_failed: Counter,
     pub commands_dead_lettered: Counter,
@@ -77,7 +80,7 @@ pub struct Durations {
 }
 
 /// Two readings give the mean over the time between them.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Observed {
     pub count: u64,
     pub sum: f64,

@@ -7,6 +7,7 @@ pub mod metrics;
 mod page;
 pub mod report;
 mod server;
+pub mod stderr;
 pub mod traces;
 
 pub use self::server::serve;

@@ -26,13 +26,16 @@ pub struct Report {
 }
 
 /// Since this process started.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Totals {
     pub events_published: u64,
     pub events_duplicate: u64,
     pub events_excluded: u64,
     pub events_dead_lettered: u64,
     pub gaps: u64,
+    pub messages_backfilled: u64,
+    pub history_requests: u64,
     pub commands_sent: u64,
     pub commands_failed: u64,
     pub signatures_refused: u64,
@@ -93,6 +96,8 @@ impl Totals {
             events_excluded: sum(|agent| &agent.events_excluded),
             events_dead_lettered: sum(|agent| &agent.events_dead_lettered),
             gaps: sum(|agent| &agent.gaps),
+            messages_backfilled: sum(|agent| &agent.messages_backfilled),
+            history_requests: sum(|agent| &agent.history_requests),
             commands_sent: sum(|agent| &agent.commands_sent),
             commands_failed: sum(|agent| &agent.commands_failed),
             signatures_refused: sum(|agent| &agent.signatures_refused),

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{info, warn};
 
 use super::door::Way;
 use super::{Bridge, Ended, leadership};
@@ -13,6 +14,7 @@ use crate::problem::Problem;
 use crate::state::{State, origin_of};
 
 const COUNT_DEAD_LETTERS_EVERY: Duration = Duration::from_secs(5);
+const COUNT_WITHIN: Duration = Duration::from_secs(10);
 /// A session that has lasted this long has worked.
 const STEADY_AFTER: Duration = Duration::from_secs(5);
 
@@ -113,7 +115,7 @@ async fn prepare(bridge: &Bridge, session: &Session) -> std::result::Result<(), 
     Ok(())
 }
 
-/// Reports the session as working, and keeps asking it something, which an idle standby would not.
+/// Reports the session as working, and keeps the leader's name and the dead-letter count fresh.
 async fn watch(bridge: &Bridge, session: &Session, was_blocked: bool) -> Result<()> {
     if was_blocked {
         // The missing permission may be one that only a leader needs.
@@ -122,11 +124,27 @@ async fn watch(bridge: &Bridge, session: &Session, was_blocked: bool) -> Result<
     let lease = session.broker().lease(&bridge.instance);
     let mut lease = session.call(lease).await?;
     bridge.health.set_broker(Condition::Working);
+    let mut was_counted = true;
     loop {
-        let holder = session.call(lease.holder()).await?;
-        bridge.health.set_leader(holder);
-        let count = session.call(session.broker().count_dead_letters()).await?;
-        bridge.health.set_dead_letters(count);
+        let holder = for_display(lease.holder()).await;
+        bridge.health.set_leader(holder.ok().flatten());
+        let count = for_display(session.broker().count_dead_letters()).await;
+        match (&count, was_counted) {
+            (Err(error), true) => {
+                let Problem { cause, fix } = error.problem();
+                warn!(cause, fix, "dead letters cannot be counted");
+            }
+            (Ok(_), false) => info!("dead letters can be counted again"),
+            _ => {}
+        }
+        was_counted = count.is_ok();
+        bridge.health.set_dead_letters(count.ok());
         sleep(COUNT_DEAD_LETTERS_EVERY).await;
     }
+}
+
+/// Unlike [`Session::call`], a failure leaves the session alone: no guarantee rests on the answer.
+async fn for_display<T>(question: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = timeout(COUNT_WITHIN, question).await;
+    answer.map_err(|_| BrokerError::unavailable(format!("no answer in {COUNT_WITHIN:?}")))?
 }

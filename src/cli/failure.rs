@@ -3,8 +3,10 @@
 use std::io::Write;
 use std::process::ExitCode;
 
+use anstream::AutoStream;
 use anstyle::AnsiColor;
 
+use crate::admin::stderr;
 use crate::config::ConfigError;
 
 pub type Outcome = Result<(), Failure>;
@@ -31,7 +33,9 @@ impl Failure {
         };
         if let Some(message) = message {
             let red = AnsiColor::Red.on_default().bold();
-            writeln!(anstream::stderr(), "{red}error:{red:#} {message}").ok();
+            let mut line = AutoStream::new(Vec::new(), AutoStream::choice(&std::io::stderr()));
+            writeln!(line, "{red}error:{red:#} {message}").ok();
+            stderr::write_last(&line.into_inner());
         }
         status.into()
     }

@@ -149,6 +149,13 @@ fn print(report: &Report) -> Outcome {
             totals.events_published, totals.events_duplicate, totals.events_excluded, totals.gaps,
         ),
     )?;
+    row(
+        "History",
+        &format!(
+            "{} messages backfilled, {} requests",
+            totals.messages_backfilled, totals.history_requests,
+        ),
+    )?;
     let oldest = match report.commands_waiting {
         0 => String::new(),
         _ => format!(" (the oldest for {:.0} s)", report.oldest_command_seconds),

@@ -79,7 +79,7 @@ groups:
           )
         labels: {severity: warning}
         annotations:
-          summary: Relay dropped events of agent {{ $labels.agent }}, and history was read back.
+          summary: Events of agent {{ $labels.agent }} were missed, and history was read back.
           runbook_url: docs/runbook.md#relaybridgegap
 
       - alert: RelayBridgeWebhooksRefused

@@ -7,6 +7,7 @@
  * @typedef {{name: string, api: string | null, transport: string | null}} Agent
  * @typedef {Condition & {events_published: number, commands_sent: number, commands_failed: number}} Summary
  * @typedef {{events_published: number, events_duplicate: number, events_excluded: number, gaps: number,
+ *   messages_backfilled: number, history_requests: number,
  *   commands_sent: number, commands_failed: number, event_age_seconds: Observed, broker_ack_seconds: Observed}} Totals
  * @typedef {{ready: boolean, version: string, now: string, started_at: string, instance: string, leader: string | null,
  *   role: "connecting" | "standby" | "leader" | "stopping", relay_url: string, broker_kind: string, prefix: string,
@@ -147,6 +148,8 @@ function showFlow(status, agents, ackTime) {
 function showTotals({ totals, commands_waiting: waiting, oldest_command_seconds: oldest, dead_letters: dead }) {
   const skipped = [counted(totals.events_duplicate, "duplicate"), `${count(totals.events_excluded)}\u00a0excluded`];
   if (totals.gaps) skipped.push(counted(totals.gaps, "gap"));
+  if (totals.messages_backfilled) skipped.push(`${count(totals.messages_backfilled)}\u00a0backfilled`);
+  if (totals.history_requests) skipped.push(counted(totals.history_requests, "history request"));
   showBox("events", "working", count(totals.events_published), skipped.join(", "));
   showBox("commands", "working", count(totals.commands_sent), `${count(totals.commands_failed)} failed`);
   showBox("waiting", oldest > 60 ? "retrying" : "working", count(waiting), waiting ? `oldest ${duration(oldest)}` : "no backlog");

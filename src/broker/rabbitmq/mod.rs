@@ -31,7 +31,6 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{self, try_join_all};
-use lapin::Channel;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, timeout};
 
@@ -80,7 +79,6 @@ struct Prepared {
     publishers: HashMap<Destination, Arc<Publisher>>,
     state: Arc<StateQueue>,
     shared: HashSet<String>,
-    counting: Channel,
 }
 
 impl RabbitMq {
@@ -100,7 +98,6 @@ impl RabbitMq {
             publishers: Destination::ALL.into_iter().zip(publishers).collect(),
             state: StateQueue::open(session).await?,
             shared,
-            counting: session.consuming.connection.create_channel().await?,
         })
     }
 
@@ -187,9 +184,12 @@ impl Broker for RabbitMq {
 
     async fn count_dead_letters(&self) -> Result<u64> {
         let queue = &self.session.config.names.dead_letters;
-        let look = async { Ok(provision::look_at(&self.prepared()?.counting, queue).await?) };
-        let asked = Instant::now();
-        let found = self.session.run(look).await?;
+        let look = async {
+            // A failure closes the channel, so each count has its own.
+            let channel = self.session.consuming.connection.create_channel().await?;
+            Ok((Instant::now(), provision::look_at(&channel, queue).await?))
+        };
+        let (asked, found) = self.session.run(look).await?;
         let mut count = u64::from(found.message_count());
         let gave_up = count == 0 && asked.elapsed() >= COUNT_PATIENCE;
         // The server does not count what a browser holds.

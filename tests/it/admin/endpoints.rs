@@ -31,6 +31,8 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
     admin.health.set_dead_letters(3);
     admin.metrics.agents[0].events_published.inc_by(7);
     admin.metrics.agents[1].commands_failed.inc();
+    admin.metrics.agents[0].messages_backfilled.inc_by(4);
+    admin.metrics.agents[1].history_requests.inc_by(9);
     admin.metrics.no_agent.commands_failed.inc();
     admin.metrics.event_age_seconds.observe(0.5);
     admin
@@ -44,6 +46,8 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
         r#"agent_state{agent="support",state="blocked"} 0"#,
         r#"events_published_total{agent="support"} 7"#,
         r#"commands_failed_total{agent="(none)"} 1"#,
+        r#"messages_backfilled_total{agent="support"} 4"#,
+        r#"history_requests_total{agent="sales"} 9"#,
         "event_age_seconds_sum 0.5",
         "oldest_command_age_seconds 10",
         "dead_letters 3",
@@ -69,6 +73,8 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
         "Relay refused the token"
     );
     assert_eq!(status["totals"]["commands_failed"], 2);
+    assert_eq!(status["totals"]["messages_backfilled"], 4);
+    assert_eq!(status["totals"]["history_requests"], 9);
     assert_eq!(
         status["totals"]["event_age_seconds"],
         json!({"count": 1, "sum": 0.5})

@@ -3,6 +3,7 @@
 mod endpoints;
 mod logs;
 pub mod page;
+mod stderr;
 mod traces;
 
 use relay_bridge::admin::health::{Condition, Health, Role};
@@ -85,6 +86,7 @@ async fn in_own_process(variables: &[(&str, &str)], work: fn()) -> String {
     const MARK: &str = "TEST_IN_OWN_PROCESS";
     if std::env::var_os(MARK).is_some() {
         work();
+        relay_bridge::admin::stderr::flush(crate::support::PATIENCE);
         std::process::exit(0);
     }
     let mut child = std::process::Command::new(std::env::current_exe().unwrap());

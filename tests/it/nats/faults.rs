@@ -5,13 +5,14 @@ use std::collections::BTreeSet;
 use futures_util::{StreamExt, TryStreamExt};
 use relay_bridge::broker::Destination::{Commands, Events};
 use relay_bridge::broker::{BrokerError, Detail, Mark, Message, Moment};
+use relay_bridge::sim::{Generation, Options, Sim};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 
 use super::{client, stream_name};
 use crate::contract::rig::*;
 use crate::support::servers::Signal;
-use crate::support::{Cluster, Kind, PATIENCE, Server, TestBroker, eventually};
+use crate::support::{Cluster, Kind, PATIENCE, Server, Setup, TestBroker, eventually};
 
 async fn stored_events(session: &Session) -> relay_bridge::broker::Result<Vec<u32>> {
     let log = session.log().unwrap();
@@ -288,4 +289,28 @@ async fn a_replicated_queue_is_read_in_many_batches() {
         .iter()
         .map(|delivery| &delivery.stored.message.body);
     assert!(bodies.map(|body| body.len()).eq(sizes));
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_failed_dead_letter_count_does_not_depose_the_leader() {
+    let server = Server::start(Kind::Nats).await;
+    let sim = Sim::start(Options::quiet(Generation::Current)).unwrap();
+    let setup = Setup::new(&sim, &server.broker()).set("broker.prefix", "relay");
+    let bridge = setup.lead().await;
+    let counted = async || bridge.status().await["dead_letters"] == 0;
+    eventually("a count", PATIENCE, counted).await;
+
+    let config = server.dir().join("nats.conf");
+    let unanswered = r#"mappings { "$JS.API.STREAM.INFO.RELAY_DEAD_LETTERS": nowhere }"#;
+    let before = std::fs::read_to_string(&config).unwrap();
+    std::fs::write(&config, format!("{before}\n{unanswered}\n")).unwrap();
+    server.signal(Signal::SIGHUP);
+    eventually("the count to fail", PATIENCE, async || {
+        bridge.log().contains("RELAY_DEAD_LETTERS")
+    })
+    .await;
+    let status = bridge.status().await;
+    assert_eq!(status["role"], "leader");
+    assert!(status["ready"] == true && status["dead_letters"].is_null());
 }
