@@ -5,7 +5,6 @@ use std::fmt::{self, Write};
 use std::io::{IsTerminal, stderr};
 
 use tracing::Level;
-use tracing::field::display;
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::fmt::format::debug_fn;
