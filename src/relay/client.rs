@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::header::{AUTHORIZATION, CONTENT_TYPE, DATE};
 use http::{HeaderValue, Method};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
+use jiff::Timestamp;
 use reqwest::{RequestBuilder, Response};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ use url::Url;
 use url::form_urlencoded::Serializer;
 
 use super::RelayError;
+use super::error::http_date;
 use super::pool::{Pool, TIMEOUT};
 use crate::config::{RelayConfig, Secret};
 use crate::json;
@@ -151,12 +153,13 @@ impl Client {
 /// A successful response.
 pub struct Answer {
     status: http::StatusCode,
+    date: Option<HeaderValue>,
     pub body: Bytes,
 }
 
 impl Answer {
     pub async fn read(response: Response) -> Result<Self, RelayError> {
-        let (head, body) = http::Response::from(response).into_parts();
+        let (mut head, body) = http::Response::from(response).into_parts();
         let body = match Limited::new(body, MAX_ANSWER_BYTES).collect().await {
             Ok(body) => body.to_bytes(),
             Err(error) if error.is::<LengthLimitError>() => {
@@ -166,10 +169,16 @@ impl Answer {
         };
         let status = head.status;
         if status.is_success() {
-            Ok(Self { status, body })
+            let date = head.headers.remove(DATE);
+            Ok(Self { status, date, body })
         } else {
             Err(RelayError::from_answer(status, &head.headers, &body))
         }
+    }
+
+    /// The time on Relay's clock when it answered, rounded down to a second.
+    pub fn date(&self) -> Option<Timestamp> {
+        http_date(self.date.as_ref()?)?.try_into().ok()
     }
 
     /// A success that is not the JSON expected, such as a proxy's login page, is no success.

@@ -1,9 +1,9 @@
 //! Every way that Relay can fail, and the one place that says what each means.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use http::header::RETRY_AFTER;
-use http::{HeaderMap, StatusCode};
+use http::header::{DATE, RETRY_AFTER};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -77,10 +77,7 @@ impl RelayError {
 
         let wait =
             |seconds: f64| Duration::try_from_secs_f64(seconds.min(LONGEST_RETRY_AFTER)).ok();
-        let header = headers
-            .get(RETRY_AFTER)
-            .and_then(|value| value.to_str().ok());
-        let retry_after = header.and_then(|text| wait(text.trim().parse().ok()?));
+        let retry_after = retry_after_seconds(headers).and_then(wait);
         match serde_json::from_slice(body) {
             Ok(Body { error }) if !status.is_redirection() => Self::Refused(Box::new(Refusal {
                 status,
@@ -194,6 +191,21 @@ impl RelayError {
     }
 }
 
+pub(super) fn http_date(value: &HeaderValue) -> Option<SystemTime> {
+    httpdate::parse_http_date(value.to_str().ok()?).ok()
+}
+
+/// A date is measured from the answer's own `Date`, because the local clock may be wrong.
+fn retry_after_seconds(headers: &HeaderMap) -> Option<f64> {
+    let value = headers.get(RETRY_AFTER)?;
+    let Some(until) = http_date(value) else {
+        return value.to_str().ok()?.trim().parse().ok();
+    };
+    let answered = headers.get(DATE).and_then(http_date);
+    let wait = until.duration_since(answered.unwrap_or_else(SystemTime::now));
+    Some(wait.unwrap_or_default().as_secs_f64())
+}
+
 impl From<reqwest::Error> for RelayError {
     fn from(error: reqwest::Error) -> Self {
         // A `request` command's query is the user's text.
@@ -235,6 +247,27 @@ mod tests {
                 "{status} {body}"
             );
         }
+    }
+
+    #[test]
+    fn retry_after_may_be_a_date_on_the_servers_clock() {
+        let wait = |until: &'static str| {
+            let headers = [
+                (RETRY_AFTER, until),
+                (DATE, "Sun, 06 Nov 1994 08:49:30 GMT"),
+            ];
+            let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
+            let headers = HeaderMap::from_iter(headers);
+            let error = RelayError::from_answer(StatusCode::TOO_MANY_REQUESTS, &headers, b"");
+            error.retry_after().map(|wait| wait.as_secs())
+        };
+        assert_eq!(wait("Sun, 06 Nov 1994 08:49:37 GMT"), Some(7));
+        assert_eq!(wait("Sunday, 06-Nov-94 08:49:37 GMT"), Some(7));
+        assert_eq!(wait("Sun Nov  6 08:49:37 1994"), Some(7));
+        assert_eq!(wait("Sun, 06 Nov 1994 08:00:00 GMT"), Some(0));
+
+        let undated = answer(429, Some("Fri, 31 Dec 9999 23:59:59 GMT"), "");
+        assert_eq!(undated.retry_after(), Some(Duration::from_secs(3600)));
     }
 
     #[test]
