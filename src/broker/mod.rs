@@ -98,6 +98,12 @@ pub trait Broker: Send + Sync {
     /// as it likes, and gets none twice in one session.
     async fn consume(&self, destination: Destination, window: usize) -> Result<Subscription>;
 
+    /// How many commands wait for a consumer. Only a broker without a [`Log`] is asked, because
+    /// its messages do not say how old they are.
+    async fn count_commands(&self) -> Result<u64> {
+        Ok(0)
+    }
+
     /// Copies of what is published to `Events` or `Results` after this call returns.
     async fn watch(&self, destination: Destination) -> Result<Messages>;
 

@@ -168,6 +168,12 @@ impl Broker for RabbitMq {
         self.session.run(subscribe).await
     }
 
+    async fn count_commands(&self) -> Result<u64> {
+        let queue = self.session.config.names.of(Destination::Commands);
+        let look = async { Ok(provision::look_at(&self.prepared()?.counting, queue).await?) };
+        Ok(self.session.run(look).await?.message_count().into())
+    }
+
     async fn watch(&self, destination: Destination) -> Result<Messages> {
         let watch = watch::watch(&self.session, &self.topology, destination);
         self.session.run(watch).await
