@@ -170,7 +170,10 @@ impl Broker for RabbitMq {
 
     async fn count_commands(&self) -> Result<u64> {
         let queue = self.session.config.names.of(Destination::Commands);
-        let look = async { Ok(provision::look_at(&self.prepared()?.counting, queue).await?) };
+        let look = async {
+            let channel = self.session.consuming.connection.create_channel().await?;
+            Ok(provision::look_at(&channel, queue).await?)
+        };
         Ok(self.session.run(look).await?.message_count().into())
     }
 
