@@ -65,8 +65,10 @@ async fn send_rounds(
         gather(&mut round, &mut waiting).await;
         // The sort is stable, so each keeps its order.
         round.sort_by_key(|(record, _)| record.partition);
+        // One timestamp for all, so that the fence lets no record past one that it has refused.
+        let timestamp = producer.renewal().map(|renewal| renewal.timestamp());
         let (reports, confirms): (Vec<_>, Vec<_>) = (round.drain(..))
-            .map(|(record, confirm)| (producer.send(role, record), confirm))
+            .map(|(record, confirm)| (producer.send_at(role, record, timestamp), confirm))
             .unzip();
         // Last first: by then the others have usually arrived, so a round wakes the runtime once.
         for report in reports.into_iter().rev() {

@@ -13,6 +13,7 @@ use super::record::Record;
 use super::scan::ends;
 use super::session::{FAILOVER, Session};
 use super::topics::{Role, Topic};
+use super::upgrade;
 use crate::broker::{BrokerError, Check, Mark, Result};
 
 /// Above this limit, trying a write would cost too much.
@@ -105,12 +106,12 @@ impl Inspector<'_> {
                 "{shape}; settings cannot be read over OAUTHBEARER. {SEE_REQUIREMENTS}"
             ));
         };
-        topic.settings = self
-            .session
-            .within(FAILOVER, admin.settings(&topic.name))
-            .await?;
+        self.session.within(FAILOVER, admin.describe(topic)).await?;
+        upgrade::rehearse(self.session, self.client, topic).await;
         Ok(if topic.role == Role::Commands && topic.partitions > 1 {
             format!("{shape}; to keep their order, key commands by conversation")
+        } else if topic.upgradable {
+            format!("{shape}; the bridge will add its timestamp settings")
         } else {
             shape
         })
@@ -152,6 +153,7 @@ impl Inspector<'_> {
                 value: Some(value.into()),
                 headers: None,
             },
+            None,
         ));
         match self
             .session

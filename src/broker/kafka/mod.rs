@@ -5,9 +5,12 @@ mod chain;
 mod client;
 mod dead_letters;
 mod failure;
+mod fence;
 mod floor;
 mod inspect;
+mod lease;
 mod log;
+mod native;
 mod partitioner;
 mod producer;
 mod provision;
@@ -19,6 +22,8 @@ mod session;
 mod state;
 mod subscription;
 mod topics;
+mod upgrade;
+mod values;
 
 use std::collections::HashMap;
 use std::future::ready;
@@ -36,13 +41,14 @@ use tokio_util::task::TaskTracker;
 use self::batcher::Batcher;
 pub use self::client::forbidden_property;
 use self::dead_letters::Census;
+use self::lease::FencedLease;
 use self::producer::{Client, Producer};
 pub(super) use self::requirements::requirements;
 use self::session::{ATTEMPT, Session};
 use self::state::State;
 use super::{
     Broker, BrokerError, Browser, Check, Destination, Lease, Log, Message, Messages, Pending,
-    RegisterLease, Result, Subscription,
+    Result, Subscription,
 };
 use crate::config::BrokerConfig;
 use crate::problem::Problem;
@@ -99,7 +105,8 @@ impl Kafka {
     }
 
     async fn start_writer(&self) -> Result<Writer> {
-        let topics = provision::provide(&self.session, &self.scout).await?;
+        let mut topics = provision::provide(&self.session, &self.scout).await?;
+        upgrade::begin(&self.session, &self.scout, &mut topics).await;
         let producer = Producer::open(&self.session, self.scout.clone(), topics).await?;
         self.supervisor.spawn(producer.clone().supervise());
         let batchers = Destination::ALL.map(|to| (to, Batcher::start(&producer, to.into())));
@@ -184,7 +191,7 @@ impl Broker for Kafka {
     async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
         let state = self.state().await?;
         state.catch_up().await?;
-        Ok(Box::new(RegisterLease::new(state.clone(), holder)))
+        Ok(Box::new(FencedLease::new(self.producer()?, state, holder)))
     }
 
     async fn load_state(&self) -> Result<HashMap<String, Bytes>> {

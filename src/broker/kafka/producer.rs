@@ -12,15 +12,17 @@ use rdkafka::message::{DeliveryResult, Message as _};
 use rdkafka::producer::{
     BaseRecord, Producer as _, ProducerContext, PurgeConfig, ThreadedProducer,
 };
-use tokio::sync::oneshot;
+use tokio::sync::{RwLock, oneshot};
 use tokio::time::sleep;
 
 use super::client::{self, Context};
 use super::failure::{classify, code_of};
+use super::fence::Renewal;
 use super::provision::find;
 use super::record::Record;
 use super::session::{ATTEMPT, FAILOVER, Handle, Session, off_runtime};
 use super::topics::{Role, Topic, Topics};
+use super::values::Term;
 use crate::broker::{BrokerError, Result};
 
 const LARGEST_BATCH: usize = 256 << 10;
@@ -40,9 +42,19 @@ pub struct Producer {
     pub session: Arc<Session>,
     pub topics: Topics,
     limits: [usize; 6],
-    scout: Client,
+    pub scout: Client,
+    pub tenure: Mutex<Tenure>,
+    /// Shared by the saves of state that are on their way.
+    pub saving: RwLock<()>,
     /// Sending holds the lock, so that nothing is queued after the purge.
     writers: Mutex<Vec<Client>>,
+}
+
+/// What the records of the lease's holder are marked with.
+#[derive(Default)]
+pub struct Tenure {
+    pub term: Option<Term>,
+    pub renewal: Option<Renewal>,
 }
 
 /// A client for questions. On the producer's connections they would queue behind writes, which
@@ -84,6 +96,8 @@ impl Producer {
             topics,
             limits,
             scout,
+            tenure: Mutex::default(),
+            saving: RwLock::default(),
             writers: Mutex::new(writers),
         }))
     }
@@ -93,12 +107,26 @@ impl Producer {
         self.limits[role as usize]
     }
 
+    pub fn renewal(&self) -> Option<Renewal> {
+        self.tenure.lock().renewal
+    }
+
     /// Queues the record now. The future gives its offset once it is confirmed.
     pub fn send(&self, role: Role, record: Record) -> impl Future<Output = Result<u64>> + use<> {
+        self.send_at(role, record, None)
+    }
+
+    /// Like `send`, with a timestamp in place of this machine's time.
+    pub fn send_at(
+        &self,
+        role: Role,
+        record: Record,
+        timestamp: Option<i64>,
+    ) -> impl Future<Output = Result<u64>> + use<> {
         let writers = self.writers.lock();
         let open = (writers.get(record.partition as usize % WRITERS))
             .filter(|_| self.session.ending.check().is_ok());
-        let report = open.map(|writer| enqueue(writer, &self.topics[role].name, record));
+        let report = open.map(|writer| enqueue(writer, &self.topics[role].name, record, timestamp));
         let session = self.session.clone();
         async move {
             if let Some(report) = report
@@ -178,14 +206,19 @@ pub async fn extent(session: &Arc<Session>, client: &Client, topic: &Topic) -> R
 }
 
 /// The receiver gets the offset. If the write fails, it gets nothing and the session ends.
-pub fn enqueue(client: &Client, topic: &str, record: Record) -> oneshot::Receiver<u64> {
+pub fn enqueue(
+    client: &Client,
+    topic: &str,
+    record: Record,
+    timestamp: Option<i64>,
+) -> oneshot::Receiver<u64> {
     let (report, receiver) = oneshot::channel();
     let record = BaseRecord {
         topic,
         partition: Some(record.partition.cast_signed()),
         payload: record.value.as_deref(),
         key: record.key.as_deref(),
-        timestamp: None,
+        timestamp,
         headers: record.headers,
         delivery_opaque: Box::new(report),
     };
@@ -197,16 +230,20 @@ pub fn enqueue(client: &Client, topic: &str, record: Record) -> oneshot::Receive
 
 impl Context {
     fn write_failed(&self, error: &KafkaError, topic: &str) {
-        // These follow from another failure, whose own report names the cause.
-        let consequence = matches!(
-            code_of(error),
-            Some(Code::PurgeQueue | Code::PurgeInflight | Code::Fatal)
-        );
-        if !consequence {
-            self.0
-                .ending
-                .end(classify(error, &format!("write to topic {topic}")));
-        }
+        let is_fenced = |role: Role| role.is_fenced() && role.topic(&self.0.config) == topic;
+        let cause = match code_of(error) {
+            // These follow from another failure, whose own report names the cause.
+            Some(Code::PurgeQueue | Code::PurgeInflight | Code::Fatal) => return,
+            // Nothing is wrong with the record, and an earlier attempt may have stored it.
+            Some(Code::InvalidTimestamp) if Role::ALL.into_iter().any(is_fenced) => {
+                BrokerError::unavailable(format!(
+                    "a record came too late for the timestamp limit of topic {topic}; if this \
+                     lasts, run `relay-bridge check` and compare the clocks of Kafka's nodes"
+                ))
+            }
+            _ => classify(error, &format!("write to topic {topic}")),
+        };
+        self.0.ending.end(cause);
     }
 }
 

@@ -1,10 +1,12 @@
 //! Finding, describing and creating topics.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{
+    AdminClient, AdminOptions, ConfigSource, NewTopic, ResourceSpecifier, TopicReplication,
+};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer as _;
 use tokio::time::{Instant, sleep};
@@ -14,7 +16,7 @@ use super::failure::{SEE_REQUIREMENTS, classify, classify_code, denied};
 use super::producer::Client;
 use super::reader::{checked, list};
 use super::session::{ATTEMPT, FAILOVER, Handle, Session};
-use super::topics::{REPLICAS, Role, Topic, Topics};
+use super::topics::{LIMIT_NAMES, REPLICAS, Role, Topic, Topics};
 use crate::broker::{BrokerError, Mark, Result};
 use crate::config::SaslMechanism;
 
@@ -47,6 +49,8 @@ pub async fn find(
                 replicas,
                 nodes: metadata.brokers().len(),
                 settings: HashMap::new(),
+                own_settings: HashSet::new(),
+                upgradable: false,
             })),
             (code, _) => Err(KafkaError::MetadataFetch(
                 code.unwrap_or(Code::LeaderNotAvailable),
@@ -72,7 +76,7 @@ pub async fn provide(session: &Arc<Session>, client: &Client) -> Result<Topics> 
             found = find(session, client, role, FAILOVER).await?;
         };
         if let Some(admin) = &admin {
-            topic.settings = admin.settings(&topic.name).await?;
+            admin.describe(&mut topic).await?;
         }
         Ok(topic)
     };
@@ -133,24 +137,35 @@ impl Admin {
     }
 
     /// The cluster is asked how many replicas it allows: its metadata omits a node that is down.
+    /// So too for the fence's settings. One that allows none gets the topic without, and a warning.
     async fn request_creation(&self, role: Role, options: AdminOptions) -> Result<()> {
         let name = role.topic(&self.session.config);
         let action = format!("create topic {name}");
-        for replicas in (1..=REPLICAS).rev() {
+        let mut fences = LIMIT_NAMES
+            .map(|limit| role.fence_settings(limit))
+            .into_iter();
+        let (mut replicas, mut fence) = (REPLICAS, fences.next().unwrap_or_default());
+        loop {
+            let mut config: Vec<(&str, &str)> = role.settings(replicas);
+            config.extend(fence.iter().map(|(name, value)| (*name, value.as_str())));
             let topic = NewTopic {
                 name,
                 num_partitions: role.partitions(),
                 replication: TopicReplication::Fixed(replicas.into()),
-                config: role.settings(replicas),
+                config,
             };
             let outcomes = self.client.create_topics([&topic], &options).await;
             match outcomes.map_err(|error| classify(&error, &action))?.pop() {
-                Some(Err((_, Code::InvalidReplicationFactor))) => {}
+                Some(Err((_, Code::InvalidReplicationFactor))) if replicas > 1 => replicas -= 1,
+                Some(Err((_, Code::InvalidConfig | Code::PolicyViolation)))
+                    if !fence.is_empty() =>
+                {
+                    fence = fences.next().unwrap_or_default();
+                }
                 Some(Err((_, Code::TopicAlreadyExists)) | Ok(_)) | None => return Ok(()),
                 Some(Err((_, code))) => return Err(classify_code(code, &action)),
             }
         }
-        Err(classify_code(Code::InvalidReplicationFactor, &action))
     }
 
     /// Deletes the records of `topic` that lie before `floor`.
@@ -171,23 +186,30 @@ impl Admin {
             .map_err(|error| classify(&error, &action))
     }
 
-    pub async fn settings(&self, topic: &str) -> Result<HashMap<String, String>> {
-        let action = format!("read the settings of topic {topic} (DescribeConfigs)");
+    /// Fills in the settings of `topic`.
+    pub async fn describe(&self, topic: &mut Topic) -> Result<()> {
+        let name = &topic.name;
+        let action = format!("read the settings of topic {name} (DescribeConfigs)");
         let give_up = Instant::now() + PROPAGATION;
         // rdkafka drops the error of each resource, so "denied" and "not here yet" both look empty.
         while Instant::now() < give_up {
-            let (resource, options) = (ResourceSpecifier::Topic(topic), Self::options());
+            let (resource, options) = (ResourceSpecifier::Topic(name), Self::options());
             let request = self.client.describe_configs([&resource], &options);
             let resources = request.await.map_err(|error| classify(&error, &action))?;
             let entries = resources
                 .into_iter()
                 .flatten()
                 .flat_map(|resource| resource.entries);
-            let settings: HashMap<_, _> = entries
-                .filter_map(|entry| Some((entry.name, entry.value?)))
-                .collect();
-            if !settings.is_empty() {
-                return Ok(settings);
+            for entry in entries {
+                if entry.source == ConfigSource::DynamicTopic {
+                    topic.own_settings.insert(entry.name.clone());
+                }
+                topic
+                    .settings
+                    .extend(entry.value.map(|value| (entry.name, value)));
+            }
+            if !topic.settings.is_empty() {
+                return Ok(());
             }
             sleep(5 * LOOK_AGAIN).await;
         }

@@ -1,7 +1,7 @@
 //! What to provision, as a shell script.
 
 use super::client::group_id;
-use super::topics::{REPLICAS, Role};
+use super::topics::{LIMIT_NAMES, REPLICAS, Role, listed};
 use crate::config::BrokerConfig;
 
 pub fn requirements(config: &BrokerConfig) -> String {
@@ -22,6 +22,23 @@ pub fn requirements(config: &BrokerConfig) -> String {
             role.partitions()
         ));
         topics += &topic;
+    }
+
+    let [limit, older_name] = LIMIT_NAMES;
+    lines.push(format!(
+        "# The fence against a deposed leader, for existing topics too. Before Kafka 3.6, write {older_name} for {limit}."
+    ));
+    // Backwards, so that a running bridge learns Kafka's time before the limits apply.
+    for role in Role::ALL.into_iter().rev() {
+        let (topic, settings) = (
+            quoted(role.topic(config)),
+            listed(&role.fence_settings(limit)),
+        );
+        if !settings.is_empty() {
+            lines.push(format!(
+                "kafka-configs.sh {connection} --alter --topic {topic} --add-config {settings}"
+            ));
+        }
     }
 
     let principal = match &config.username {

@@ -1,10 +1,11 @@
 //! The six topics: how they should be set up, and which existing settings break a promise.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Index;
 
 use secrecy::ExposeSecret;
 
+use super::fence::TIMESTAMP_LIMIT;
 use crate::broker::Destination;
 use crate::config::{BrokerConfig, KafkaKey};
 use crate::problem::Problem;
@@ -17,6 +18,13 @@ const LARGEST_READABLE: usize = 64 << 20;
 const LARGEST_STATE_RECORD: usize = 257 << 10;
 
 pub const REPLICAS: u8 = 3;
+
+const TIMESTAMP_TYPE: &str = "message.timestamp.type";
+/// What limits a record's age: since Kafka 3.6, and before Kafka 4.
+pub const LIMIT_NAMES: [&str; 2] = [
+    "message.timestamp.before.max.ms",
+    "message.timestamp.difference.max.ms",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -93,6 +101,24 @@ impl Role {
         settings.push(("min.insync.replicas", in_sync));
         settings
     }
+
+    /// Whether the topic refuses a deposed leader's records.
+    pub fn is_fenced(self) -> bool {
+        matches!(self, Self::Events | Self::Results)
+    }
+
+    /// What the fence needs of the topic, with one of [`LIMIT_NAMES`].
+    pub fn fence_settings(self, limit: &'static str) -> Vec<(&'static str, String)> {
+        match self {
+            Self::Events | Self::Results => vec![
+                (TIMESTAMP_TYPE, "CreateTime".into()),
+                (limit, TIMESTAMP_LIMIT.as_millis().to_string()),
+            ],
+            // The lease tells its holder Kafka's time. A standby does not know that time.
+            Self::State | Self::Inbox => vec![(TIMESTAMP_TYPE, "LogAppendTime".into())],
+            Self::Commands | Self::DeadLetters => Vec::new(),
+        }
+    }
 }
 
 /// A topic as it exists.
@@ -106,6 +132,10 @@ pub struct Topic {
     pub nodes: usize,
     /// Empty where they cannot be read.
     pub settings: HashMap<String, String>,
+    /// The names of those that it does not inherit from the cluster.
+    pub own_settings: HashSet<String>,
+    /// Whether the bridge adds what is [missing for the fence](Self::missing_for_fence).
+    pub upgradable: bool,
 }
 
 impl Topic {
@@ -136,8 +166,39 @@ impl Topic {
             .min(LARGEST_READABLE)
     }
 
+    pub fn missing_for_fence(&self) -> Vec<(&'static str, String)> {
+        // Where a cluster knows both names, the newer one counts once it has a value.
+        let has_value = |name: &&str| self.number(name).is_some_and(|ms| ms < i64::MAX as u64);
+        let is_known = |name: &&str| self.settings.contains_key(*name);
+        let limit = (LIMIT_NAMES.into_iter().find(has_value))
+            .or(LIMIT_NAMES.into_iter().find(is_known))
+            .unwrap_or(LIMIT_NAMES[0]);
+        let mut missing = self.role.fence_settings(limit);
+        missing.retain(|(name, wanted)| {
+            !self.settings.is_empty() && self.settings.get(*name) != Some(wanted)
+        });
+        missing
+    }
+
+    fn fence_problem(&self) -> Option<Problem> {
+        let missing = self.missing_for_fence();
+        if missing.is_empty() || self.upgradable {
+            return None;
+        }
+        let harm = match self.role {
+            Role::State => "the fence against a deposed leader rests on this machine's clock",
+            Role::Inbox => "it may refuse a replica whose clock is wrong",
+            _ => "it may store a deposed leader's late records, or refuse timely ones",
+        };
+        let (topic, settings) = (&self.name, listed(&missing));
+        Some(Problem::new(
+            format!("topic {topic} lacks {settings}, so {harm}"),
+            format!("Run `kafka-configs.sh --alter --topic {topic} --add-config {settings}`."),
+        ))
+    }
+
     pub fn problems(&self, config: &BrokerConfig) -> Vec<Problem> {
-        let mut problems = Vec::new();
+        let mut problems = Vec::from_iter(self.fence_problem());
         let mut name = |setting: &str, harm: &str, wanted: &str| {
             let value = self.settings.get(setting).map_or("", String::as_str);
             problems.push(Problem::new(
@@ -220,6 +281,14 @@ impl Topic {
     }
 }
 
+/// As `kafka-configs.sh` takes them.
+pub fn listed(settings: &[(&str, String)]) -> String {
+    let each = settings
+        .iter()
+        .map(|(name, value)| format!("{name}={value}"));
+    Vec::from_iter(each).join(",")
+}
+
 /// All six, in the order of [`Role::ALL`].
 pub struct Topics(pub [Topic; 6]);
 
@@ -235,24 +304,34 @@ impl Index<Role> for Topics {
 mod tests {
     use super::*;
 
-    fn causes(role: Role, changed: &[(&str, &str)]) -> Vec<String> {
-        let config = BrokerConfig::from_url("kafka://127.0.0.1:1", "p").unwrap();
+    fn config() -> BrokerConfig {
+        BrokerConfig::from_url("kafka://127.0.0.1:1", "p").unwrap()
+    }
+
+    fn topic(role: Role, changed: &[(&str, &str)]) -> Topic {
+        let fence = role.fence_settings(LIMIT_NAMES[0]);
         let settings = role
             .settings(REPLICAS)
             .into_iter()
+            .chain(fence.iter().map(|(name, value)| (*name, value.as_str())))
             .chain(changed.iter().copied());
-        let topic = Topic {
+        Topic {
             role,
-            name: role.topic(&config).into(),
+            name: role.topic(&config()).into(),
             partitions: 1,
             replicas: 3,
             nodes: 3,
             settings: settings
                 .map(|(name, value)| (name.into(), value.into()))
                 .collect(),
-        };
-        topic
-            .problems(&config)
+            own_settings: HashSet::new(),
+            upgradable: false,
+        }
+    }
+
+    fn causes(role: Role, changed: &[(&str, &str)]) -> Vec<String> {
+        topic(role, changed)
+            .problems(&config())
             .into_iter()
             .map(|problem| problem.cause)
             .collect()
@@ -262,6 +341,27 @@ mod tests {
     fn the_topics_that_the_bridge_creates_break_no_promise() {
         for role in Role::ALL {
             assert_eq!(causes(role, &[]), [""; 0]);
+        }
+    }
+
+    #[test]
+    fn the_timestamp_limit_goes_by_the_name_that_the_cluster_knows() {
+        const NONE: &str = "9223372036854775807";
+        let [new, old] = LIMIT_NAMES;
+        for (limits, missing) in [
+            (vec![(new, NONE)], Some(new)),
+            (vec![(old, NONE)], Some(old)),
+            (vec![(old, NONE), (new, NONE)], Some(new)),
+            (vec![(old, "6000"), (new, NONE)], None),
+            (vec![(old, "6000"), (new, "60000")], Some(new)),
+        ] {
+            let mut topic = topic(Role::Events, &[]);
+            topic.settings.remove(new);
+            topic
+                .settings
+                .extend(limits.iter().map(|&(name, ms)| (name.into(), ms.into())));
+            let wanted = Vec::from_iter(missing.map(|name| (name, "6000".to_owned())));
+            assert_eq!(topic.missing_for_fence(), wanted, "{limits:?}");
         }
     }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use futures_util::{FutureExt, TryStreamExt};
+use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::Consumer;
 use relay_bridge::broker::{BrokerError, Destination, Detail, Mark, Message, Moment};
 
@@ -11,12 +12,12 @@ use super::client::Client;
 use crate::contract::rig::*;
 use crate::support::{Cluster, Kind, PATIENCE, Server, TestBroker};
 
-/// The numbers of all events, by partition and offset.
-async fn stored(session: &Session) -> Vec<u32> {
-    let (log, events) = (session.log().unwrap(), Destination::Events);
-    let end = log.mark(events, Moment::End).await.unwrap();
+/// The numbers of all messages, by partition and offset.
+async fn stored(session: &Session, destination: Destination) -> Vec<u32> {
+    let log = session.log().unwrap();
+    let end = log.mark(destination, Moment::End).await.unwrap();
     let all = log
-        .read(events, &Mark::default(), &end, Detail::Whole)
+        .read(destination, &Mark::default(), &end, Detail::Whole)
         .await;
     let mut all: Vec<_> = soon(all.unwrap().try_collect()).await.unwrap();
     all.sort_by_key(|stored| stored.position);
@@ -28,7 +29,7 @@ async fn stored(session: &Session) -> Vec<u32> {
 async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
     let mut server = Server::start(Kind::Kafka).await;
     let (proxy, url) = server.proxy().await;
-    let rig = Rig::on(TestBroker::at(Kind::Kafka, url));
+    let rig = Rig::on(TestBroker::at(Kind::Kafka, &url));
     let publish = |session: &Session, numbers: std::ops::Range<u32>| {
         try_join_all(numbers.map(|number| session.publish(Destination::Events, event(number))))
     };
@@ -42,7 +43,20 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
     proxy.cut();
     proxy.heal();
     soon(pending).await.unwrap();
-    assert_eq!(stored(&session).await, Vec::from_iter(0..100));
+    assert_eq!(
+        stored(&session, Destination::Events).await,
+        Vec::from_iter(0..100)
+    );
+
+    // The slowest link that keeps the lease is quick enough for the timestamp limit.
+    let slow = Rig::on(TestBroker::at(Kind::Kafka, url));
+    let (leader, mut lease) = slow.leader().await;
+    fill(&leader, Destination::Events, [0]).await;
+    proxy.delay(Duration::from_millis(1100));
+    let (renewed, ()) = tokio::join!(lease.renew(), fill(&leader, Destination::Events, 1..3));
+    renewed.unwrap();
+    proxy.heal();
+    leader.close().await;
 
     // What is still queued at the close is never sent.
     proxy.cut();
@@ -53,7 +67,10 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
 
     let session = rig.session().await;
     fill(&session, Destination::Events, [100]).await;
-    assert_eq!(stored(&session).await, Vec::from_iter(0..101));
+    assert_eq!(
+        stored(&session, Destination::Events).await,
+        Vec::from_iter(0..101)
+    );
     proxy.black_hole();
     assert!(matches!(
         soon(publish(&session, 101..102)).await,
@@ -75,6 +92,11 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
 async fn a_session_rides_out_the_loss_of_one_node_of_three() {
     let mut cluster = Cluster::start(Kind::Kafka).await;
     let rig = Rig::on(TestBroker::at(Kind::Kafka, cluster.url()));
+    let mut inbox = NewTopic::new(&rig.config.names.inbox, 6, TopicReplication::Fixed(3));
+    inbox.config = vec![("retention.ms", "-1"), ("min.insync.replicas", "2")];
+    let admin = Client::of(&rig.config).admin();
+    let created = admin.create_topics([&inbox], &AdminOptions::new()).await;
+    created.unwrap().remove(0).unwrap();
     let (session, mut lease) = rig.leader().await;
     assert_eq!(session.prepare().await.unwrap(), []);
     let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
@@ -89,12 +111,13 @@ async fn a_session_rides_out_the_loss_of_one_node_of_three() {
     let leads = |node: &&mut Server| i32::from(node.port()) == partition.leader();
     let victim = cluster.nodes.iter_mut().find(leads).unwrap();
 
+    // A failover outlasts the lease, and with that the timestamp limit of events. The inbox has none.
     let publish = |number: u32| {
         let message = Message {
             order_key: Some((number % 20).to_string()),
             ..event(number)
         };
-        session.publish(Destination::Events, message)
+        session.publish(Destination::Inbox, message)
     };
     let mut pending: Vec<_> = (0..2000).map(publish).collect();
     victim.kill();
@@ -107,7 +130,7 @@ async fn a_session_rides_out_the_loss_of_one_node_of_three() {
     assert_eq!(commands.acks.commit().await.unwrap(), Mark::single(1));
     lease.renew().await.unwrap();
 
-    let mut found = stored(&session).await;
+    let mut found = stored(&session, Destination::Inbox).await;
     found.sort_by_key(|number| number % 20);
     let mut expected = Vec::from_iter(0..4000);
     expected.sort_by_key(|number| number % 20);

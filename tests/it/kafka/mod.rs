@@ -2,6 +2,7 @@
 
 mod client;
 mod failures;
+mod fence;
 mod offsets;
 mod records;
 pub mod secured;

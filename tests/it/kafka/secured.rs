@@ -120,7 +120,11 @@ super.users=User:ANONYMOUS;User:{admin};User:CN={client}
     pub async fn run_script(&self, requirements: &str) {
         let tool = self.server.tool("unused");
         let mut script = String::new();
-        for (name, class) in [("topics", "TopicCommand"), ("acls", "AclCommand")] {
+        for (name, class) in [
+            ("topics", "TopicCommand"),
+            ("acls", "AclCommand"),
+            ("configs", "ConfigCommand"),
+        ] {
             // The recipe supplies its own --bootstrap-server.
             script += &format!(
                 "kafka-{name}.sh() {{ \"$0\" tool org.apache.kafka.tools.{class} \"${{@:3}}\"; }}\n"

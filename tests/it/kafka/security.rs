@@ -4,6 +4,8 @@ use relay_bridge::broker::{self, Destination, Detail, Mark, Moment};
 use relay_bridge::config::{BrokerConfig, SaslMechanism, Secret};
 use relay_bridge::problem::Problem;
 
+use super::client::Client;
+use super::fence::{advice, commands_for_unfenced, create_unfenced};
 use super::secured::SecuredKafka;
 use crate::contract::rig::*;
 use crate::support::{Certificates, PATIENCE, eventually};
@@ -16,6 +18,7 @@ async fn a_secured_kafka_lets_the_right_clients_in_and_tells_the_others_why_not(
     a_wrong_login_is_a_setup_error(&kafka).await;
     the_printed_permissions_are_enough(&kafka).await;
     a_missing_permission_is_named(&kafka).await;
+    topics_that_the_user_may_not_alter_are_named(&kafka).await;
 }
 
 async fn every_way_of_logging_in_works(kafka: &SecuredKafka) {
@@ -154,6 +157,29 @@ async fn a_missing_permission_is_named(kafka: &SecuredKafka) {
             .cause
             .contains("DescribeConfigs")
     );
+}
+
+async fn topics_that_the_user_may_not_alter_are_named(kafka: &SecuredKafka) {
+    let config = kafka.config_as(SecuredKafka::USER, "earlier");
+    let admin = Client::of(&kafka.config_at(kafka.server.port() + 1, "earlier"));
+    create_unfenced(&admin, &config, &[]).await;
+    let operations =
+        "--operation Read --operation Write --operation DescribeConfigs --operation Delete";
+    let resources = "--resource-pattern-type prefixed --topic earlier";
+    let allow = format!(
+        "kafka-acls.sh - - --add --allow-principal User:{}",
+        SecuredKafka::USER
+    );
+    kafka
+        .run_script(&format!(
+            "{allow} {operations} {resources}\n{allow} --operation Read --group earlier.bridge"
+        ))
+        .await;
+    eventually("the ACLs to apply", PATIENCE, async || {
+        findings(&config).await.len() == 4
+    })
+    .await;
+    assert_eq!(advice(&config).await, commands_for_unfenced(&config));
 }
 
 async fn findings(config: &BrokerConfig) -> Vec<Problem> {

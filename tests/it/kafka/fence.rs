@@ -1,0 +1,204 @@
+//! The topics' timestamp limit, which keeps a deposed leader's records out. `leadership::deposed`
+//! shows it at work.
+
+use std::collections::HashMap;
+use std::process::Command;
+
+use futures_util::future::join_all;
+use jiff::{SignedDuration, Timestamp};
+use rdkafka::Message as _;
+use rdkafka::admin::{AdminOptions, ResourceSpecifier};
+use rdkafka::message::{Header, OwnedHeaders};
+use rdkafka::producer::FutureRecord;
+use relay_bridge::broker::Destination::Events;
+use relay_bridge::broker::{self, BrokerError, LEASE_TERM, LONGEST_WRITE};
+use relay_bridge::config::BrokerConfig;
+use relay_bridge::sim::Generation::Current;
+use tokio::time::sleep;
+
+use super::client::Client;
+use crate::contract::rig::*;
+use crate::inbound::stage::Stage;
+use crate::support::tools::{in_checkout, stdout_of, unblocked};
+use crate::support::{Kind, PATIENCE, eventually};
+
+const TYPE: &str = "message.timestamp.type";
+const LIMIT: &str = "message.timestamp.before.max.ms";
+
+/// The topics as an earlier release made them, with `also` on the events.
+pub async fn create_unfenced(client: &Client, config: &BrokerConfig, also: &[(&str, &str)]) {
+    let (names, forever) = (&config.names, [("retention.ms", "-1")]);
+    let events = [&forever, also].concat();
+    let compacted = [("cleanup.policy", "compact")];
+    let topics: [(_, &[_]); 6] = [
+        (&names.events, &events),
+        (&names.results, &forever),
+        (&names.outbound, &forever),
+        (&names.inbox, &forever),
+        (&names.dead_letters, &compacted),
+        (&names.state, &compacted),
+    ];
+    join_all(topics.map(|(topic, settings)| client.create(topic, 1, settings))).await;
+}
+
+async fn settings(client: &Client, topic: &str) -> HashMap<String, String> {
+    let (admin, topic) = (client.admin(), ResourceSpecifier::Topic(topic));
+    let described = admin.describe_configs([&topic], &AdminOptions::new()).await;
+    let entries = described.unwrap().remove(0).unwrap().entries.into_iter();
+    entries
+        .filter_map(|entry| Some((entry.name, entry.value?)))
+        .collect()
+}
+
+/// What `run` and `check` both advise.
+pub async fn advice(config: &BrokerConfig) -> Vec<String> {
+    let session = broker::connect(config).await.unwrap();
+    let checks = session.inspect().await.unwrap().into_iter();
+    let found = Vec::from_iter(checks.filter_map(|check| check.outcome.err()));
+    assert_eq!(session.prepare().await.unwrap(), found);
+    found.into_iter().map(|problem| problem.fix).collect()
+}
+
+fn command(topic: &str, settings: &str) -> String {
+    format!("Run `kafka-configs.sh --alter --topic {topic} --add-config {settings}`.")
+}
+
+pub fn commands_for_unfenced(config: &BrokerConfig) -> [String; 4] {
+    let (limit, kafkas_time) = (format!("{LIMIT}=6000"), format!("{TYPE}=LogAppendTime"));
+    [
+        command(&config.names.events, &limit),
+        command(&config.names.results, &limit),
+        command(&config.names.inbox, &kafkas_time),
+        command(&config.names.state, &kafkas_time),
+    ]
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn earlier_topics_get_their_limit_from_the_first_new_leader() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, names) = (Client::of(&rig.config), &rig.config.names);
+    create_unfenced(&client, &rig.config, &[]).await;
+    let before = settings(&client, &names.events).await;
+
+    let forbidden = BrokerConfig {
+        create: false,
+        ..rig.config.clone()
+    };
+    assert_eq!(advice(&forbidden).await, commands_for_unfenced(&rig.config));
+    assert_eq!(advice(&rig.config).await, [""; 0]);
+    assert_eq!(settings(&client, &names.events).await, before);
+
+    let _leader = rig.leader().await;
+    let mut expected = before;
+    expected.insert(LIMIT.into(), "6000".into());
+    eventually("the limit, and no other change", PATIENCE, async || {
+        settings(&client, &names.events).await == expected
+    })
+    .await;
+    assert_eq!(advice(&forbidden).await, [""; 0]);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_topics_own_timestamp_type_is_named_and_left_alone() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, topic) = (Client::of(&rig.config), &rig.config.names.events);
+    create_unfenced(&client, &rig.config, &[(TYPE, "LogAppendTime")]).await;
+    let (session, _lease) = rig.leader().await;
+    fill(&session, Events, [1]).await;
+    let wanted = format!("{TYPE}=CreateTime,{LIMIT}=6000");
+    assert_eq!(advice(&rig.config).await, [command(topic, &wanted)]);
+    assert_eq!(settings(&client, topic).await[TYPE], "LogAppendTime");
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_process_waits_until_its_own_earlier_session_is_refused() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (earlier, later) = (rig.session().await, rig.session().await);
+    let mut lease = earlier.lease("same").await.unwrap();
+    lease.acquire().await.unwrap();
+    let mut again = later.lease("same").await.unwrap();
+    let wait = again.acquire().await.unwrap();
+    assert!(wait <= LEASE_TERM + LONGEST_WRITE);
+    sleep(wait).await;
+
+    // As after a freeze, when a queued record leaves before any timer has run.
+    let late = soon(earlier.publish(Events, event(1))).await;
+    assert!(
+        matches!(&late, Err(BrokerError::Unavailable(why)) if why.contains("too late")),
+        "{late:?}"
+    );
+    again.renew().await.unwrap();
+    fill(&later, Events, [2]).await;
+    let stored = Client::of(&rig.config);
+    let stored = stored.read(&rig.config.names.events, 1).await;
+    assert_eq!(stored[0].payload(), Some(&b"2"[..]));
+}
+
+/// Compaction, and a replica of an earlier release, go by the last record of a key.
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_late_value_does_not_stay_the_last_of_its_key() {
+    let rig = Rig::new(Kind::Kafka).await;
+    let (client, topic) = (Client::of(&rig.config), &rig.config.names.state);
+    let (session, mut lease) = rig.leader().await;
+    session.save_state("saved", "true".into()).await.unwrap();
+    for key in ["saved", "unsaved"] {
+        let term = Header {
+            key: "term",
+            value: Some("0"),
+        };
+        let late = FutureRecord::to(topic).key(key).payload("late");
+        client
+            .send(late.headers(OwnedHeaders::new().insert(term)))
+            .await;
+    }
+    lease.renew().await.unwrap();
+
+    let records = client.read(topic, 7).await;
+    let last: HashMap<_, _> = (records.iter())
+        .map(|record| (record.key().unwrap(), record.payload()))
+        .collect();
+    assert_eq!(last[&b"saved"[..]], Some(&b"true"[..]));
+    assert_eq!(last[&b"unsaved"[..]], None);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn a_clock_that_is_a_day_off_stops_nothing_and_stamps_nothing() {
+    let run = async |offset: i64| {
+        let folder = tempfile::tempdir().unwrap();
+        let library = folder.path().join("wrong-clock.so");
+        let mut compile = Command::new("cc");
+        compile.args([
+            "-shared",
+            "-fPIC",
+            &format!("-DCLOCK_OFFSET={offset}"),
+            "-o",
+        ]);
+        compile.args([&library, &in_checkout("tests/fixtures/wrong-clock.c")]);
+        unblocked(move || stdout_of(&mut compile)).await;
+
+        let stage = Stage::on(Kind::Kafka, Current).await;
+        let config = BrokerConfig::from_url(&stage.broker.url, &stage.broker.prefix).unwrap();
+        let client = Client::of(&config);
+        create_unfenced(&client, &config, &[]).await;
+        let setup = (stage.setup.clone()).env("LD_PRELOAD", library.display());
+        let bridge = setup.lead().await;
+        let its_time: Timestamp =
+            serde_json::from_value(bridge.status().await["now"].take()).unwrap();
+        assert!(its_time.duration_until(Timestamp::now()).abs() > SignedDuration::from_hours(23));
+
+        let before = Timestamp::now();
+        stage.pass(3).await;
+        let during = before - LEASE_TERM..=Timestamp::now();
+        for record in client.read(&config.names.events, 3).await {
+            let time = Timestamp::from_millisecond(record.timestamp().to_millis().unwrap());
+            assert!(during.contains(&time.unwrap()));
+        }
+        assert_eq!(settings(&client, &config.names.events).await[LIMIT], "6000");
+    };
+    tokio::join!(run(86_400), run(-86_400));
+}
