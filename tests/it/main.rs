@@ -21,3 +21,4 @@ mod sim;
 mod sqlite;
 pub mod support;
 mod tools;
+mod upgrade;

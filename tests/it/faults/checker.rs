@@ -1,39 +1,45 @@
-//! Compares what Relay said and was told with what an ordinary consumer finds.
+//! Compares what people said and bots commanded with what an ordinary consumer finds. It is given
+//! plain values, and knows neither the broker nor how the bridge was run.
 
-use std::collections::HashMap;
-use std::fmt;
-use std::ops::AddAssign;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use relay_bridge::sim;
+use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::support::{Kind, Record};
+use super::verdict::{Tally, Verdict};
 
-/// The most that one crash can repeat on RabbitMQ: a page, or the inbox's window and the webhooks.
-const IN_FLIGHT: usize = 600;
+/// What Relay did with the event of a message.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    /// The event itself must be stored.
+    Delivered,
+    /// It expired, was given up, or went to another consumer. The event or a backfill will do.
+    Dropped,
+    /// A webhook that came after `webhook.retry_window`, and so may follow its own backfill.
+    Overdue,
+}
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Tally {
-    expected: usize,
-    lost: usize,
-    doubled: usize,
-    out_of_order: usize,
-    /// Not as it was said, or never said at all.
-    altered: usize,
+struct Message {
+    agent: Arc<str>,
+    fate: Fate,
+    backfills: usize,
 }
 
 /// Items, numbered in the order in which they were made, and the copies found of each.
 #[derive(Default)]
 struct Sequence {
-    copies: Vec<u32>,
+    wanted: Vec<usize>,
+    copies: Vec<usize>,
     latest: HashMap<Arc<str>, usize>,
     out_of_order: usize,
     altered: usize,
 }
 
 impl Sequence {
-    fn expect(&mut self) -> usize {
+    fn expect(&mut self, copies: usize) -> usize {
+        self.wanted.push(copies);
         self.copies.push(0);
         self.copies.len() - 1
     }
@@ -44,32 +50,44 @@ impl Sequence {
             return self.altered += 1;
         };
         self.copies[number] += 1;
-        if let Some(conversation) = conversation.filter(|_| self.copies[number] == 1) {
+        let is_repeat = self.copies[number] > self.wanted[number];
+        if let Some(conversation) = conversation.filter(|_| !is_repeat) {
             let before = self.latest.insert(conversation.clone(), number);
             self.out_of_order += usize::from(before > Some(number));
         }
     }
 
     fn tally(&self) -> Tally {
-        Tally {
-            expected: self.copies.len(),
-            lost: self.copies.iter().filter(|&&copies| copies == 0).count(),
-            doubled: self
-                .copies
-                .iter()
-                .map(|copies| copies.saturating_sub(1) as usize)
-                .sum(),
+        self.tally_of(self.copies.iter().copied())
+    }
+
+    fn tally_of(&self, copies: impl Iterator<Item = usize>) -> Tally {
+        let mut tally = Tally {
             out_of_order: self.out_of_order,
             altered: self.altered,
+            ..Tally::default()
+        };
+        for (copies, &wanted) in copies.zip(&self.wanted) {
+            tally.expected += wanted;
+            tally.lost += wanted.saturating_sub(copies);
+            tally.doubled += copies.saturating_sub(wanted);
         }
+        tally
     }
 }
 
 #[derive(Default)]
 pub struct Checker {
     relay_keeps_order: bool,
-    /// By the hash of the body: the event's number and conversation.
+    messages: Vec<Message>,
+    /// By the hash of an event's body: its message's number and conversation.
     bodies: HashMap<u64, (usize, Option<Arc<str>>)>,
+    /// By the hash of a message's id: its number.
+    message_ids: HashMap<u64, usize>,
+    /// By agent id.
+    gaps: HashMap<String, usize>,
+    /// Commands that Relay refuses at first.
+    refused: HashSet<usize>,
     events: Sequence,
     sends: Sequence,
     results: Sequence,
@@ -83,124 +101,188 @@ impl Checker {
         }
     }
 
-    pub fn said(&mut self, event: &sim::Event) {
-        let conversation = event
-            .conversation_id
-            .clone()
-            .filter(|_| self.relay_keeps_order);
+    /// A person wrote to this agent.
+    pub fn said(&mut self, agent_id: &str, event: &sim::Event) {
+        let number = self.events.expect(1);
+        let conversation = (event.conversation_id.clone()).filter(|_| self.relay_keeps_order);
         self.bodies
-            .insert(xxh3_64(&event.body), (self.events.expect(), conversation));
+            .insert(xxh3_64(&event.body), (number, conversation));
+        self.message_ids.insert(message_hash(event), number);
+        self.messages.push(Message {
+            agent: agent_id.into(),
+            fate: Fate::Delivered,
+            backfills: 0,
+        });
     }
 
-    pub fn stored(&mut self, record: &Record) {
-        let (number, conversation) = self.bodies.get(&xxh3_64(&record.body)).cloned().unzip();
-        self.events.found(number, conversation.flatten().as_ref());
+    pub fn set_fate(&mut self, event: &sim::Event, fate: Fate) {
+        self.messages[self.message_ids[&message_hash(event)]].fate = fate;
     }
 
-    /// Returns the next command's text, which is also its correlation id.
-    pub fn commanded(&mut self) -> String {
-        self.results.expect();
-        self.sends.expect().to_string()
+    /// The next body in the events' destination.
+    pub fn stored(&mut self, body: &[u8]) {
+        if let Some((number, conversation)) = self.bodies.get(&xxh3_64(body)) {
+            return self.events.found(Some(*number), conversation.as_ref());
+        }
+        let event: Value = serde_json::from_slice(body).unwrap_or_default();
+        let message_id = event["data"]["message"]["id"].as_str().unwrap_or_default();
+        let number = self.message_ids.get(&xxh3_64(message_id.as_bytes()));
+        let agent = event["agent_id"].as_str().unwrap_or_default();
+        match (event["event_type"].as_str(), number) {
+            (Some("bridge.gap"), _) => *self.gaps.entry(agent.into()).or_default() += 1,
+            (Some("bridge.message.backfilled"), Some(&number))
+                if *self.messages[number].agent == *agent =>
+            {
+                self.messages[number].backfills += 1;
+            }
+            _ => self.events.altered += 1,
+        }
     }
 
-    pub fn commands(&self) -> usize {
-        self.sends.copies.len()
+    /// A bot publishes this many equal commands. Returns their text and correlation id.
+    pub fn commanded(&mut self, copies: usize) -> usize {
+        self.results.expect(copies);
+        self.sends.expect(copies)
     }
 
-    pub fn sent(&mut self, conversation: &Arc<str>, text: &str) {
-        self.sends.found(text.parse().ok(), Some(conversation));
+    /// This command may also have a failed result, before it is redriven.
+    pub fn refused(&mut self, command: usize) {
+        self.refused.insert(command);
     }
 
-    pub fn result(&mut self, record: &Record) {
-        let result = record.json();
-        let number = result["correlation_id"]
-            .as_str()
-            .filter(|_| result["status"] == "sent");
-        self.results
-            .found(number.and_then(|number| number.parse().ok()), None);
+    pub fn sent(&mut self, sent: &sim::Sent) {
+        self.sends
+            .found(sent.text.parse().ok(), Some(&sent.conversation_id));
+    }
+
+    /// The next body in the results' destination.
+    pub fn result(&mut self, body: &[u8]) {
+        let result: Value = serde_json::from_slice(body).unwrap_or_default();
+        let number = (result["correlation_id"].as_str()).and_then(|number| number.parse().ok());
+        if result["status"] == "sent" {
+            self.results.found(number, None);
+        } else if !number.is_some_and(|number| self.refused.contains(&number)) {
+            self.results.altered += 1;
+        }
     }
 
     pub fn verdict(&self) -> Verdict {
-        Verdict([&self.events, &self.sends, &self.results].map(Sequence::tally))
-    }
-}
-
-/// Events, sends and results.
-#[derive(Debug, Default)]
-pub struct Verdict([Tally; 3]);
-
-impl Verdict {
-    pub fn assert_promises_kept(&self, kind: Kind, faults: usize) {
-        let may_repeat = if kind == Kind::RabbitMq {
-            faults * IN_FLIGHT
-        } else {
-            0
-        };
-        for (tally, may_repeat) in self.0.iter().zip([may_repeat, 0, may_repeat]) {
-            let wrong = tally.lost + tally.out_of_order + tally.altered;
-            assert!(
-                wrong == 0 && tally.doubled <= may_repeat,
-                "a promise is broken: {self}"
-            );
-        }
-    }
-}
-
-impl AddAssign for Verdict {
-    fn add_assign(&mut self, other: Self) {
-        for (tally, other) in self.0.iter_mut().zip(other.0) {
-            tally.expected += other.expected;
-            tally.lost += other.lost;
-            tally.doubled += other.doubled;
-            tally.out_of_order += other.out_of_order;
-            tally.altered += other.altered;
-        }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (what, tally) in ["events", "sends", "results"].iter().zip(self.0) {
-            let Tally {
-                expected,
-                lost,
-                doubled,
-                out_of_order,
-                altered,
-            } = tally;
-            write!(
-                f,
-                "\n  {expected} {what}: {lost} lost, {doubled} doubled, {out_of_order} out of order, {altered} altered"
-            )?;
-        }
-        Ok(())
-    }
-}
-
-#[test]
-fn the_checker_sees_each_kind_of_wrong() {
-    let sim = sim::Sim::start(sim::Options::default()).unwrap();
-    let (person, mut checker) = (sim.agent().conversation("person"), Checker::new(true));
-    let said = [(); 4].map(|()| person.say("hello"));
-    said.iter().for_each(|event| checker.said(event));
-    for body in [
-        &said[1].body,
-        &said[0].body,
-        &said[2].body,
-        &said[2].body,
-        &said[3].body.slice(1..),
-    ] {
-        checker.stored(&Record {
-            body: body.clone(),
-            ..Record::default()
+        let messages = self.messages.iter().zip(&self.events.copies);
+        let copies = messages.map(|(message, &live)| match message.fate {
+            // A backfill does not make up for an event that the bridge itself has lost.
+            Fate::Delivered if live == 0 => 0,
+            Fate::Delivered | Fate::Dropped => live + message.backfills,
+            Fate::Overdue => live.max(message.backfills),
         });
+        let agents_with = |test: fn(&Message) -> bool| -> HashSet<&str> {
+            let found = self.messages.iter().filter(|message| test(message));
+            found.map(|message| &*message.agent).collect()
+        };
+        let dropped = agents_with(|message| message.fate != Fate::Delivered);
+        let backfilled = agents_with(|message| message.backfills > 0);
+        let false_gaps = (self.gaps.iter()).filter(|(agent, _)| !dropped.contains(agent.as_str()));
+        Verdict {
+            events: self.events.tally_of(copies),
+            sends: self.sends.tally(),
+            results: self.results.tally(),
+            backfilled: self.messages.iter().map(|message| message.backfills).sum(),
+            gaps: self.gaps.values().sum(),
+            false_gaps: false_gaps.map(|(_, count)| count).sum(),
+            missing_gaps: (backfilled.into_iter())
+                .filter(|agent| !self.gaps.contains_key(*agent))
+                .count(),
+        }
     }
-    let each_once = Tally {
-        expected: 4,
-        lost: 1,
-        doubled: 1,
-        out_of_order: 1,
-        altered: 1,
-    };
-    assert_eq!(checker.verdict().0[0], each_once);
+}
+
+fn message_hash(event: &sim::Event) -> u64 {
+    xxh3_64(event.message_id.as_ref().unwrap().as_bytes())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn checker_of<const N: usize>(fates: [Fate; N]) -> (Checker, [sim::Event; N]) {
+        let sim = sim::Sim::start(sim::Options::default()).unwrap();
+        let (person, mut checker) = (sim.agent().conversation("person"), Checker::new(true));
+        let said = fates.map(|fate| {
+            let event = person.say("hello");
+            checker.said("agent", &event);
+            checker.set_fate(&event, fate);
+            event
+        });
+        (checker, said)
+    }
+
+    fn own_event(event_type: &str, about: &sim::Event) -> Vec<u8> {
+        let data = json!({"message": {"id": about.message_id}});
+        let event = json!({"event_type": event_type, "agent_id": "agent", "data": data});
+        event.to_string().into()
+    }
+
+    #[test]
+    fn each_kind_of_wrong_is_seen() {
+        let (mut checker, said) = checker_of([Fate::Delivered; 4]);
+        for number in [1, 0, 2, 2] {
+            checker.stored(&said[number].body);
+        }
+        checker.stored(&said[3].body[1..]);
+        let each_once = Tally {
+            expected: 4,
+            lost: 1,
+            doubled: 1,
+            out_of_order: 1,
+            altered: 1,
+        };
+        assert_eq!(checker.verdict().events, each_once);
+    }
+
+    #[test]
+    fn a_backfill_counts_only_for_what_relay_did_not_deliver() {
+        for (fate, live, backfills, lost_and_doubled) in [
+            (Fate::Delivered, 0, 1, (1, 0)),
+            (Fate::Delivered, 1, 1, (0, 1)),
+            (Fate::Dropped, 0, 0, (1, 0)),
+            (Fate::Dropped, 0, 1, (0, 0)),
+            (Fate::Dropped, 1, 0, (0, 0)),
+            (Fate::Dropped, 1, 1, (0, 1)),
+            (Fate::Overdue, 1, 1, (0, 0)),
+            (Fate::Overdue, 0, 2, (0, 1)),
+        ] {
+            let (mut checker, [event]) = checker_of([fate]);
+            let backfill = own_event("bridge.message.backfilled", &event);
+            (0..backfills).for_each(|_| checker.stored(&backfill));
+            (0..live).for_each(|_| checker.stored(&event.body));
+            let Tally { lost, doubled, .. } = checker.verdict().events;
+            let case = (fate, live, backfills);
+            assert_eq!((lost, doubled), lost_and_doubled, "{case:?}");
+        }
+    }
+
+    #[test]
+    fn a_gap_needs_a_drop_and_a_backfill_needs_a_gap() {
+        let (mut checker, [event]) = checker_of([Fate::Delivered]);
+        checker.stored(&own_event("bridge.message.backfilled", &event));
+        assert_eq!(checker.verdict().missing_gaps, 1);
+        checker.stored(&own_event("bridge.gap", &event));
+        assert_eq!(checker.verdict().missing_gaps, 0);
+        assert_eq!(checker.verdict().false_gaps, 1);
+        checker.set_fate(&event, Fate::Dropped);
+        assert_eq!(checker.verdict().false_gaps, 0);
+    }
+
+    #[test]
+    fn two_equal_commands_need_two_results() {
+        let mut checker = Checker::new(true);
+        let number = checker.commanded(2).to_string();
+        let result = json!({"status": "sent", "correlation_id": number}).to_string();
+        for lost_and_doubled in [(1, 0), (0, 0), (0, 1)] {
+            checker.result(result.as_bytes());
+            let Tally { lost, doubled, .. } = checker.verdict().results;
+            assert_eq!((lost, doubled), lost_and_doubled);
+        }
+    }
 }

@@ -1,144 +1,144 @@
-//! What can go wrong, and the seeded order in which it does.
+//! What can go wrong.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use relay_bridge::sim::{self, Effect, Route};
+use relay_bridge::sim::{self, Agent, Effect, Route};
 use tokio::time::sleep;
 
-use super::world::{Servers, World};
+use super::traffic::Transport;
+use super::world::World;
 use crate::support::Proxy;
 use crate::support::servers::Signal;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Longer than a request or a poll may take, so that a successor no longer expects a late one.
+const RELAY_HOLD: Duration = Duration::from_secs(48);
+/// How many messages, over all agents, are said just before Relay drops one agent's.
+const BEFORE_A_DROP: usize = 60;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Fault {
     /// With its last acknowledgements lost, and the replay renumbered.
     KillLeader,
     KillStandby,
     FreezeLeader,
     TerminateLeader,
-    CutRelayLink,
-    SilenceRelayLink,
+    CutRelayLinks,
+    SilenceRelayLinks,
+    /// The leader's requests are held up, it dies, and they arrive long after the takeover.
+    HoldRelayLink,
     RelayErrors,
     DropSockets,
-    CutBrokerLink,
-    SilenceBrokerLink,
+    /// All of one agent's pending events, those in flight included.
+    ExpireEvents,
+    /// A program with the same token acknowledges them while the bridge cannot reach Relay.
+    OtherConsumer,
+    /// An ingress refuses a few, while the others arrive.
+    DropWebhooks,
+    CutBrokerLinks,
+    SilenceBrokerLinks,
+    /// Only the leader is cut off, and its bytes arrive after the standby has taken over.
+    HoldBrokerLink,
     FreezeBroker,
     /// Every node at once.
     KillBroker,
     KillOneNode,
 }
 
-/// Deals every fault once, shuffled, before it deals any again.
-pub struct Deck {
-    random: Rng,
-    kinds: Vec<Fault>,
-    left: Vec<Fault>,
-    dealt: BTreeMap<Fault, usize>,
-}
-
-impl Deck {
-    pub fn new(seed: u64, servers: &Servers) -> Self {
-        use Fault::*;
-        let mut kinds = vec![KillLeader, KillStandby, FreezeLeader, TerminateLeader];
-        kinds.extend([CutRelayLink, SilenceRelayLink, RelayErrors, DropSockets]);
-        if !servers.links.is_empty() {
-            kinds.extend([CutBrokerLink, SilenceBrokerLink, FreezeBroker, KillBroker]);
-        }
-        let mut left = Vec::new();
-        if servers.links.len() > 1 {
-            kinds.push(KillOneNode);
-            left.push(KillOneNode);
-        }
-        Self {
-            random: Rng::with_seed(seed + servers.kind as u64),
-            dealt: BTreeMap::new(),
-            kinds,
-            left,
-        }
-    }
-
-    /// The fault for a leg's round, and the randomness for its details. Each leg opens with the
-    /// crash, so that no run is too short to test the read-back.
-    pub fn deal(&mut self, round: usize) -> (Fault, Rng) {
-        if self.left.is_empty() {
-            self.left.clone_from(&self.kinds);
-            self.random.shuffle(&mut self.left);
-        }
-        let fault = if round == 0 {
-            Fault::KillLeader
-        } else {
-            self.left.pop().unwrap()
-        };
-        *self.dealt.entry(fault).or_default() += 1;
-        (fault, self.random.fork())
-    }
-
-    pub fn dealt(&self) -> String {
-        format!("{:?}", self.dealt)
-    }
-}
-
 impl Fault {
-    /// Breaks something, calls `meanwhile`, lets it last, and repairs it.
-    pub async fn strike(
-        self,
-        world: &mut World<'_>,
-        random: &mut Rng,
-        meanwhile: impl FnOnce(&mut World),
-    ) {
+    pub fn applies(self, transport: Transport, nodes: usize) -> bool {
+        match self {
+            Self::OtherConsumer => matches!(transport, Transport::Socket | Transport::Cursor),
+            Self::DropWebhooks => transport == Transport::Webhook,
+            Self::CutBrokerLinks | Self::SilenceBrokerLinks | Self::HoldBrokerLink => nodes > 0,
+            Self::FreezeBroker | Self::KillBroker => nodes > 0,
+            Self::KillOneNode => nodes > 1,
+            _ => true,
+        }
+    }
+
+    /// Breaks something, lets people say `meanwhile` more messages, lets it last, and repairs it.
+    pub async fn strike(self, world: &mut World<'_>, random: &mut Rng, meanwhile: usize) {
         // On either side of the lease's six seconds.
         let lasts = Duration::from_millis(random.u64(500..9000));
-        let node = random.usize(..world.servers.links.len().max(1));
-        self.begin(world, node, random).await;
-        meanwhile(world);
+        self.begin(world, random).await;
+        world.traffic.say(meanwhile);
         match self {
-            Self::KillLeader | Self::KillStandby | Self::TerminateLeader | Self::DropSockets => {}
-            Self::KillBroker => {}
-            Self::CutRelayLink | Self::CutBrokerLink | Self::RelayErrors => sleep(lasts / 4).await,
-            _ => sleep(lasts).await,
+            Self::KillLeader | Self::KillStandby | Self::TerminateLeader | Self::KillBroker => {}
+            Self::DropSockets | Self::ExpireEvents | Self::OtherConsumer | Self::DropWebhooks => {}
+            Self::CutRelayLinks | Self::CutBrokerLinks | Self::RelayErrors => {
+                sleep(lasts / 4).await
+            }
+            Self::SilenceRelayLinks | Self::SilenceBrokerLinks => sleep(lasts).await,
+            Self::FreezeLeader | Self::FreezeBroker | Self::KillOneNode => sleep(lasts).await,
+            Self::HoldBrokerLink => deliver_late(world, lasts / 4).await,
+            Self::HoldRelayLink => {
+                sleep(Duration::from_millis(500)).await;
+                world.replicas[world.leader].kill();
+                deliver_late(world, RELAY_HOLD).await;
+            }
         }
         world.repair().await;
     }
 
-    async fn begin(self, world: &mut World<'_>, node: usize, random: &mut Rng) {
-        let (agent, leader) = (world.sim.agent(), world.leader);
+    async fn begin(self, world: &mut World<'_>, random: &mut Rng) {
+        let (sim, leader) = (&world.traffic.sim, world.leader);
+        let agents = sim.agents();
+        // Relay drops nothing of the last agent's, which therefore must see no gap.
+        let victim = &agents[random.usize(..agents.len() - 1)];
         match self {
             Self::KillLeader => {
-                agent.lose_acks(true);
+                agents.iter().for_each(|agent| agent.lose_acks(true));
                 sleep(Duration::from_millis(random.u64(..30))).await;
                 world.replicas[leader].kill();
             }
             Self::KillStandby => world.replicas[1 - leader].kill(),
             Self::FreezeLeader => world.replicas[leader].process.signal(Signal::SIGSTOP),
             Self::TerminateLeader => assert!(world.replicas[leader].terminate().await.success()),
-            Self::CutRelayLink => world.relay_link.cut(),
-            Self::SilenceRelayLink => world.relay_link.black_hole(),
+            Self::CutRelayLinks => world.relay_links.iter().for_each(Proxy::cut),
+            Self::SilenceRelayLinks => world.relay_links.iter().for_each(Proxy::black_hole),
+            Self::HoldRelayLink => world.relay_links[leader].hold(),
             Self::RelayErrors => {
                 for effect in [Effect::status(500), Effect::Html(502), Effect::LoseResponse] {
-                    world
-                        .sim
-                        .inject(sim::Fault::new(Route::Any, effect).share(0.3));
+                    sim.inject(sim::Fault::new(Route::Any, effect).share(0.3));
                 }
-                agent.fail_sockets("ack_failed");
+                (agents.iter()).for_each(|agent| agent.fail_sockets("ack_failed"));
             }
             Self::DropSockets => {
-                world
-                    .sim
-                    .inject(sim::Fault::new(Route::Any, Effect::LoseResponse).times(20));
-                agent.drop_sockets();
+                sim.inject(sim::Fault::new(Route::Any, Effect::LoseResponse).times(20));
+                agents.iter().for_each(Agent::drop_sockets);
                 sleep(Duration::from_millis(200)).await;
             }
-            Self::CutBrokerLink => world.servers.links.iter().for_each(Proxy::cut),
-            Self::SilenceBrokerLink => world.servers.links.iter().for_each(Proxy::black_hole),
+            Self::ExpireEvents => {
+                victim.hold_events(true);
+                world.traffic.say(BEFORE_A_DROP);
+                assert!(victim.expire_pending() > 0);
+                victim.hold_events(false);
+            }
+            Self::OtherConsumer => {
+                world.relay_links.iter().for_each(Proxy::cut);
+                victim.hold_events(true);
+                world.traffic.say(BEFORE_A_DROP);
+                assert!(!victim.acknowledge_elsewhere().is_empty());
+                victim.hold_events(false);
+            }
+            Self::DropWebhooks => victim.drop_webhooks(random.usize(1..10)),
+            Self::CutBrokerLinks => world.servers.all_links().for_each(Proxy::cut),
+            Self::SilenceBrokerLinks => world.servers.all_links().for_each(Proxy::black_hole),
+            Self::HoldBrokerLink => world.servers.links[leader].iter().for_each(Proxy::hold),
             Self::FreezeBroker => world.servers.nodes().iter().for_each(|node| node.freeze()),
-            Self::KillBroker => world
-                .servers
-                .nodes()
-                .iter_mut()
-                .for_each(|node| node.kill()),
-            Self::KillOneNode => world.servers.nodes()[node].kill(),
+            Self::KillBroker => (world.servers.nodes().iter_mut()).for_each(|node| node.kill()),
+            Self::KillOneNode => random.choice(world.servers.nodes()).unwrap().kill(),
         }
     }
+}
+
+/// Releases the old leader's bytes this long after the takeover. What people say next shows
+/// whether they have stopped the successor.
+async fn deliver_late(world: &mut World<'_>, after: Duration) {
+    world.replicas[1 - world.leader].wait_role("leader").await;
+    sleep(after).await;
+    world.repair().await;
+    sleep(Duration::from_secs(1)).await;
+    world.traffic.say(10);
 }

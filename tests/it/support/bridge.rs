@@ -1,6 +1,7 @@
 //! The real binary, configured as a user would: through its environment.
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
 use nix::sys::signal::Signal;
@@ -10,26 +11,40 @@ use tempfile::TempDir;
 
 use super::ports::free_port;
 use super::process::Process;
+use super::tools::{stdout_of, unblocked};
 use super::{PATIENCE, TestBroker, eventually};
 
 /// A bridge's settings. Each `start` is one more replica, on ports of its own.
 #[derive(Clone)]
-pub struct Setup(BTreeMap<String, String>);
+pub struct Setup {
+    binary: PathBuf,
+    environment: BTreeMap<String, String>,
+}
 
 impl Setup {
     /// For the simulator's first agent.
     pub fn new(sim: &Sim, broker: &TestBroker) -> Self {
-        Self(BTreeMap::new())
+        let empty = Self {
+            binary: env!("CARGO_BIN_EXE_relay-bridge").into(),
+            environment: BTreeMap::new(),
+        };
+        empty
             .env("RELAY_AGENT_TOKEN", sim.agent().token())
             .env("RELAY_API_URL", sim.url())
             .set("broker.url", &broker.url)
             .set("broker.prefix", &broker.prefix)
     }
 
+    /// Another build than this one.
+    pub fn binary(mut self, path: &Path) -> Self {
+        self.binary = path.into();
+        self
+    }
+
     /// An empty value removes the variable.
     pub fn env(mut self, name: &str, value: impl ToString) -> Self {
-        self.0.insert(name.into(), value.to_string());
-        self.0.retain(|_, value| !value.is_empty());
+        self.environment.insert(name.into(), value.to_string());
+        self.environment.retain(|_, value| !value.is_empty());
         self
     }
 
@@ -46,23 +61,39 @@ impl Setup {
 
     /// Any of the binary's commands, with these settings.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_relay-bridge"));
+        let mut command = Command::new(&self.binary);
         let inherited = std::env::vars().map(|(name, _)| name);
         for name in inherited.filter(|name| name.starts_with("RELAY_") || name.starts_with("OTEL_"))
         {
             command.env_remove(name);
         }
-        command.args(arguments).envs(&self.0);
+        command.args(arguments).envs(&self.environment);
         command
+    }
+
+    /// Runs a command that must succeed, and returns what it prints.
+    pub async fn output_of(&self, arguments: &[&str]) -> String {
+        let mut command = self.command(arguments);
+        unblocked(move || stdout_of(&mut command)).await
+    }
+
+    pub async fn dead_letter_ids(&self) -> Vec<String> {
+        let listed = self.output_of(&["dead-letters", "list", "--json"]).await;
+        let id = |line| serde_json::from_str::<Value>(line).unwrap()["id"].to_string();
+        listed.lines().map(id).collect()
+    }
+
+    fn run_on(&self, admin_port: u16, webhook_port: u16) -> Command {
+        (self.clone())
+            .set("admin.listen", format!("127.0.0.1:{admin_port}"))
+            .set("webhook.listen", format!("127.0.0.1:{webhook_port}"))
+            .command(&["run"])
     }
 
     /// Starts `run`, and does not wait for it.
     pub fn start(&self) -> Bridge {
         let (admin_port, webhook_port) = (free_port(), free_port());
-        let command = (self.clone())
-            .set("admin.listen", format!("127.0.0.1:{admin_port}"))
-            .set("webhook.listen", format!("127.0.0.1:{webhook_port}"))
-            .command(&["run"]);
+        let command = self.run_on(admin_port, webhook_port);
         let folder = TempDir::new().unwrap();
         Bridge {
             process: Process::spawn(&command, &folder.path().join("bridge.log")),
@@ -157,6 +188,12 @@ impl Bridge {
     /// Starts an ended bridge again, on the same ports and with the same log.
     pub fn restart(&mut self) {
         self.process = Process::spawn(&self.command, &self.folder.path().join("bridge.log"));
+    }
+
+    /// Like `restart`, with other settings.
+    pub fn restart_with(&mut self, setup: &Setup) {
+        self.command = setup.run_on(self.admin_port, self.webhook_port);
+        self.restart();
     }
 
     pub fn log(&self) -> String {

@@ -1,0 +1,98 @@
+//! Rolls the last release to this build under load. Both binaries are driven only as users do.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use relay_bridge::sim::{Effect, Fault, Route};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::faults::traffic::{Traffic, Transport, leader_of};
+use crate::support::tools::{installed, unblocked};
+use crate::support::{Bridge, Kind, PATIENCE, Setup, TestBroker, eventually, on_every_broker};
+
+/// People whom the steady load does not answer. Relay refuses the commands to the first, is
+/// unavailable for the second, and performs those to the third but loses its answer.
+const REFUSED: usize = 100;
+const UNAVAILABLE: usize = 101;
+const UNCONFIRMED: usize = 102;
+const COMMANDS_EACH: usize = 10;
+
+on_every_broker!(a_rolling_upgrade_loses_and_doubles_nothing);
+
+async fn a_rolling_upgrade_loses_and_doubles_nothing(kind: Kind) {
+    let released = match std::env::var_os("TEST_RELEASED_BINARY") {
+        Some(path) => PathBuf::from(path),
+        None => unblocked(|| installed("released").join("relay-bridge")).await,
+    };
+    join_all(Transport::ALL.map(|transport| upgrade(kind, transport, &released))).await;
+}
+
+async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
+    let mut traffic = Traffic::new(TestBroker::shared(kind).await, transport);
+    // The release sends a command once on RabbitMQ only if it has an id.
+    traffic.anonymous_commands = kind != Kind::RabbitMq;
+    let (old, new) = (traffic.setup().binary(released), traffic.setup());
+    let mut replicas = [old.lead().await, old.start()];
+    traffic.deliver_to(&replicas);
+
+    let letters = leave_dead_letters(&mut traffic, &old).await;
+    fail_commands_to(UNAVAILABLE, Effect::status(503), &mut traffic).await;
+    fail_commands_to(UNCONFIRMED, Effect::LoseResponse, &mut traffic).await;
+
+    let rolled = CancellationToken::new();
+    let load = async {
+        while !rolled.is_cancelled() {
+            traffic.say(100);
+            traffic.command(20).await;
+            sleep(Duration::from_millis(250)).await;
+        }
+    };
+    let roll = async {
+        // The lead goes from old to new, back to old as it may among three replicas, and to new.
+        for (replica, setup) in [(1, &new), (0, &old), (1, &new), (0, &new)] {
+            replace(&mut replicas, replica, setup).await;
+        }
+        rolled.cancel();
+    };
+    tokio::join!(load, roll);
+
+    traffic.sim.clear_faults();
+    assert_eq!(new.dead_letter_ids().await, letters);
+    new.output_of(&["dead-letters", "redrive", "--all"]).await;
+    let verdict = traffic.judge(&mut replicas).await;
+    println!("{kind:?}, {transport:?}: {verdict}");
+    verdict.assert_promises_kept(0);
+}
+
+/// Stops a replica with SIGTERM, starts `setup` in its place, and lets the two work for a while.
+async fn replace(replicas: &mut [Bridge; 2], replica: usize, setup: &Setup) {
+    assert!(replicas[replica].terminate().await.success());
+    replicas[1 - replica].wait_role("leader").await;
+    replicas[replica].restart_with(setup);
+    let ready = async || leader_of(replicas).await;
+    eventually("both replicas", PATIENCE, ready).await;
+    sleep(Duration::from_secs(2)).await;
+}
+
+/// Returns the commands' numbers, once Relay has had one of them.
+async fn fail_commands_to(person: usize, effect: Effect, traffic: &mut Traffic) -> Vec<usize> {
+    let fault = Fault::new(Route::Send, effect).conversation(&traffic.people[person].conversation);
+    let fault = traffic.sim.inject(fault);
+    let commands = std::iter::repeat_n(person, COMMANDS_EACH);
+    let numbers = traffic.command_to(commands).await;
+    eventually("a failed send", PATIENCE, async || fault.hits() > 0).await;
+    numbers
+}
+
+/// Returns their ids.
+async fn leave_dead_letters(traffic: &mut Traffic, setup: &Setup) -> Vec<String> {
+    for command in fail_commands_to(REFUSED, Effect::status(403), traffic).await {
+        traffic.checker.refused(command);
+    }
+    eventually("the dead letters", PATIENCE, async || {
+        Some(setup.dead_letter_ids().await).filter(|ids| ids.len() == traffic.commands())
+    })
+    .await
+}
