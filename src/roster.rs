@@ -21,6 +21,8 @@ pub const IDENTIFY_AT_ONCE: usize = 32;
 const STANDBY_ASKS_EVERY: Duration = Duration::from_secs(15);
 /// Stretches that time for a large fleet.
 const STANDBY_PAUSE_PER_AGENT: Duration = Duration::from_millis(500);
+/// Refusals this far apart are not one lasting block.
+const BLOCK_LAPSES_AFTER: Duration = Duration::from_secs(15 * 60);
 
 pub struct Roster {
     pub members: Vec<Arc<Member>>,
@@ -38,7 +40,10 @@ pub struct Member {
     pub metrics: AgentMetrics,
     /// `None` until Relay has accepted the present token.
     pub agent: watch::Sender<Option<Arc<Agent>>>,
-    blocked_since: Mutex<Option<Instant>>,
+    /// The id under which the roster lists it.
+    bound_id: Mutex<Option<String>>,
+    /// When Relay first refused it, and when it last did.
+    blocked: Mutex<Option<(Instant, Instant)>>,
     doubted: Notify,
 }
 
@@ -50,7 +55,8 @@ impl Roster {
             health: health.agent(index),
             metrics: metrics.clone(),
             agent: watch::Sender::new(None),
-            blocked_since: Mutex::new(None),
+            bound_id: Mutex::new(None),
+            blocked: Mutex::new(None),
             doubted: Notify::new(),
         });
         let members: Vec<_> = members.map(Arc::new).collect();
@@ -92,8 +98,9 @@ impl Roster {
     /// Identifies one member, and again whenever its token changes. Never returns.
     pub async fn keep_identified(self: Arc<Self>, member: Arc<Member>) {
         let mut retries = Retries::default();
+        // Kept from one attempt to the next, so that no change falls between two.
+        let mut token_changed = Box::pin(member.config.token.changed());
         loop {
-            let token_changed = member.config.token.changed();
             let attempt = async {
                 match self.identify(&member).await {
                     Ok(()) => self.reason_to_ask_again(&member).await,
@@ -104,11 +111,13 @@ impl Roster {
                 }
             };
             tokio::select! {
-                () = attempt => {}
-                () = token_changed => {
+                biased;
+                () = &mut token_changed => {
+                    token_changed.set(member.config.token.changed());
                     member.agent.send_replace(None);
                     retries.reset();
                 }
+                () = attempt => {}
             }
         }
     }
@@ -153,10 +162,15 @@ impl Roster {
 
     /// Two members with one id would be two sockets or pollers.
     fn bind(&self, id: &str, member: &Arc<Member>) -> Result<(), RelayError> {
-        let mut by_id = self.by_id.lock();
-        by_id.retain(|_, other| !Arc::ptr_eq(other, member));
+        let (mut by_id, mut bound_id) = (self.by_id.lock(), member.bound_id.lock());
+        if let Some(former) = bound_id.take() {
+            by_id.remove(&former);
+        }
         match by_id.entry(id.to_owned()).or_insert_with(|| member.clone()) {
-            holder if Arc::ptr_eq(holder, member) => Ok(()),
+            holder if Arc::ptr_eq(holder, member) => {
+                *bound_id = Some(id.to_owned());
+                Ok(())
+            }
             holder => Err(RelayError::Setup(same_agent_as(&holder.config.name))),
         }
     }
@@ -196,16 +210,18 @@ impl Member {
     }
 
     pub fn block(&self) {
-        self.blocked_since.lock().get_or_insert_with(Instant::now);
+        let (mut blocked, now) = (self.blocked.lock(), Instant::now());
+        let lasting = blocked.filter(|(_, last)| now - *last < BLOCK_LAPSES_AFTER);
+        *blocked = Some((lasting.map_or(now, |(since, _)| since), now));
     }
 
     pub fn unblock(&self) {
-        *self.blocked_since.lock() = None;
+        *self.blocked.lock() = None;
     }
 
     /// How long this agent has been unable to send because of its setup.
     pub fn blocked_for(&self) -> Duration {
-        (self.blocked_since.lock()).map_or(Duration::ZERO, |since| since.elapsed())
+        (self.blocked.lock()).map_or(Duration::ZERO, |(since, _)| since.elapsed())
     }
 }
 

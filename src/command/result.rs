@@ -74,6 +74,12 @@ impl Failure {
         Self::new("invalid_command", message)
     }
 
+    /// For a request that must not be repeated.
+    pub fn in_doubt(cause: impl std::fmt::Display) -> Self {
+        let message = format!("Relay may have performed it, and its route takes no key: {cause}");
+        Self::new("in_doubt", message)
+    }
+
     pub fn unsupported(message: impl Into<String>) -> Self {
         Self::new("unsupported", message)
     }

@@ -6,12 +6,14 @@ use tracing::warn;
 
 use super::finished::PLACE_HEADER;
 use super::identity::Place;
+use super::indicator::Indicator;
 use super::job::Job;
 use crate::admin::traces::Span;
 use crate::broker::{BrokerError, Destination, Message, Receipt, Result};
 use crate::command::{CommandResult, Failure, Status, TICKET_HEADER};
 use crate::dead_letter::{self, DeadLetter, brief};
 use crate::json;
+use crate::relay::AnswerRoom;
 use crate::roster::Member;
 use crate::term::Term;
 
@@ -22,6 +24,8 @@ pub struct Conclusion {
     /// Whether the lane's next command may start before this is stored. A successor would perform
     /// this one again, after that: harmless only for a send that Relay has, under the same key.
     pub may_be_overtaken: bool,
+    /// Held for as long as Relay's answer to a `request` is in memory.
+    pub answer_room: Option<AnswerRoom>,
 }
 
 impl Conclusion {
@@ -33,16 +37,20 @@ impl Conclusion {
             self.result.labels.action.as_deref(),
             Some("typing" | "stop_typing")
         );
+        let is_kept = |failure: &&Failure| {
+            !(is_typing || job.indicator.is_some() && Indicator::is_dropped(failure))
+        };
         let (receipt, copy) = loop {
-            if let Some(failure) = self.result.error.as_ref().filter(|_| !is_typing) {
+            if let Some(failure) = self.result.error.as_ref().filter(is_kept) {
                 Box::pin(self.bury(term, job, failure)).await?;
                 metrics.commands_dead_lettered.inc();
             }
             let message = self.message(job);
+            let had_response = self.result.response.take().is_some();
             let copy = job.reply_to.clone().map(|to| (to, message.clone()));
             match term.session.publish(Destination::Results, message).await {
                 Ok(receipt) => break (receipt, copy),
-                Err(BrokerError::Refused(reason)) if self.result.response.take().is_some() => {
+                Err(BrokerError::Refused(reason)) if had_response => {
                     let message = format!("Relay's answer does not fit in a result: {reason}");
                     self.result.error = Some(Failure::new("too_large", message));
                     self.result.status = Status::Failed;
@@ -56,8 +64,11 @@ impl Conclusion {
         };
         if let Some((to, copy)) = copy {
             // The sender chose the address, and one that is slow must not hold up the lane.
-            let session = term.session.clone();
-            tokio::spawn(async move { session.broker().reply(&to, copy).await });
+            let (session, room) = (term.session.clone(), self.answer_room.take());
+            tokio::spawn(async move {
+                session.broker().reply(&to, copy).await;
+                drop(room);
+            });
         }
         Ok(receipt)
     }

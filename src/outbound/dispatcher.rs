@@ -8,18 +8,20 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use jiff::Timestamp;
-use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval};
 
-use super::Outbound;
+use super::Context;
 use super::conclusion::Conclusion;
 use super::finished::Finished;
-use super::identity::{Identity, Place};
+use super::identity::Place;
+use super::indicator::{Indicator, Indicators};
+use super::intake::{Arrival, Arrivals};
 use super::job::Job;
-use crate::broker::{Commits, Deliveries, Delivery, Receipt, Result};
-use crate::command;
+use crate::broker::{Commits, Receipt, Result};
+use crate::command::{self, Command, Labels};
 use crate::lanes::Lanes;
 use crate::term::{Term, panicked};
 
@@ -29,7 +31,7 @@ const WINDOW_BYTES: usize = 64 * 1024 * 1024;
 const GATHER_RESULTS_FOR: Duration = Duration::from_millis(20);
 
 /// The agent, as a name if that is known, and the conversation.
-type Lane = Arc<(String, String)>;
+pub type Lane = Arc<(String, String)>;
 
 struct Performed {
     lane: Option<Lane>,
@@ -51,12 +53,11 @@ enum Step {
 }
 
 pub struct Dispatcher<'a> {
-    term: &'a Arc<Term>,
-    outbound: &'a Arc<Outbound>,
+    term: &'a Term,
+    context: &'a Arc<Context>,
     commits: &'a Commits,
     finished: &'a Finished,
-    /// Acknowledged since the last commit began.
-    acked: &'a Mutex<Vec<Identity>>,
+    indicators: Indicators,
     performing: Lanes<Lane, Box<Job>>,
     storing: Lanes<Lane, Performed>,
     gathered: Vec<Performed>,
@@ -64,35 +65,32 @@ pub struct Dispatcher<'a> {
     /// Since when each unfinished command has waited, in the broker's order.
     open: BTreeMap<u64, Timestamp>,
     open_bytes: usize,
-    received: u64,
 }
 
 impl<'a> Dispatcher<'a> {
     pub fn new(
-        term: &'a Arc<Term>,
-        outbound: &'a Arc<Outbound>,
+        context: &'a Arc<Context>,
         commits: &'a Commits,
         finished: &'a Finished,
-        acked: &'a Mutex<Vec<Identity>>,
+        indicators: Indicators,
     ) -> Self {
         Self {
-            term,
-            outbound,
+            term: &context.term,
+            context,
             commits,
             finished,
-            acked,
+            indicators,
             performing: Lanes::default(),
             storing: Lanes::default(),
             gathered: Vec::new(),
             running: JoinSet::new(),
             open: BTreeMap::new(),
             open_bytes: 0,
-            received: 0,
         }
     }
 
     /// Runs until the term is stopped and the requests in flight have their results.
-    pub async fn run(mut self, mut deliveries: Deliveries) -> Result<()> {
+    pub async fn run(mut self, mut arrivals: Arrivals<'_>) -> Result<()> {
         let mut stopped = pin!(self.term.stop.cancelled());
         let mut gatherings = interval(GATHER_RESULTS_FOR);
         gatherings.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -104,7 +102,10 @@ impl<'a> Dispatcher<'a> {
                 Some(step) = self.running.join_next() => self.advance(step.map_err(panicked)?)?,
                 () = &mut stopped => break,
                 _ = gatherings.tick(), if !self.gathered.is_empty() => self.store_gathered(),
-                delivery = deliveries.next(), if has_room => self.admit(delivery?),
+                Some(arrival) = arrivals.next(), if has_room => self.admit(arrival?),
+            }
+            if !has_room {
+                self.indicators.note_full_window();
             }
             self.report();
         }
@@ -115,25 +116,30 @@ impl<'a> Dispatcher<'a> {
         Ok(())
     }
 
-    fn admit(&mut self, delivery: Delivery) {
-        if Place::of(&delivery).is_some_and(|place| self.finished.has_result(place)) {
-            return self.commits.ack(delivery.tag, Receipt::already_stored());
+    fn admit(&mut self, arrival: Arrival) {
+        let (delivery, handle) = (&arrival.delivery, arrival.handle);
+        let place = Place::of(delivery);
+        if arrival.has_result || place.is_some_and(|place| self.finished.has_result(place)) {
+            return (self.context.journal).finish(self.commits, handle, Receipt::already_stored());
         }
-        self.received += 1;
         let since = delivery.stored.time.unwrap_or_else(Timestamp::now);
-        self.open.insert(self.received, since);
-        let identity = self.outbound.identities.of(&delivery);
-        let job = Box::new(Job::new(self.received, identity, delivery));
+        self.open.insert(handle.number, since);
+        let may_be_repeat = delivery.redelivered || place.is_some();
+        let (labels, command) = command::parse(&delivery.stored.message.body);
+        let lane = self.lane_of(labels, command.as_ref().ok());
+        let indicator = (lane.as_ref().zip(command.ok()))
+            .and_then(|(lane, command)| self.indicators.admit(lane, &command.action, &arrival));
+
+        let mut job = Box::new(Job::new(arrival, indicator));
+        job.is_in_doubt = may_be_repeat && self.context.attempts.inherit(&job);
         self.open_bytes += job.body.len();
-        let lane = self.lane_of(&job);
         if let Some(job) = enter(&mut self.performing, lane.as_ref(), job) {
             self.perform(lane, job);
         }
     }
 
-    fn lane_of(&self, job: &Job) -> Option<Lane> {
-        let (roster, (labels, command)) = (&self.term.roster, command::parse(&job.body));
-        let conversation = command::conversation(&labels, command.as_ref().ok())?;
+    fn lane_of(&self, labels: Labels, command: Option<&Command>) -> Option<Lane> {
+        let (roster, conversation) = (&self.term.roster, command::conversation(&labels, command)?);
         let written = labels.agent.filter(|_| roster.members.len() > 1);
         let member = written.as_ref().and_then(|agent| roster.find(agent));
         let mut lane = Arc::new((written.unwrap_or_default(), conversation));
@@ -181,9 +187,9 @@ impl<'a> Dispatcher<'a> {
         if self.term.stop.is_cancelled() {
             return false;
         }
-        let (term, outbound) = (self.term.clone(), self.outbound.clone());
+        let context = self.context.clone();
         self.running.spawn(async move {
-            match job.perform(&term, &outbound).await {
+            match job.perform(&context).await {
                 Some(conclusion) => Step::Performed(Performed {
                     lane,
                     job,
@@ -196,8 +202,18 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn perform_next(&mut self, lane: Option<&Lane>) -> bool {
-        let next = lane.and_then(|lane| self.performing.leave(lane));
-        next.is_some_and(|next| self.perform(lane.cloned(), next))
+        while let Some(next) = lane.and_then(|lane| self.performing.leave(lane)) {
+            // It will not reach Relay, so the lane need not wait for its result.
+            if !next
+                .indicator
+                .as_deref()
+                .is_some_and(Indicator::is_obsolete)
+            {
+                return self.perform(lane.cloned(), next);
+            }
+            self.perform(None, next);
+        }
+        false
     }
 
     fn conclude(&mut self, performed: Performed) {
@@ -221,7 +237,7 @@ impl<'a> Dispatcher<'a> {
             conclusion,
         }: Performed,
     ) {
-        let term = self.term.clone();
+        let term = self.context.term.clone();
         self.running.spawn(async move {
             Step::Stored {
                 may_be_overtaken: conclusion.may_be_overtaken,
@@ -233,10 +249,12 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn acknowledge(&mut self, job: &Job, receipt: Receipt) {
-        self.commits.ack(job.tag, receipt);
-        self.outbound.identities.finish(job.identity);
-        self.acked.lock().push(job.identity);
-        self.open.remove(&job.number);
+        (self.context.journal).finish(self.commits, job.handle, receipt);
+        self.context.attempts.finish(job);
+        if let Some(indicator) = &job.indicator {
+            self.indicators.finish(indicator);
+        }
+        self.open.remove(&job.handle.number);
         self.open_bytes -= job.body.len();
     }
 

@@ -8,13 +8,16 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::Outbound;
+use super::Context;
 use super::conclusion::Conclusion;
 use super::identity::{Identity, Place};
+use super::indicator::Indicator;
+use super::intake::Arrival;
+use super::journal::Handle;
 use super::sender::is_given_up;
 use super::task::{Task, Unsent};
 use crate::admin::traces::{Kind, Parent};
-use crate::broker::{Delivery, DeliveryTag, Destination, ReplyTo};
+use crate::broker::{Destination, ReplyTo};
 use crate::command::{self, Action, CommandResult, Failure, Labels, Status};
 use crate::dead_letter::KEY_HEADER;
 use crate::relay::Outcome;
@@ -23,23 +26,26 @@ use crate::term::Term;
 
 /// Small and unparsed, since a whole window of them waits.
 pub struct Job {
-    /// Counts up in the broker's order.
-    pub number: u64,
+    pub handle: Handle,
     pub identity: Identity,
     pub place: Option<Place>,
-    pub tag: DeliveryTag,
+    pub indicator: Option<Box<Indicator>>,
+    /// An earlier leader began its request, which must not be repeated.
+    pub is_in_doubt: bool,
     pub reply_to: Option<Box<ReplyTo>>,
     pub body: Bytes,
     headers: Box<[(Cow<'static, str>, String)]>,
 }
 
 impl Job {
-    pub fn new(number: u64, identity: Identity, delivery: Delivery) -> Self {
+    pub fn new(arrival: Arrival, indicator: Option<Indicator>) -> Self {
+        let delivery = arrival.delivery;
         Self {
-            number,
-            identity,
+            handle: arrival.handle,
+            identity: arrival.identity,
             place: Place::of(&delivery),
-            tag: delivery.tag,
+            indicator: indicator.map(Box::new),
+            is_in_doubt: false,
             reply_to: delivery.stored.reply_to.map(Box::new),
             body: delivery.stored.message.body,
             headers: delivery.stored.message.headers.into(),
@@ -48,12 +54,12 @@ impl Job {
 
     pub fn header(&self, name: &str) -> Option<&str> {
         let (_, value) = self.headers.iter().find(|(key, _)| key == name)?;
-        // Anyone may have written it, and it goes into the result's own headers.
-        (1..=1000).contains(&value.len()).then_some(value)
+        is_usable(value).then_some(value)
     }
 
     /// Returns `None` if the term ended first.
-    pub async fn perform(&self, term: &Term, outbound: &Outbound) -> Option<Box<Conclusion>> {
+    pub async fn perform(&self, context: &Context) -> Option<Box<Conclusion>> {
+        let term = &*context.term;
         let (labels, command) = command::parse(&self.body);
         let parent = self
             .header("traceparent")
@@ -64,25 +70,31 @@ impl Job {
         }
         let given_key = (labels.idempotency_key.as_deref()).or_else(|| self.header(KEY_HEADER));
         let key = given_key.map_or_else(|| self.identity.key(), str::to_owned);
-        let key_lasts = given_key.is_some() || !outbound.identities.is_random(self.identity);
 
         let member = member(term, labels.agent.as_deref()).await;
         let mut outcome = Outcome::default();
         let performed = match (&command, &member) {
+            _ if self.is_in_doubt => {
+                Err(Failure::in_doubt("the bridge stopped before the answer").into())
+            }
             (Err(failure), _) => Err(failure.clone().into()),
             (_, Err(unsent)) => Err(unsent.clone()),
             (Ok(command), Ok(member)) => {
                 let traceparent = span.traceparent();
                 let task = Task {
-                    term,
+                    context,
+                    job: self,
                     command,
                     key: &key,
-                    key_lasts,
                     conversation: &command::conversation(&labels, Some(command))
                         .unwrap_or_default(),
                     traceparent: traceparent.as_deref(),
                 };
-                outbound.sender(member).perform(&task, &mut outcome).await
+                context
+                    .outbound
+                    .sender(member)
+                    .perform(&task, &mut outcome)
+                    .await
             }
         };
         let error = match performed {
@@ -97,7 +109,8 @@ impl Job {
         let member = member.ok();
         let is_send = command.is_ok_and(|command| matches!(command.action, Action::Send(_)));
         Some(Box::new(Conclusion {
-            may_be_overtaken: is_send && key_lasts && error.is_none(),
+            may_be_overtaken: is_send && error.is_none(),
+            answer_room: outcome.room,
             result: CommandResult {
                 status: error.as_ref().map_or(Status::Sent, |_| Status::Failed),
                 labels: Labels {
@@ -116,6 +129,11 @@ impl Job {
             span,
         }))
     }
+}
+
+/// Anyone may have written a command's header, and it goes into the result's own headers.
+pub fn is_usable(value: &str) -> bool {
+    (1..=1000).contains(&value.len())
 }
 
 async fn member(term: &Term, name: Option<&str>) -> Result<Arc<Member>, Unsent> {

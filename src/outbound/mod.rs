@@ -1,36 +1,53 @@
 //! Broker to Relay: lanes, keys, pacing and results, for every broker and every generation.
 
+mod attempts;
 mod conclusion;
 mod dispatcher;
 mod finished;
+mod health;
 mod identity;
+mod indicator;
+mod intake;
 mod job;
+mod journal;
 mod pace;
 mod patience;
+mod redelivery;
 mod sender;
+mod table;
 mod task;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
+use self::attempts::Attempts;
 use self::dispatcher::Dispatcher;
 use self::finished::Finished;
-use self::identity::Identities;
+use self::indicator::Indicators;
+use self::journal::Journal;
 use self::sender::Sender;
 use crate::broker::{Destination, Result};
+use crate::relay::AnswerBudget;
 use crate::roster::Member;
 use crate::term::Term;
-
-const LAST_LEADER: &str = "leader";
 
 /// What must outlast a term.
 #[derive(Default)]
 pub struct Outbound {
     /// By the agent's name.
     senders: Mutex<HashMap<String, Arc<Sender>>>,
-    identities: Identities,
+    answers: AnswerBudget,
+}
+
+/// What the commands of one term share.
+struct Context {
+    term: Arc<Term>,
+    outbound: Arc<Outbound>,
+    journal: Journal,
+    attempts: Attempts,
 }
 
 impl Outbound {
@@ -44,35 +61,68 @@ impl Outbound {
 
     /// Performs commands until the term is stopped.
     pub async fn run(self: Arc<Self>, term: Arc<Term>) -> Result<()> {
-        let window = term.config.outbound.window;
-        let (deliveries, commits) = term.session.consume(Destination::Commands, window).await?;
-        let (finished, mut marker) = Finished::read_back(&term, &commits.commit().await?).await?;
-        if term.state.get::<String>(LAST_LEADER)?.as_ref() != Some(&term.instance) {
-            self.identities.forget_all();
-            term.state.put(LAST_LEADER, &term.instance).await?;
+        let context = Arc::new(Context {
+            journal: Journal::load(&term.state, term.config.outbound.window)?,
+            attempts: Attempts::load(&term.state)?,
+            term: term.clone(),
+            outbound: self,
+        });
+        tokio::select! {
+            ended = consume(&context) => ended,
+            error = context.journal.table.keep_saving(&term.state) => Err(error),
+            error = context.attempts.table.keep_saving(&term.state) => Err(error),
         }
-        self.identities.begin_term();
-
-        let acked = Mutex::new(Vec::new());
-        let commit = || async {
-            let confirmed = std::mem::take(&mut *acked.lock());
-            commits
-                .commit()
-                .await
-                .inspect(|_| self.identities.forget(&confirmed))
-        };
-        let keep_committing = async {
-            while commits.due(&term.stop).await {
-                marker
-                    .advance(&term, &finished, &commit().await?, false)
-                    .await?;
-            }
-            Ok(())
-        };
-        let dispatcher = Dispatcher::new(&term, &self, &commits, &finished, &acked);
-        tokio::try_join!(dispatcher.run(deliveries), keep_committing)?;
-        marker
-            .advance(&term, &finished, &commit().await?, true)
-            .await
     }
+}
+
+async fn consume(context: &Arc<Context>) -> Result<()> {
+    let Context {
+        term,
+        journal,
+        attempts,
+        ..
+    } = &**context;
+    let indicators = Indicators::new(&term.session).await?;
+    if term.session.broker().log().is_none() {
+        journal.take_over(&term.state).await?;
+    }
+    let window = term.config.outbound.window;
+    let (deliveries, commits) = term.session.consume(Destination::Commands, window).await?;
+    let (finished, mut marker) = Finished::read_back(term, &commits.commit().await?).await?;
+
+    let commit = || async {
+        let requests = attempts.take_finished();
+        let entries = journal.acknowledge(&commits).await;
+        let floor = commits.commit().await?;
+        attempts.remove(requests, &floor);
+        journal.remove(&entries).await;
+        Result::Ok(floor)
+    };
+    let drained = CancellationToken::new();
+    let keep_committing = async {
+        while tokio::select! {
+            due = commits.due(&drained) => due,
+            () = journal.due() => true,
+        } {
+            marker
+                .advance(term, &finished, &commit().await?, false)
+                .await?;
+        }
+        Ok(())
+    };
+    let dispatch = async {
+        let _drained = drained.drop_guard_ref();
+        let (arrivals, reading) = intake::open(term, journal, deliveries);
+        let dispatcher = Dispatcher::new(context, &commits, &finished, indicators);
+        tokio::select! {
+            ended = reading => ended,
+            ended = dispatcher.run(arrivals) => ended,
+        }
+    };
+    tokio::try_join!(dispatch, keep_committing)?;
+    marker
+        .advance(term, &finished, &commit().await?, true)
+        .await?;
+    tokio::join!(journal.table.flush(), attempts.table.flush());
+    Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use http::StatusCode;
 use tokio::time::Instant;
 
 use crate::command::Failure;
@@ -10,6 +11,8 @@ use crate::relay::{ErrorKind, RelayError};
 const SINGLED_OUT_FOR: Duration = Duration::from_secs(5 * 60);
 /// An upload URL lasts this long.
 const UPLOAD_WITHIN: Duration = Duration::from_secs(15 * 60);
+/// A `request` may name a route that is down while sends work, and its conversation waits for it.
+const REQUEST_RETRIED_FOR: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Patience {
@@ -18,6 +21,8 @@ pub struct Patience {
     last_failure: Option<(Instant, u64)>,
     /// For how long it has failed while others succeeded. An outage adds nothing to this.
     singled_out: Duration,
+    /// Since when a `request` has failed in ways that would not stop the commands behind it.
+    holding_up_since: Option<Instant>,
 }
 
 impl Patience {
@@ -39,12 +44,25 @@ impl Patience {
             ErrorKind::Passing | ErrorKind::ThisSetup => Ok(()),
         }
     }
+
+    /// The further limit on a `request`, whose next attempt would follow `wait`.
+    pub fn judge_request(&mut self, error: &RelayError, wait: Duration) -> Result<(), Failure> {
+        let stops_every_command = matches!(error, RelayError::Unreachable(_))
+            || error.status() == Some(StatusCode::UNAUTHORIZED);
+        if stops_every_command || error.awaits_upload() {
+            self.holding_up_since = None;
+            return Ok(());
+        }
+        let since = self.holding_up_since.get_or_insert_with(Instant::now);
+        match since.elapsed() + wait <= REQUEST_RETRIED_FOR {
+            true => Ok(()),
+            false => Err(error.failure()),
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use http::StatusCode;
-
     use super::*;
 
     /// Fails once a minute for an hour. Returns the minute in which it gave up.
@@ -74,6 +92,34 @@ mod tests {
     async fn an_outage_is_waited_out_and_so_are_its_ragged_start_and_end() {
         let ragged = |minute: u64| minute.min(1) + minute.saturating_sub(56);
         assert_eq!(gives_up(StatusCode::BAD_GATEWAY, ragged).await, None);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_request_command_is_retried_for_half_a_minute_unless_nothing_could_be_sent() {
+        let retries = async |error: RelayError| {
+            let (mut patience, wait) = (Patience::default(), Duration::from_secs(10));
+            for retries in 0..100 {
+                if patience.judge_request(&error, wait).is_err() {
+                    return Some(retries);
+                }
+                tokio::time::advance(wait).await;
+            }
+            None
+        };
+        let answer = |status| RelayError::Foreign {
+            status,
+            retry_after: None,
+        };
+        assert_eq!(
+            retries(answer(StatusCode::SERVICE_UNAVAILABLE)).await,
+            Some(3)
+        );
+        assert_eq!(
+            retries(RelayError::Connection(String::new())).await,
+            Some(3)
+        );
+        assert_eq!(retries(answer(StatusCode::UNAUTHORIZED)).await, None);
+        assert_eq!(retries(RelayError::Unreachable(String::new())).await, None);
     }
 
     #[tokio::test(start_paused = true)]

@@ -4,20 +4,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use http::StatusCode;
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
+use super::health::SendHealth;
 use super::pace::Pacer;
 use super::patience::Patience;
 use super::task::{Deadline, Task, Unsent};
-use crate::admin::health::Condition;
 use crate::admin::traces::{Kind, Parent, Span};
+use crate::broker::Destination;
 use crate::command::{Action, Failure, Request};
 use crate::config::AllowedRoute;
 use crate::relay::{Agent, Call, ErrorKind, Outcome, RelayError, Retries};
-use crate::roster::{Member, condition};
+use crate::roster::Member;
 use crate::term::Term;
 
 /// With several agents, a blocked one's commands would in the end fill the window for all.
@@ -26,8 +27,6 @@ const REQUESTS_AT_ONCE: usize = 1024;
 /// Per round of the scheduler. The lease's renewal waits in the same queue, and with little CPU a
 /// backlog that started all at once would outlast the lease, in one term after another.
 const STARTS_AT_ONCE: usize = 8;
-/// Failures among successes are routine. Nothing but failures for this long is an outage.
-const OUTAGE_AFTER: Duration = Duration::from_secs(3);
 const LOOK_AGAIN_EVERY: Duration = Duration::from_secs(1);
 
 /// It lasts as long as the process, as Relay's count of its requests does.
@@ -37,36 +36,38 @@ pub struct Sender {
     requests: Semaphore,
     starts: Semaphore,
     successes: AtomicU64,
-    failing_since: Mutex<Option<Instant>>,
+    health: Arc<SendHealth>,
 }
 
 impl Sender {
     pub fn new(member: Arc<Member>) -> Self {
         Self {
+            health: SendHealth::new(member.clone()),
             member,
             pacer: Pacer::default(),
             requests: Semaphore::new(REQUESTS_AT_ONCE),
             starts: Semaphore::new(STARTS_AT_ONCE),
             successes: AtomicU64::new(0),
-            failing_since: Mutex::new(None),
         }
     }
 
     /// Adds to `outcome` as it goes, so that a failure half way still lists what was sent.
     pub async fn perform(&self, task: &Task<'_>, outcome: &mut Outcome) -> Result<(), Unsent> {
-        let action = &task.command.action;
-        check_allowed(action, &task.term.config.outbound.allow)?;
-        let (mut done, mut retrying) = (0, None);
+        let (term, action) = (&*task.context.term, &task.command.action);
+        check_allowed(action, &term.config.outbound.allow)?;
+        let is_request = matches!(action, Action::Request(_));
+        let (mut done, mut retrying, mut reported) = (0, None, None);
         loop {
-            let deadline = task.deadline(done, retrying.is_some());
-            let (agent, replaced) = deadline.limit(self.identified(task.term)).await??;
+            let (agent, replaced) = task.deadline(done).limit(self.identified(term)).await??;
             let plan = agent.plan(action, task.key)?;
             let error = loop {
                 let Some(call) = plan.get(done) else {
                     return Ok(());
                 };
-                let deadline = task.deadline(done, retrying.is_some());
-                match self.attempt(task, &agent, call, deadline).await? {
+                match self
+                    .attempt(task, &agent, call, task.deadline(done))
+                    .await?
+                {
                     Ok(answer) => outcome.add(answer),
                     Err(error) => break error,
                 }
@@ -74,19 +75,26 @@ impl Sender {
             };
 
             // The command's author chose the route, so its answer says nothing about the setup.
-            if matches!(action, Action::Request(_)) && error.is_outside_the_api() {
+            if is_request && error.is_outside_the_api() {
                 return Err(error.failure().into());
             }
             let (patience, retries): &mut (Patience, Retries) =
                 retrying.get_or_insert_with(Box::default);
             patience.judge(&error, self.successes.load(Ordering::Relaxed))?;
-            self.note_failure(&error);
-            if error.kind() == ErrorKind::ThisSetup {
-                self.check_blocked(task.term)?;
-            }
             let wait = retries.after(&error);
+            if is_request {
+                patience.judge_request(&error, wait)?;
+            }
+            self.count_retry(&error);
+            // Best effort: an indicator that fails is no reason to take the agent out of service.
+            if task.job.indicator.is_none() {
+                (reported.get_or_insert_with(|| self.health.retrying())).note_failure(&error);
+            }
+            if error.kind() == ErrorKind::ThisSetup {
+                self.check_blocked(term)?;
+            }
             let pause = tokio::time::timeout(wait, replaced);
-            task.deadline(done, true).limit(pause).await?.ok();
+            task.deadline(done).limit(pause).await?.ok();
         }
     }
 
@@ -123,8 +131,15 @@ impl Sender {
         call: &Call,
         deadline: Deadline<'_>,
     ) -> Result<Result<Outcome, RelayError>, Unsent> {
-        let (term, action) = (task.term, &task.command.action);
+        let (Task { context, job, .. }, action) = (task, &task.command.action);
+        let term = &*context.term;
         let admitted = async {
+            // First, so that requests that wait for room hold nothing that a send needs.
+            let room = matches!(action, Action::Request(_)).then(|| {
+                let largest = term.session.broker().size_limit(Destination::Results);
+                context.outbound.answers.room(largest)
+            });
+            let room = OptionFuture::from(room).await;
             let turn = match term.config.outbound.pace {
                 true => Some(
                     self.pacer
@@ -136,9 +151,12 @@ impl Sender {
             let request = self.requests.acquire().await;
             let _start = self.starts.acquire().await;
             tokio::task::yield_now().await;
-            (turn, request)
+            (room, (turn, request))
         };
-        let _admitted = deadline.limit(admitted).await?;
+        let (room, _admitted) = deadline.limit(admitted).await?;
+        if !call.is_repeatable() {
+            Box::pin(context.attempts.begin(job)).await;
+        }
         term.session.check().map_err(|_| Unsent::Interrupted)?;
 
         let method = call.method().as_str();
@@ -151,7 +169,15 @@ impl Sender {
         );
         let started = Instant::now();
         // Not cut short by a stop: the answer is worth the wait.
-        let answer = agent.perform(action, call).await;
+        let stale = (job.indicator.as_ref()).map(|indicator| Box::pin(indicator.stale()));
+        let answer = tokio::select! {
+            biased;
+            answer = agent.perform(action, call, room) => answer,
+            Some(failure) = OptionFuture::from(stale) => {
+                span.fail(&failure.code);
+                return Err(failure.into());
+            }
+        };
         term.metrics
             .relay_request_seconds
             .observe(started.elapsed().as_secs_f64());
@@ -164,7 +190,16 @@ impl Sender {
                     .map_or("connection", StatusCode::as_str),
             ),
         }
-        Ok(answer)
+        match answer {
+            Err(error) if !call.is_repeatable() => {
+                if !error.proves_nothing_done() {
+                    return Err(Failure::in_doubt(error).into());
+                }
+                Box::pin(context.attempts.retract(job)).await;
+                Ok(Err(error))
+            }
+            answer => Ok(answer),
+        }
     }
 
     fn note_success(&self, action: &Action) {
@@ -172,31 +207,13 @@ impl Sender {
         if matches!(action, Action::Send(_)) {
             self.successes.fetch_add(1, Ordering::Relaxed);
         }
-        if self.failing_since.lock().take().is_some() {
-            self.member.unblock();
-            self.member.health.set_sending(Condition::Working);
-        }
+        self.health.note_success();
     }
 
-    fn note_failure(&self, error: &RelayError) {
-        let Member {
-            metrics, health, ..
-        } = &*self.member;
-        metrics.command_retries.inc();
+    fn count_retry(&self, error: &RelayError) {
+        self.member.metrics.command_retries.inc();
         if error.status() == Some(StatusCode::TOO_MANY_REQUESTS) {
-            metrics.rate_limited.inc();
-            return;
-        }
-        let failing_for = self
-            .failing_since
-            .lock()
-            .get_or_insert_with(Instant::now)
-            .elapsed();
-        if error.kind() == ErrorKind::ThisSetup {
-            self.member.block();
-            health.set_sending(condition(error));
-        } else if failing_for >= OUTAGE_AFTER && !error.awaits_upload() {
-            health.set_sending(condition(error));
+            self.member.metrics.rate_limited.inc();
         }
     }
 }

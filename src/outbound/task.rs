@@ -7,15 +7,16 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::Context;
+use super::indicator::Indicator;
+use super::job::Job;
 use crate::command::{Command, Failure};
-use crate::term::Term;
 
 pub struct Task<'a> {
-    pub term: &'a Term,
+    pub context: &'a Context,
+    pub job: &'a Job,
     pub command: &'a Command,
     pub key: &'a str,
-    /// Whether a successor would use the same key.
-    pub key_lasts: bool,
     pub conversation: &'a str,
     pub traceparent: Option<&'a str>,
 }
@@ -38,24 +39,24 @@ impl From<Failure> for Unsent {
 #[derive(Clone, Copy)]
 pub struct Deadline<'a> {
     expires_at: Option<Timestamp>,
-    stop: Option<&'a CancellationToken>,
+    indicator: Option<&'a Indicator>,
+    stop: &'a CancellationToken,
 }
 
 impl Task<'_> {
-    /// `done` of its requests have succeeded, and the next may have been tried before.
-    pub fn deadline(&self, done: usize, retrying: bool) -> Deadline<'_> {
-        let begun = done > 0 || retrying;
+    /// `done` of its requests have succeeded.
+    pub fn deadline(&self, done: usize) -> Deadline<'_> {
         Deadline {
             // Once part of a long text has gone, the rest follows it.
             expires_at: self.command.expires_at.filter(|_| done == 0),
-            // Under another key, a successor would send again what may have arrived.
-            stop: (self.key_lasts || !begun).then_some(&self.term.stop),
+            indicator: self.job.indicator.as_deref(),
+            stop: &self.context.term.stop,
         }
     }
 }
 
 impl Deadline<'_> {
-    /// Awaits `wait`, unless the term is stopped or the command expires first.
+    /// Awaits `wait`, unless the term is stopped or the command is no longer wanted.
     /// Boxed, so that a request in flight does not carry the room for its waits.
     pub fn limit<T>(
         self,
@@ -74,11 +75,12 @@ impl Deadline<'_> {
                 format!("Relay had not confirmed it by {expires_at}"),
             )
         }));
-        let stopped = OptionFuture::from(self.stop.map(CancellationToken::cancelled));
+        let obsolete = OptionFuture::from(self.indicator.map(Indicator::obsolete));
         tokio::select! {
             biased;
             Some(failure) = expired => Err(failure.into()),
-            Some(()) = stopped => Err(Unsent::Interrupted),
+            Some(failure) = obsolete => Err(failure.into()),
+            () = self.stop.cancelled() => Err(Unsent::Interrupted),
             waited = wait => Ok(waited),
         }
     }

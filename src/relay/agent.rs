@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use http::Method;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
 
 use super::client::{Call, Client, Relay};
 use super::generation::{self, Api, Key, Rates};
-use super::{ErrorKind, RelayError, poll, socket};
-use crate::command::{Action, Failure, Id, Request};
+use super::{AnswerRoom, ErrorKind, RelayError, poll, request, socket};
+use crate::command::{Action, Failure, Id};
 use crate::config::{AgentConfig, Generation, Transport};
 use crate::json::Loose;
 use crate::problem::Problem;
@@ -30,6 +29,8 @@ pub struct Outcome {
     pub message_ids: Vec<String>,
     pub conversation_id: Option<String>,
     pub response: Option<Box<RawValue>>,
+    /// What `response` takes of the budget.
+    pub room: Option<AnswerRoom>,
 }
 
 impl Outcome {
@@ -37,6 +38,7 @@ impl Outcome {
     pub fn add(&mut self, next: Self) {
         self.message_ids.extend(next.message_ids);
         (self.conversation_id, self.response) = (next.conversation_id, next.response);
+        self.room = next.room;
     }
 }
 
@@ -124,7 +126,7 @@ impl Agent {
                 conversation,
                 message,
             } => (self.api).read(conversation.as_str(), message.as_ref().map(Id::as_str))?,
-            Action::Request(request) => passed_on(request, &key)?,
+            Action::Request(request) => request::call(&*self.api, request, &key)?,
         };
         Ok(vec![call])
     }
@@ -133,38 +135,27 @@ impl Agent {
         self.api.rates(action)
     }
 
-    /// Makes one call of `action`'s plan.
-    pub async fn perform(&self, action: &Action, call: &Call) -> Result<Outcome, RelayError> {
-        let answer = self.client.call(call).await?;
+    /// Makes one call of `action`'s plan. The answer itself is kept only if there is `room` for it.
+    pub async fn perform(
+        &self,
+        action: &Action,
+        call: &Call,
+        mut room: Option<AnswerRoom>,
+    ) -> Result<Outcome, RelayError> {
+        let answer = match &mut room {
+            Some(room) => Box::pin(self.client.call_in(call, room)).await?,
+            None => self.client.call(call).await?,
+        };
         Ok(match action {
             Action::Send(_) => answer.json::<Sent>()?.into(),
             _ if answer.body.is_empty() => Outcome::default(),
             _ => Outcome {
-                response: Some(answer.json()?).filter(|_| matches!(action, Action::Request(_))),
+                response: Some(answer.json()?).filter(|_| room.is_some()),
+                room,
                 ..Outcome::default()
             },
         })
     }
-}
-
-/// Routes that take or redirect events stay closed, whatever wildcard `outbound.allow` holds.
-fn passed_on(request: &Request, key: &Key) -> Result<Call, Failure> {
-    let path: Vec<&str> = request.path.iter().map(Id::as_str).collect();
-    let route = path
-        .get(1)
-        .map(|route| route.to_lowercase())
-        .unwrap_or_default();
-    if ["event", "webhook", "websocket"]
-        .iter()
-        .any(|closed| route.starts_with(closed))
-    {
-        let message = "no command may reach Relay's event or webhook routes";
-        return Err(Failure::new("not_allowed", message));
-    }
-    let mut call = Call::new(request.method.clone(), &path);
-    call.query.clone_from(&request.query);
-    call.idempotency_key = (request.method != Method::GET).then(|| key.header(0, 8));
-    Ok(request.body.iter().fold(call, Call::json))
 }
 
 /// A send's answer, in any of the shapes that it has had.
@@ -191,7 +182,7 @@ impl From<Sent<'_>> for Outcome {
         Self {
             message_ids,
             conversation_id: sent.chat_id.text(),
-            response: None,
+            ..Self::default()
         }
     }
 }

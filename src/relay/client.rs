@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{AUTHORIZATION, CONTENT_TYPE, DATE};
-use http::{HeaderValue, Method};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use jiff::Timestamp;
 use reqwest::{RequestBuilder, Response};
@@ -14,15 +14,17 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 use url::form_urlencoded::Serializer;
 
-use super::RelayError;
 use super::error::http_date;
 use super::pool::{Pool, TIMEOUT};
+use super::{AnswerRoom, RelayError};
 use crate::config::{RelayConfig, Secret};
 use crate::json;
 use crate::problem::Problem;
 
 /// A full page of the largest messages that Relay takes.
 pub const MAX_ANSWER_BYTES: usize = 64 * 1024 * 1024;
+/// The longest that a call may take with its wait for room to read the answer.
+const TIMEOUT_WITH_WAIT: Duration = Duration::from_secs(10 * 60);
 
 #[derive(Clone)]
 pub struct Relay(Arc<Pool>);
@@ -57,6 +59,8 @@ pub struct Call {
     pub(super) body: Option<Bytes>,
     /// How long Relay may hold the request on purpose.
     pub(super) hold: Duration,
+    /// Whether making it twice does no more than making it once.
+    pub(super) repeatable: bool,
 }
 
 impl Call {
@@ -68,6 +72,7 @@ impl Call {
             idempotency_key: None,
             body: None,
             hold: Duration::ZERO,
+            repeatable: true,
         }
     }
 
@@ -100,6 +105,10 @@ impl Call {
     pub fn method(&self) -> &Method {
         &self.method
     }
+
+    pub fn is_repeatable(&self) -> bool {
+        self.repeatable
+    }
 }
 
 /// Relay as one token sees it.
@@ -120,9 +129,16 @@ impl Client {
     }
 
     fn request(&self, http: &reqwest::Client, call: &Call) -> RequestBuilder {
-        let request = http
+        let mut request = http
             .request(call.method.clone(), self.url(call))
             .header(AUTHORIZATION, self.authorization.clone());
+        if let Some(key) = &call.idempotency_key {
+            request = request.header("idempotency-key", key);
+        }
+        if let Some(body) = &call.body {
+            let json = HeaderValue::from_static("application/json");
+            request = request.header(CONTENT_TYPE, json).body(body.clone());
+        }
         match call.hold {
             Duration::ZERO => request,
             hold => request.timeout(TIMEOUT + hold),
@@ -131,35 +147,46 @@ impl Client {
 
     /// The start of a request that will leave HTTP.
     pub fn upgrading(&self, call: &Call) -> RequestBuilder {
-        self.request(&self.relay.0.upgrading, call)
+        self.request(&self.relay.0.http1, call)
     }
 
     pub async fn call(&self, call: &Call) -> Result<Answer, RelayError> {
         let http = self.relay.0.lend().map_err(RelayError::Setup)?;
-        let mut request = self.request(&http, call);
-        if let Some(key) = &call.idempotency_key {
-            request = request.header("idempotency-key", key);
-        }
-        if let Some(body) = &call.body {
-            let json = HeaderValue::from_static("application/json");
-            request = request.header(CONTENT_TYPE, json).body(body.clone());
-        }
-        let response = request.send().await?;
+        let response = self.request(&http, call).send().await?;
         self.relay.0.note_answer_in(response.version());
         Box::pin(Answer::read(response)).await
     }
+
+    /// Reads the answer only when `room` allows. That takes a connection of its own: over HTTP/2,
+    /// answers that wait would use up the flow-control window that sends share.
+    pub async fn call_in(&self, call: &Call, room: &mut AnswerRoom) -> Result<Answer, RelayError> {
+        let request = self.request(&self.relay.0.http1, call);
+        let mut response = in_time(request.timeout(TIMEOUT_WITH_WAIT).send()).await?;
+        let body = room.read(&mut response).await?;
+        Answer::new(response.status(), response.headers(), body)
+    }
+}
+
+/// Gives one step of a call the time that a whole call has otherwise.
+pub(super) async fn in_time<T>(
+    step: impl Future<Output = reqwest::Result<T>>,
+) -> Result<T, RelayError> {
+    let silent = |_| RelayError::Connection(format!("no answer in {TIMEOUT:?}"));
+    Ok(tokio::time::timeout(TIMEOUT, step)
+        .await
+        .map_err(silent)??)
 }
 
 /// A successful response.
 pub struct Answer {
-    status: http::StatusCode,
+    status: StatusCode,
     date: Option<HeaderValue>,
     pub body: Bytes,
 }
 
 impl Answer {
     pub async fn read(response: Response) -> Result<Self, RelayError> {
-        let (mut head, body) = http::Response::from(response).into_parts();
+        let (head, body) = http::Response::from(response).into_parts();
         let body = match Limited::new(body, MAX_ANSWER_BYTES).collect().await {
             Ok(body) => body.to_bytes(),
             Err(error) if error.is::<LengthLimitError>() => {
@@ -167,13 +194,15 @@ impl Answer {
             }
             Err(error) => return Err(RelayError::Connection(error.to_string())),
         };
-        let status = head.status;
-        if status.is_success() {
-            let date = head.headers.remove(DATE);
-            Ok(Self { status, date, body })
-        } else {
-            Err(RelayError::from_answer(status, &head.headers, &body))
+        Self::new(head.status, &head.headers, body)
+    }
+
+    fn new(status: StatusCode, headers: &HeaderMap, body: Bytes) -> Result<Self, RelayError> {
+        if !status.is_success() {
+            return Err(RelayError::from_answer(status, headers, &body));
         }
+        let date = headers.get(DATE).cloned();
+        Ok(Self { status, date, body })
     }
 
     /// The time on Relay's clock when it answered, rounded down to a second.

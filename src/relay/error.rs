@@ -15,6 +15,9 @@ use crate::problem::{Problem, describe};
 pub enum RelayError {
     #[error("the connection to Relay failed: {0}")]
     Connection(String),
+    /// No connection was made, so Relay has not seen the request.
+    #[error("the connection to Relay failed: {0}")]
+    Unreachable(String),
     #[error("Relay answered {} ({})", .0.status, .0.code)]
     Refused(Box<Refusal>),
     /// From something in front of Relay, or in its place.
@@ -101,7 +104,8 @@ impl RelayError {
     pub fn kind(&self) -> ErrorKind {
         use ErrorKind::{Passing, ThisMessage, ThisSetup};
         match (self, self.status().map(|status| status.as_u16())) {
-            (Self::Connection(_) | Self::Protocol(_), _) | (_, Some(408 | 429 | 500..)) => Passing,
+            (Self::Connection(_) | Self::Unreachable(_) | Self::Protocol(_), _)
+            | (_, Some(408 | 429 | 500..)) => Passing,
             (Self::TooLarge(_), _) | (_, Some(413 | 414)) => ThisMessage,
             (Self::Rival | Self::Setup(_) | Self::Foreign { .. }, _) | (_, Some(401)) => ThisSetup,
             // The first attempt with this key is still running.
@@ -115,7 +119,7 @@ impl RelayError {
     pub fn problem(&self) -> Problem {
         let fix = match (self, self.status()) {
             (Self::Setup(problem), _) => return problem.clone(),
-            (Self::Connection(_), _) => {
+            (Self::Connection(_) | Self::Unreachable(_), _) => {
                 "If it lasts, check `relay.url`, `HTTPS_PROXY` and `relay.ca_file`."
             }
             _ if self.kind() == ErrorKind::Passing => "The bridge keeps trying.",
@@ -174,6 +178,13 @@ impl RelayError {
             || (is_foreign && self.kind() == ErrorKind::ThisSetup)
     }
 
+    /// Any other failure may have come after Relay performed the request.
+    pub fn proves_nothing_done(&self) -> bool {
+        let is_refusal = |status: StatusCode| status.is_client_error() || status.is_redirection();
+        matches!(self, Self::Unreachable(_) | Self::Setup(_))
+            || self.status().is_some_and(is_refusal)
+    }
+
     pub fn awaits_upload(&self) -> bool {
         matches!(self, Self::Refused(refusal) if refusal.code == ATTACHMENT_NOT_COMPLETE)
     }
@@ -208,8 +219,12 @@ fn retry_after_seconds(headers: &HeaderMap) -> Option<f64> {
 
 impl From<reqwest::Error> for RelayError {
     fn from(error: reqwest::Error) -> Self {
+        let variant = match error.is_connect() {
+            true => Self::Unreachable,
+            false => Self::Connection,
+        };
         // A `request` command's query is the user's text.
-        Self::Connection(describe(error.without_url()))
+        variant(describe(error.without_url()))
     }
 }
 

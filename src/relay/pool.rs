@@ -25,8 +25,8 @@ const STREAMS_PER_CONNECTION: usize = 100;
 
 pub struct Pool {
     pub url: Url,
-    /// An upgrade needs HTTP/1.1.
-    pub upgrading: Client,
+    /// For an upgrade, and for any other request that needs a connection to itself.
+    pub http1: Client,
     /// Speaks whichever version of HTTP the server prefers.
     first: Arc<Client>,
     /// A client has one HTTP/2 connection, and queues what exceeds its streams. Sends would wait
@@ -42,7 +42,7 @@ impl Pool {
         let url = config.url.clone();
         let tls = tls(config).map_err(|error| cannot_start(&error.to_string()))?;
         Ok(Self {
-            upgrading: build(&url, &tls, Some(Version::HTTP_11))?,
+            http1: build(&url, &tls, Some(Version::HTTP_11))?,
             first: Arc::new(build(&url, &tls, None)?),
             further: Mutex::default(),
             speaks_http2: AtomicBool::new(false),

@@ -3,7 +3,9 @@
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Api, Key, MessageBody, Parts, Rates, TextPart, Traits, cursor, react, tapback};
+use super::{
+    Api, Key, MessageBody, Parts, PostRoute, Rates, TextPart, Traits, cursor, react, tapback,
+};
 use crate::command::{Action, Failure, Reaction, Send};
 use crate::config::Generation;
 use crate::relay::client::Call;
@@ -78,6 +80,16 @@ impl Api for After {
 
     fn rates(&self, action: &Action) -> Rates {
         cursor::rates(action)
+    }
+
+    fn post_route(&self, path: &[&str]) -> PostRoute {
+        match path {
+            ["v1", "messages"] | [_, "chats" | "conversations", _, "messages"] => {
+                PostRoute::KeyedByMessageId
+            }
+            ["v1", "attachments"] => PostRoute::Upload,
+            _ => PostRoute::Unkeyed,
+        }
     }
 
     fn messages(&self, conversation: &str, from: Option<&str>) -> Call {

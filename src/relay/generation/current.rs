@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Api, Identity, Key, MessageBody, Parts, Rate, Rates, TextPart, Traits, react, tapback,
+    Api, Identity, Key, MessageBody, Parts, PostRoute, Rate, Rates, TextPart, Traits, react,
+    tapback,
 };
 use crate::command::{Action, Failure, Reaction, Recipient, Send};
 use crate::config::{Generation, Transport};
@@ -83,6 +84,14 @@ impl Api for Current {
                 per_agent: Some(Rate::new("send", 300, 10)),
             },
             _ => Rates::default(),
+        }
+    }
+
+    fn post_route(&self, path: &[&str]) -> PostRoute {
+        match path {
+            ["v1", "messages" | "chats"]
+            | ["v1", "chats", _, "messages" | "share_contact_card"] => PostRoute::Keyed,
+            _ => PostRoute::Unkeyed,
         }
     }
 

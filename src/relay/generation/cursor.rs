@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Api, Identity, Key, MessageBody, Parts, Rate, Rates, TextPart, Traits};
+use super::{Api, Identity, Key, MessageBody, Parts, PostRoute, Rate, Rates, TextPart, Traits};
 use super::{react, without_nulls};
 use crate::command::{Action, Failure, Reaction, Recipient, Send};
 use crate::config::{Generation, Transport};
@@ -75,6 +75,14 @@ impl Api for Cursor {
 
     fn rates(&self, action: &Action) -> Rates {
         rates(action)
+    }
+
+    fn post_route(&self, path: &[&str]) -> PostRoute {
+        match path {
+            ["v1", "messages"] => PostRoute::Keyed,
+            ["v1", "attachments"] => PostRoute::Upload,
+            _ => PostRoute::Unkeyed,
+        }
     }
 
     fn messages(&self, conversation: &str, from: Option<&str>) -> Call {

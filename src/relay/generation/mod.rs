@@ -33,8 +33,22 @@ pub trait Api: std::marker::Send + Sync {
 
     fn rates(&self, action: &Action) -> Rates;
 
+    /// What a `request` command must know of a POST to `path`, which is in lower case.
+    fn post_route(&self, path: &[&str]) -> PostRoute;
+
     /// A page of a chat's messages, newest first.
     fn messages(&self, chat: &str, from: Option<&str>) -> Call;
+}
+
+pub enum PostRoute {
+    /// Relay performs it once per idempotency key.
+    Keyed,
+    /// Relay performs it once per `message_id`, if the body has one.
+    KeyedByMessageId,
+    /// Relay performs it each time, as far as is known.
+    Unkeyed,
+    /// Its body is a file.
+    Upload,
 }
 
 #[derive(Clone, Copy)]

@@ -1,10 +1,16 @@
 //! One bridge, several agents.
 
+use std::sync::Arc;
+
+use relay_bridge::admin::health::Health;
+use relay_bridge::admin::metrics::Metrics;
+use relay_bridge::config::Settings;
+use relay_bridge::roster::Roster;
 use relay_bridge::sim::{Generation, Options, Sim};
 use serde_json::json;
 
 use super::rig::{Rig, text, texts, with};
-use crate::support::{Kind, Setup, TestBroker};
+use crate::support::{Kind, PATIENCE, Setup, TestBroker, eventually};
 
 #[tokio::test]
 async fn a_command_finds_its_agent_by_name_or_id_and_a_revoked_one_stops_no_other() {
@@ -40,4 +46,38 @@ async fn a_command_finds_its_agent_by_name_or_id_and_a_revoked_one_stops_no_othe
     rig.results(5).await;
     assert_eq!(texts(&ana), ["sales"]);
     assert_eq!(texts(&bo), ["Support", support.id()]);
+}
+
+#[tokio::test]
+async fn a_token_that_changes_just_as_an_identification_ends_is_noticed() {
+    relay_bridge::choose_tls_provider();
+    let sim = Sim::start(Options {
+        agents: 2,
+        ..Options::quiet(Generation::Current)
+    })
+    .unwrap();
+    let variables = [
+        ("RELAY_AGENT_TOKEN", sim.agent().token().to_string()),
+        ("RELAY_API_URL", sim.url().to_string()),
+        ("RELAY_BRIDGE_BROKER__URL", "sqlite:unused".into()),
+    ];
+    let variables = variables.map(|(name, value)| (name.into(), value.into()));
+    let config = Settings::read(None, variables, &[])
+        .unwrap()
+        .config()
+        .unwrap();
+    let roster = Roster::new(&config, &Health::new(&config, "test"), &Metrics::new(1));
+    let roster = Arc::new(roster.unwrap());
+    let member = roster.members[0].clone();
+    tokio::spawn(roster.clone().keep_identified(member.clone()));
+
+    let agents = sim.agents();
+    for round in 0..16 {
+        let (present, next) = (&agents[round % 2], &agents[(round + 1) % 2]);
+        let is_present = async || member.identified().await.0.id == present.id();
+        eventually("the token's agent", PATIENCE, is_present).await;
+        assert!(roster.find(present.id()).is_some() && roster.find(next.id()).is_none());
+        member.doubt();
+        member.config.token.replace(&next.token());
+    }
 }

@@ -10,13 +10,11 @@ use relay_bridge::sim::{self, Effect, Fault, Generation, Route};
 
 use super::restarts::stop_promptly;
 use super::results::amqp_channel;
-use super::rig::{Rig, text, texts, wait_hits};
+use super::rig::{Rig, UNANSWERED, text, texts, wait_hits};
 use crate::support::servers::Signal;
 use crate::support::{Kind, Options, Server, TestBroker, on_every_server};
 
 on_every_server!(deleted_commands_are_made_anew_and_do_not_hinder_a_stop);
-
-const UNANSWERED: Effect = Effect::Delay(Duration::from_secs(600));
 
 async fn jetstream(broker: &TestBroker) -> (async_nats::jetstream::Context, String) {
     let client = async_nats::connect(&broker.url).await.unwrap();

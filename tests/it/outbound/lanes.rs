@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use relay_bridge::sim::{Counts, Effect, Fault, Generation, Injected, Options, Route, Sim};
+use relay_bridge::sim::{Counts, Effect, Fault, Generation, Injected, Options, Route};
 use serde_json::json;
-use url::Url;
 
 use super::rig::{Rig, text, texts, wait_hits, with};
-use crate::support::{Kind, PATIENCE, Proxy, Record, Setup, TestBroker, on_every_broker};
+use crate::support::{Kind, PATIENCE, Record, on_every_broker};
 
 on_every_broker!(
     a_send_that_hangs_for_long_holds_up_no_other,
@@ -141,35 +140,6 @@ async fn only_a_send_is_followed_before_its_result_is_stored_and_by_one_command(
         .collect();
     assert_eq!(numbers, ["1", "2", "3"]);
     assert_eq!(texts(&bo), ["after"]);
-}
-
-/// A successor would send both again under new keys, and the first would follow the second.
-#[tokio::test]
-#[ignore = "needs RabbitMQ"]
-async fn on_rabbitmq_a_send_without_a_key_is_followed_only_after_its_result() {
-    let broker = TestBroker::shared(Kind::RabbitMq).await;
-    let mut url: Url = broker.url.parse().unwrap();
-    let proxy = Proxy::to(url.port().unwrap()).await;
-    url.set_port(Some(proxy.port())).unwrap();
-    let through_proxy = |_: &Sim, setup: Setup| setup.set("broker.url", url);
-    let mut rig = Rig::new(broker, Options::quiet(Generation::Current), through_proxy).await;
-    let ana = rig.agent.conversation("ana");
-    let hang = rig.afflict(&ana, Effect::Hang);
-    rig.commands
-        .publish([&text(&ana, "1"), &text(&ana, "2")])
-        .await;
-    rig.wait_holding(2).await;
-    wait_hits(&hang, 1).await;
-
-    proxy.black_hole();
-    hang.clear();
-    rig.wait_sent(1).await;
-    tokio::time::sleep(Duration::from_millis(500)).await;
-    assert_eq!(texts(&ana), ["1"]);
-    proxy.heal();
-    rig.results(2).await;
-    rig.wait_sent(2).await;
-    assert_eq!(texts(&ana), ["1", "2"]);
 }
 
 #[tokio::test]

@@ -3,8 +3,11 @@
 mod actions;
 mod agents;
 mod broken_brokers;
+mod indicators;
+mod keyless;
 mod lanes;
 mod refusals;
+mod requests;
 mod restarts;
 mod results;
 mod rig;

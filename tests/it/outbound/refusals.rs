@@ -144,3 +144,20 @@ async fn a_revoked_token_an_outage_and_a_firewall_make_no_dead_letter_and_lose_n
     rig.assert_dealt(&people, 12).await;
     assert!(rig.dead_letters().await.is_empty());
 }
+
+#[tokio::test]
+async fn an_agent_is_ready_again_once_the_command_that_a_firewall_refused_has_expired() {
+    let mut rig = Rig::start(Kind::Sqlite).await;
+    let person = rig.agent.conversation("ana");
+    rig.afflict(&person, Effect::Html(403));
+    let soon = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(3);
+    let command = with(text(&person, "x"), json!({"expires_at": soon.to_string()}));
+    rig.commands.publish([&command]).await;
+    rig.bridge.wait_not_ready("403").await;
+    assert_eq!(rig.results(1).await[0]["error"]["code"], "expired");
+    rig.bridge.wait_role("leader").await;
+    assert_eq!(
+        rig.bridge.status().await["agents"][0]["sending"]["state"],
+        "working"
+    );
+}

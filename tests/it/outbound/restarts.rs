@@ -114,7 +114,7 @@ async fn replicas_come_and_go_during_slow_sends(kind: Kind) {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs RabbitMQ"]
-async fn sigterm_finishes_a_long_text_whose_key_no_successor_would_know() {
+async fn a_long_text_without_a_key_arrives_once_through_a_sigterm() {
     let mut rig = Rig::start(Kind::RabbitMq).await;
     let person = rig.agent.conversation("person");
     let slow = Effect::Delay(Duration::from_millis(500));

@@ -2,13 +2,18 @@
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::time::Duration;
 
 use relay_bridge::sim::{
     Agent, Conversation, Effect, Fault, Generation, Injected, Options, Route, Sim,
 };
 use serde_json::{Value, json};
+use url::Url;
 
-use crate::support::{Bridge, Kind, PATIENCE, Record, Setup, TestBroker, Topic, eventually};
+use crate::support::{Bridge, Kind, PATIENCE, Proxy, Record, Setup, TestBroker, Topic, eventually};
+
+/// Relay performs the request, and no answer comes.
+pub const UNANSWERED: Effect = Effect::Delay(Duration::from_secs(600));
 
 pub struct Rig {
     pub bridge: Bridge,
@@ -17,6 +22,8 @@ pub struct Rig {
     pub broker: TestBroker,
     pub setup: Setup,
     pub commands: Topic,
+    /// Which numbers `deal` gives a `message_id` on RabbitMQ.
+    pub has_id: fn(usize) -> bool,
     results: Topic,
     heard: Vec<Value>,
 }
@@ -31,6 +38,17 @@ impl Rig {
             setup
         })
         .await
+    }
+
+    /// On the shared RabbitMQ, through a link that the test can break.
+    pub async fn behind_a_proxy() -> (Self, Proxy) {
+        let broker = TestBroker::shared(Kind::RabbitMq).await;
+        let mut url: Url = broker.url.parse().unwrap();
+        let proxy = Proxy::to(url.port().unwrap()).await;
+        url.set_port(Some(proxy.port())).unwrap();
+        let through_proxy = |_: &Sim, setup: Setup| setup.set("broker.url", url);
+        let options = Options::quiet(Generation::Current);
+        (Self::new(broker, options, through_proxy).await, proxy)
     }
 
     pub async fn against(options: Options) -> Self {
@@ -55,6 +73,7 @@ impl Rig {
             bridge: setup.lead().await,
             commands: Topic::open(&broker, "outbound").await,
             results: Topic::open(&broker, "results").await,
+            has_id: |_| true,
             heard: Vec::new(),
             agent: sim.agent(),
             sim,
@@ -83,18 +102,19 @@ impl Rig {
     }
 
     /// Deals the numbers out to `people` in turn, each as a text and its `correlation_id`.
-    /// They have no key, but on RabbitMQ the `message_id` that surviving a crash takes.
+    /// They have no key.
     pub async fn deal(&mut self, people: &[Conversation], numbers: Range<usize>) {
-        let is_rabbitmq = self.broker.kind == Kind::RabbitMq;
+        let has_id = |number| self.broker.kind == Kind::RabbitMq && (self.has_id)(number);
         let record = |number: usize| {
             let (id, text) = (people[number % people.len()].id(), number.to_string());
             let command = json!({"conversation_id": id, "text": text, "correlation_id": text});
             Record {
-                id: is_rabbitmq.then_some(text),
+                id: has_id(number).then_some(text),
                 ..Record::from(&command)
             }
         };
-        self.commands.publish(numbers.map(record)).await;
+        let records: Vec<_> = numbers.map(record).collect();
+        self.commands.publish(records).await;
     }
 
     /// Waits for the results of the numbers below `count`. Each must have arrived once, in order.
@@ -209,4 +229,9 @@ pub fn texts(person: &Conversation) -> Vec<String> {
 
 pub async fn wait_hits(fault: &Injected, count: usize) {
     eventually("the fault to hit", PATIENCE, async || fault.hits() >= count).await;
+}
+
+pub async fn wait_text(person: &Conversation, text: &str) {
+    let has_come = async || texts(person).iter().any(|sent| sent == text);
+    eventually(text, PATIENCE, has_come).await;
 }

@@ -25,6 +25,7 @@ async fn none_is_lost_doubled_or_reordered_by_faults_and_kills(kind: Kind) {
         ..Options::quiet(Generation::Current)
     };
     let mut rig = Rig::new(TestBroker::shared(kind).await, options, |_, setup| setup).await;
+    rig.has_id = |number| number % 3 == 0;
     let people = rig.people(500);
     assert!(rig.bridge.terminate().await.success());
     rig.deal(&people, 0..count).await;

@@ -1,0 +1,139 @@
+//! Works out which acknowledgements of the last leader reached the broker.
+//!
+//! A new leader is given the journal's commands again, in order, less those whose acknowledgement
+//! arrived. After them come any that were delivered too late to be saved. Only the body tells one
+//! from another, and equal bodies are different commands, so the whole sequence is compared.
+
+use std::collections::HashMap;
+
+/// A journal entry, as far as it can be recognised.
+#[derive(Clone, Copy, Debug)]
+pub struct Expected {
+    pub body: u64,
+    /// Its acknowledgement may have been sent. Those of one batch go in the order of delivery.
+    pub finished: bool,
+}
+
+/// The indexes of the entries that will not come again. Where that cannot be told, an entry counts
+/// as delivered again. `is_whole` is false if the window has no room for all of them.
+pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) -> Vec<usize> {
+    let finished: Vec<usize> = (0..expected.len())
+        .filter(|&at| expected[at].finished)
+        .collect();
+    // For each body: how many are expected, and how many came.
+    let mut counts: HashMap<u64, (usize, usize)> = HashMap::new();
+    for entry in expected {
+        counts.entry(entry.body).or_default().0 += 1;
+    }
+    for body in redelivered {
+        counts.entry(*body).or_default().1 += 1;
+    }
+    if counts.values().all(|(expected, came)| came >= expected) {
+        return Vec::new();
+    }
+    if is_whole && let Some(count) = arrived(expected, &finished, redelivered) {
+        return finished[..count].to_vec();
+    }
+    // The order has changed, or commands were purged. Of equal ones the finished are taken for
+    // gone, or one that is unsent could be given a finished one's identity.
+    let is_missing = |at: &usize| match counts.get_mut(&expected[*at].body) {
+        Some((expected, came)) if (1..*expected).contains(came) => {
+            *expected -= 1;
+            true
+        }
+        _ => false,
+    };
+    finished.into_iter().filter(is_missing).collect()
+}
+
+/// How many of the batch's acknowledgements must have arrived to leave this sequence.
+fn arrived(expected: &[Expected], finished: &[usize], redelivered: &[u64]) -> Option<usize> {
+    let fits = |&count: &usize| {
+        let length = expected.len() - count;
+        let left = (expected.iter().enumerate())
+            .filter(|(at, entry)| !entry.finished || *at > finished[count - 1])
+            .map(|(_, entry)| &entry.body);
+        (redelivered.get(..length)).is_some_and(|start| left.eq(start))
+    };
+    // A batch nearly always arrives whole. If it can end inside a run of equal commands, more of
+    // them were on their way.
+    let body = |index: usize| finished.get(index).map(|&at| expected[at].body);
+    let (inside_a_run, others): (Vec<_>, Vec<_>) =
+        (1..=finished.len()).partition(|&count| body(count - 1) == body(count));
+    others.into_iter().chain(inside_a_run).find(fits)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// A letter is a body, and a capital one is finished.
+    fn gone(journal: &str, redelivered: &str, is_whole: bool) -> Vec<usize> {
+        let entry = |letter: u8| Expected {
+            body: letter.to_ascii_lowercase().into(),
+            finished: letter.is_ascii_uppercase(),
+        };
+        let expected: Vec<_> = journal.bytes().map(entry).collect();
+        let redelivered: Vec<_> = redelivered.bytes().map(u64::from).collect();
+        acknowledged(&expected, &redelivered, is_whole)
+    }
+
+    #[test]
+    fn equal_commands_are_told_apart_by_their_number_and_order() {
+        for (journal, redelivered, acknowledged) in [
+            ("Aa", "aa", &[][..]),
+            ("Aa", "a", &[0]),
+            ("Aba", "ba", &[0]),
+            ("ABc", "bc", &[0]),
+            // The last is new, and was delivered too late to be saved.
+            ("ABc", "ca", &[0, 1]),
+            ("AB", "a", &[0, 1]),
+            ("AAAa", "aa", &[0, 1, 2]),
+            // The broker has changed the order.
+            ("ABC", "cab", &[]),
+            ("Aabc", "cab", &[0]),
+        ] {
+            let found = gone(journal, redelivered, true);
+            assert_eq!(found, acknowledged, "{journal} {redelivered}");
+        }
+    }
+
+    #[test]
+    fn what_a_smaller_window_leaves_out_is_still_expected() {
+        assert_eq!(gone("ABC", "a", false), [0; 0]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn different_commands_are_recognised_wherever_a_batch_is_cut(
+            finished: Vec<bool>,
+            cut: usize,
+            unsaved in 0..5u64,
+        ) {
+            let entry = |(body, &finished)| Expected { body, finished };
+            let expected: Vec<_> = (10..).zip(&finished).map(entry).collect();
+            let mut gone: Vec<_> = (0..finished.len()).filter(|&at| finished[at]).collect();
+            gone.truncate(cut % (gone.len() + 1));
+            let left = (0..expected.len()).filter(|at| !gone.contains(at));
+            let redelivered: Vec<_> = left.map(|at| expected[at].body).chain(0..unsaved).collect();
+            prop_assert_eq!(acknowledged(&expected, &redelivered, true), gone);
+        }
+
+        #[test]
+        fn equal_commands_are_recognised_whether_or_not_a_batch_arrived(
+            journal in prop::collection::vec((0..3u64, any::<bool>()), 0..30),
+            has_arrived: bool,
+        ) {
+            let entry = |&(body, finished)| Expected { body, finished };
+            let expected: Vec<_> = journal.iter().map(entry).collect();
+            let (gone, left): (Vec<_>, Vec<_>) =
+                (0..expected.len()).partition(|&at| has_arrived && expected[at].finished);
+            let redelivered: Vec<_> = left.iter().map(|&at| expected[at].body).collect();
+            prop_assert_eq!(acknowledged(&expected, &redelivered, true), gone);
+        }
+    }
+}

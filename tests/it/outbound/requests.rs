@@ -1,0 +1,211 @@
+//! `request` commands: repeated only where that is safe, and bounded in time and memory.
+
+use relay_bridge::sim::{Effect, Fault, Generation, Options, Route, Sim};
+use serde_json::{Value, json};
+
+use super::rig::{Rig, UNANSWERED, text, texts, wait_hits, wait_text, with};
+use super::volume::is_full_size;
+use crate::support::{Bridge, Kind, PATIENCE, Setup, TestBroker, eventually, on_every_broker};
+
+on_every_broker!(
+    a_successor_repeats_only_a_request_that_was_refused,
+    large_answers_stay_within_the_memory_budget,
+);
+
+fn post(path: &str, body: Value) -> Value {
+    json!({"action": "request", "method": "POST", "path": path, "body": body})
+}
+
+/// Its route takes no key.
+fn upload(filename: &str) -> Value {
+    let file = json!({"filename": filename, "content_type": "image/png", "size_bytes": 3});
+    with(
+        post("/v1/attachments", file),
+        json!({"correlation_id": filename}),
+    )
+}
+
+fn attempts(rig: &Rig, filename: &str) -> usize {
+    let mut requests = rig.sim.requests();
+    requests.retain(|request| String::from_utf8_lossy(&request.body).contains(filename));
+    requests.len()
+}
+
+#[tokio::test]
+async fn a_request_without_a_key_is_retried_only_after_proof_that_nothing_was_done() {
+    let mut rig = Rig::start(Kind::Sqlite).await;
+    let once = |effect| Fault::new(Route::Attachment, effect).times(1);
+    for (name, effect) in [
+        ("lost.png", Effect::LoseResponse),
+        ("failed.png", Effect::status(500)),
+        ("gateway.png", Effect::Html(504)),
+    ] {
+        rig.sim.inject(once(effect));
+        assert_eq!(rig.refused(upload(name)).await, "in_doubt");
+        assert_eq!(attempts(&rig, name), 1);
+    }
+
+    rig.sim.inject(once(Effect::status(429)));
+    rig.performed(upload("limited.png")).await;
+    assert_eq!(attempts(&rig, "limited.png"), 2);
+
+    rig.sim.go_down().await.unwrap();
+    rig.bridge.wait_not_ready("").await;
+    rig.commands.publish([&upload("unreachable.png")]).await;
+    eventually("a retry", PATIENCE, async || {
+        let (_, metrics) = rig.bridge.get("/metrics").await.unwrap();
+        let mut retries = metrics
+            .lines()
+            .filter(|line| line.contains("command_retries_total{"));
+        retries.any(|line| !line.ends_with(" 1") && !line.ends_with(" 0"))
+    })
+    .await;
+    rig.sim.come_back().unwrap();
+    assert_eq!(rig.results(5).await[4]["status"], "sent");
+}
+
+async fn a_successor_repeats_only_a_request_that_was_refused(kind: Kind) {
+    let mut rig = Rig::start(kind).await;
+    let limit = Fault::new(Route::Attachment, Effect::retry_after(429, 25));
+    let limited = rig.sim.inject(limit.times(1));
+    rig.commands.publish([&upload("limited.png")]).await;
+    wait_hits(&limited, 1).await;
+    // It is counted once the broker knows that nothing was done.
+    eventually("the refusal", PATIENCE, async || {
+        let (_, metrics) = rig.bridge.get("/metrics").await.unwrap();
+        (metrics.lines()).any(|line| line.contains("rate_limited_total{") && line.ends_with(" 1"))
+    })
+    .await;
+    let in_flight = rig.sim.inject(Fault::new(Route::Attachment, UNANSWERED));
+    rig.commands.publish([&upload("unanswered.png")]).await;
+    wait_hits(&in_flight, 1).await;
+
+    rig.bridge.kill();
+    in_flight.clear();
+    rig.bridge.restart();
+    let results = rig.results(2).await;
+    let of = |name: &str| {
+        results
+            .iter()
+            .find(|it| it["correlation_id"] == name)
+            .unwrap()
+    };
+    assert_eq!(of("limited.png")["status"], "sent");
+    assert_eq!(of("unanswered.png")["error"]["code"], "in_doubt");
+    assert_eq!(attempts(&rig, "unanswered.png"), 1);
+    rig.performed(upload("unanswered.png")).await;
+}
+
+#[tokio::test]
+async fn a_request_to_a_route_with_a_key_is_repeated_under_its_own_or_the_bridges() {
+    for generation in [Generation::Current, Generation::Cursor, Generation::After] {
+        let allow = |_: &Sim, setup: Setup| {
+            let routes = "POST /v1/messages, POST /v1/chats/*/messages, POST /v1/attachments";
+            setup.set("outbound.allow", routes)
+        };
+        let broker = TestBroker::shared(Kind::Sqlite).await;
+        let mut rig = Rig::new(broker, Options::quiet(generation), allow).await;
+        let person = rig.agent.conversation("ana");
+        let parts = json!([{"type": "text", "value": "Hi", "text": "Hi"}]);
+        let flat = json!({"conversation_id": person.id(), "chat_id": person.id(), "parts": parts});
+        let in_chat = |message| {
+            post(
+                &format!("/v1/chats/{}/messages", person.id()),
+                json!({"message": message}),
+            )
+        };
+        let commands = match generation {
+            Generation::Current => vec![
+                in_chat(json!({"parts": parts, "idempotency_key": "own"})),
+                in_chat(json!({"parts": parts})),
+            ],
+            Generation::Cursor => vec![post("/v1/messages", flat)],
+            Generation::After => {
+                let id = json!({"message_id": "msg_01k1aaaaaaaaaaaaaaaaaaaaa1"});
+                vec![post("/v1/messages", with(flat, id))]
+            }
+        };
+        for command in &commands {
+            (rig.sim).inject(Fault::new(Route::Send, Effect::LoseResponse).times(1));
+            rig.performed(command).await;
+        }
+        assert_eq!(texts(&person).len(), commands.len());
+    }
+}
+
+#[tokio::test]
+async fn an_upload_is_refused_where_its_body_would_be_the_file() {
+    for generation in [Generation::Cursor, Generation::After] {
+        let mut rig = Rig::against(Options::quiet(generation)).await;
+        assert_eq!(rig.refused(upload("a.png")).await, "unsupported");
+        assert_eq!(attempts(&rig, "a.png"), 0);
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_keeps_failing_frees_its_conversation() {
+    let mut rig = Rig::start(Kind::Sqlite).await;
+    let person = rig.agent.conversation("ana");
+    let path = format!("/v1/chats/{}", person.id());
+    let request = json!({"action": "request", "conversation_id": person.id(), "path": path});
+    let failing = |effect| Fault::new(Route::Chats, effect).conversation(&person);
+    rig.sim.inject(failing(Effect::status(503)).times(2));
+    rig.sim.inject(failing(Effect::retry_after(503, 30)));
+    rig.commands
+        .publish([&request, &text(&person, "reply")])
+        .await;
+    wait_text(&person, "reply").await;
+    assert_eq!(rig.results(2).await[0]["error"]["code"], "3006");
+}
+
+fn peak_mebibytes(bridge: &Bridge) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", bridge.process.pid())).unwrap();
+    let (_, peak) = status.split_once("VmHWM:").unwrap();
+    peak.split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<usize>()
+        .unwrap()
+        / 1024
+}
+
+/// Over the broker's size limit, the result is `too_large`.
+async fn large_answers_stay_within_the_memory_budget(kind: Kind) {
+    let count = if is_full_size() { 1000 } else { 100 };
+    let mut rig = Rig::start(kind).await;
+    let (reader, person) = (rig.agent.conversation("bo"), rig.agent.conversation("ana"));
+    for (size, share) in [(1, 0.25), (2, 0.33), (3, 0.5), (4, 1.0)] {
+        let answer = Effect::body(200, format!(r#"["{}"]"#, "x".repeat(size * 990_000)));
+        let fault = Fault::new(Route::History, answer).conversation(&reader);
+        rig.sim.inject(fault.share(share));
+    }
+    assert!(rig.bridge.terminate().await.success());
+    let request =
+        json!({"action": "request", "path": format!("/v1/chats/{}/messages", reader.id())});
+    rig.commands.publish(vec![&request; count]).await;
+    rig.commands.publish([&text(&person, "reply")]).await;
+
+    rig.bridge.restart();
+    wait_text(&person, "reply").await;
+    let waiting = async |bridge: &Bridge| bridge.status().await["commands_waiting"].as_u64();
+    let overtaken = waiting(&rig.bridge).await;
+    eventually("half of the answers", PATIENCE * 5, async || {
+        waiting(&rig.bridge)
+            .await
+            .is_some_and(|left| left <= count as u64 / 2)
+    })
+    .await;
+    let before = peak_mebibytes(&rig.bridge);
+    rig.bridge.kill();
+    rig.bridge.restart();
+    rig.commands.publish([&text(&person, "later")]).await;
+    wait_text(&person, "later").await;
+    eventually("every answer", PATIENCE * 5, async || {
+        waiting(&rig.bridge).await == Some(0)
+    })
+    .await;
+
+    let after = peak_mebibytes(&rig.bridge);
+    println!("{kind:?}: {before} MiB, {after} after a kill; the reply overtook {overtaken:?}");
+    assert!(before.max(after) < 156, "inbound needs the rest of 256 MiB");
+}
