@@ -63,7 +63,7 @@ impl Plan {
 fn short_run(kind: Kind) -> Vec<Leg> {
     let legs: &[(Transport, &[Fault])] = match kind {
         Kind::Kafka => &[
-            (Socket, &[]),
+            (Socket, &[HoldBrokerLink]),
             (Cursor, &[SilenceBrokerLinks]),
             (After, &[]),
             (Webhook, &[]),
