@@ -21,7 +21,7 @@ pub struct Event {
     /// As written, and parsed. `None` unless it is RFC 3339.
     pub created_at: Option<(String, Timestamp)>,
     pub sender_kind: Option<String>,
-    /// For `message.received`, the id that the message has in Relay's history.
+    /// For a received or backfilled message, the id that it has in Relay's history.
     pub message_id: Option<String>,
     pub trace_id: Option<String>,
     pub body: Bytes,
@@ -110,7 +110,7 @@ impl Event {
             .or_else(|| envelope.conversation_id.text())
             .or_else(|| places.iter().find_map(|place| place.conversation()))
             .or_else(|| data.id.text().filter(|_| event_type == "chat.created"));
-        let message_id = (event_type == MESSAGE_RECEIVED)
+        let message_id = matches!(event_type.as_str(), MESSAGE_RECEIVED | BACKFILLED)
             .then(|| message.id.text().or_else(|| data.id.text()))
             .flatten();
         let created_at = envelope.created_at.text();
@@ -130,6 +130,27 @@ impl Event {
 
     pub fn time(&self) -> Option<Timestamp> {
         self.created_at.as_ref().map(|(_, time)| *time)
+    }
+
+    /// When the event's message was written, which is a little before the event. Parses the body
+    /// again.
+    pub fn message_time(&self) -> Option<Timestamp> {
+        #[derive(Default, Deserialize)]
+        #[serde(default, bound(deserialize = "'de: 'a"))]
+        struct Timed<'a> {
+            data: Loose<'a>,
+            message: Loose<'a>,
+            created_at: Loose<'a>,
+            sent_at: Loose<'a>,
+        }
+
+        self.message_id.as_ref()?;
+        let data: Timed = serde_json::from_slice::<Timed>(&self.body)
+            .ok()?
+            .data
+            .object();
+        let times = [data.message.object::<Timed>().created_at, data.sent_at];
+        times.into_iter().find_map(Loose::read).or(self.time())
     }
 }
 

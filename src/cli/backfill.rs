@@ -14,7 +14,7 @@ use crate::broker::{BrokerError, Session};
 use crate::config::AgentConfig;
 use crate::inbound::{Route, history, inbox};
 use crate::problem::Problem;
-use crate::relay::{Agent, ErrorKind, RelayError};
+use crate::relay::{Agent, Chat, ErrorKind, RelayError};
 use crate::state::State;
 
 const WRITES_AT_ONCE: usize = 256;
@@ -123,7 +123,7 @@ impl Backfill<'_> {
     async fn agent(&self, config: &AgentConfig, summary: &mut Summary) -> Result<(), Stopped> {
         let progress = progress_bar(&config.name);
         let agent = self.agents.identify(config).await?;
-        let survey = history::survey(&agent, self.since, &|_| true).await?;
+        let survey = history::survey(&agent, self.since).await?;
         summary.unreadable_chats = survey.unreadable;
         progress.set_length(survey.chats.len() as u64);
 
@@ -151,17 +151,15 @@ impl Backfill<'_> {
         }
     }
 
-    async fn chat(&self, agent: &Agent, route: &Route, chat: &str) -> Result<usize, Stopped> {
+    async fn chat(&self, agent: &Agent, route: &Route, chat: &Chat) -> Result<usize, Stopped> {
         let reading = self.reads.acquire().await;
-        let messages = agent
-            .received(chat, self.since, usize::MAX, |_| true)
-            .await?;
+        let messages = history::received(agent, chat, self.since, usize::MAX).await?;
         let count = messages.len().min(ROOM_IN_MESSAGES) as u32;
         let _room = self.room.acquire_many(count).await;
         drop(reading);
 
         let writes = stream::iter(&messages).map(|message| {
-            let event = history::backfilled(agent, chat, message);
+            let event = history::backfilled(agent, &chat.id, message);
             inbox::append(self.session, route, &self.agents.origin, event)
         });
         let mut writes = writes.buffered(self.writes_per_chat());

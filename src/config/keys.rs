@@ -118,6 +118,7 @@ pub(super) const KEYS: &[Key] = &[
     key("relay.transport", TRANSPORTS, "How events arrive. `auto` is `webhook` if there is a webhook secret, else the generation's own.").or(&["auto"]),
     key("webhook.secret", Kind::Secrets, "One or more `whsec_` signing secrets. Setting it opens the listener.").short("RELAY_WEBHOOK_SECRET"),
     key("webhook.listen", Kind::Text, "Where webhooks arrive, at `/webhooks/relay`.").or(&["0.0.0.0:8080"]),
+    key("webhook.retry_window", Kind::Text, "How long Relay retries a webhook. A message that has not come by then is backfilled.").or(&["30m"]),
     key("broker.url", Kind::Secret, "The broker: `kafka://`, `nats://`, `amqp://`, their TLS forms, or `sqlite:PATH`."),
     key("broker.prefix", Kind::Text, "What the destinations' names start with. One leader runs per prefix.").or(&["relay"]),
     key("broker.create", Kind::Boolean, "Create missing destinations; `false` only checks them.").or(&["true"]),

@@ -106,6 +106,7 @@ impl Transport {
 #[derive(Clone, Debug)]
 pub struct WebhookConfig {
     pub listen: SocketAddr,
+    pub retry_window: std::time::Duration,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -1,6 +1,7 @@
 //! The rules for the bridge's own keys, and the whole put together.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use http::Method;
 use wildmatch::WildMatch;
@@ -16,6 +17,7 @@ pub(super) fn config(reader: &mut Reader) -> Option<Config> {
     let agents = read_relay::agents(reader);
     read_relay::require_webhook_secrets(reader);
     let webhook = reader.parse("webhook.listen", address);
+    let retry_window = reader.parse("webhook.retry_window", retry_window);
     let broker = read_broker::broker(reader);
     let exclude = reader.list("events.exclude", event_pattern);
     let window = reader.integer("outbound.window");
@@ -35,7 +37,10 @@ pub(super) fn config(reader: &mut Reader) -> Option<Config> {
     Some(Config {
         relay: relay?,
         agents,
-        webhook: WebhookConfig { listen: webhook },
+        webhook: WebhookConfig {
+            listen: webhook,
+            retry_window: retry_window?,
+        },
         broker: broker?,
         events: EventsConfig { exclude },
         outbound: OutboundConfig {
@@ -69,6 +74,13 @@ fn address(text: &str) -> Result<SocketAddr, String> {
         _ => text.parse(),
     };
     address.map_err(|_| "must be an IP address and a port, such as 127.0.0.1:8080".to_owned())
+}
+
+fn retry_window(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(12 * 3600);
+    let window = humantime::parse_duration(&text.to_lowercase()).ok();
+    (window.filter(|window| allowed.contains(window)))
+        .ok_or_else(|| "must be a time from 1s to 12h, such as 30m".to_owned())
 }
 
 fn event_pattern(text: &str) -> Result<WildMatch, String> {

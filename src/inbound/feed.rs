@@ -1,4 +1,4 @@
-//! Keeps one agent's events coming: runs its socket or poll, or watches its webhooks for silence.
+//! Keeps one agent's events coming: runs its socket or poll, and its checks against history.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,30 +7,35 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use jiff::Timestamp;
+use parking_lot::{MappedMutexGuard, MutexGuard};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use super::Intake;
+use super::coverage::{Doubt, Reason};
+use super::memory::AgentMemory;
+use super::reconcile::{self, Signals};
 use super::refused::Route;
-use super::{Intake, gap};
 use crate::admin::health::Condition;
 use crate::config::Transport;
 use crate::event::source_of;
 use crate::relay::{Agent, RelayError, Retries};
 use crate::roster::{Member, condition};
-use crate::source::{Acked, Gap, Halted, Sink, SourceError};
+use crate::source::{Acked, Capacity, Gap, Halted, Resume, Sink, SourceError};
 use crate::state::agent_key;
 
 /// A connection that has lasted this long has worked, even if no event came.
 const STEADY_AFTER: Duration = Duration::from_secs(30);
-/// Just after a takeover, the rival may be the predecessor's last poll.
-const PREDECESSOR_POLLS_FOR: Duration = Duration::from_secs(45);
-const YIELD_TO_RIVAL_FOR: Duration = Duration::from_secs(5 * 60);
-const LISTEN_FOR_SILENCE_EVERY: Duration = Duration::from_secs(60);
+/// The waits after another poll has evicted this one several times in a row. A deposed leader's
+/// poll may arrive at any time, but it comes once; a real rival comes back.
+const YIELD_TO_RIVAL_FOR: [u64; 4] = [0, 5, 30, 300];
 
 pub struct Feed {
     pub intake: Intake,
     pub agent: Arc<Agent>,
     pub route: Arc<Route>,
     pub source: String,
+    pub signals: Signals,
     member: Arc<Member>,
     /// Whether the source has worked since its last failure.
     connected: AtomicBool,
@@ -44,98 +49,106 @@ pub async fn run(intake: Intake, member: Arc<Member>) {
             intake: intake.clone(),
             source: source_of(&agent.id),
             route: Route::of(&member),
+            signals: Signals::default(),
             member: member.clone(),
             connected: AtomicBool::new(false),
             agent,
         };
         tokio::select! {
             _ = feed.keep_going() => return,
-            () = replaced => {}
+            () = replaced => feed.memory().streaming = false,
         }
     }
 }
 
 impl Feed {
     async fn keep_going(&self) -> Result<(), Halted> {
-        let (stop, transport) = (self.intake.term.stop.child_token(), self.agent.transport);
-        let ledger = &self.intake.ledger;
+        self.begin().await?;
+        tokio::select! {
+            biased;
+            ended = self.keep_receiving() => ended,
+            halted = reconcile::run(self) => Err(halted),
+        }
+    }
+
+    async fn begin(&self) -> Result<(), Halted> {
+        let (name, transport) = (&self.route.agent, self.agent.transport);
         let by_handle = self.agent.handle.as_ref() == Some(&self.agent.id);
         let home = by_handle.then_some(&*self.source);
-        ledger.memory().house(&self.route.agent, home);
-        let changed = (ledger.memory().change(&self.source)).begin(
-            &self.route.agent,
-            transport,
-            Timestamp::now(),
-        );
-        ledger.note_change();
-        if changed {
-            self.expect_old_events().await?;
+        self.intake.ledger.memory().house(name, home);
+        let Some(before) = self.change().recent.begin(name, transport) else {
+            return Ok(());
+        };
+        if transport == Transport::Webhook {
+            self.change().coverage().webhooks_began_at = Some(Timestamp::now());
+        } else if before == Transport::Webhook {
+            self.raise(Doubt::suspected(Reason::WebhookSilence));
         }
+        Box::pin(self.expect_old_events()).await
+    }
 
-        let (began, mut retries, mut met_rival) = (Instant::now(), Retries::default(), false);
+    async fn keep_receiving(&self) -> Result<(), Halted> {
+        let stop = self.intake.term.stop.child_token();
+        if self.agent.transport == Transport::Webhook {
+            self.member.health.set_receiving(Condition::Working);
+            stop.cancelled().await;
+            return Ok(());
+        }
+        let (mut retries, mut evictions) = (Retries::default(), 0);
         loop {
             self.still_leads()?;
             let (started, settled_before) = (Instant::now(), self.settled_events());
-            let ended = match transport {
-                Transport::Webhook => stop
-                    .run_until_cancelled(self.watch())
-                    .await
-                    .unwrap_or(Ok(())),
-                Transport::Websocket | Transport::Poll => self.agent.pull(self, &stop).await,
-            };
-            let error = match ended {
+            let error = match self.agent.pull(self, &stop).await {
                 Ok(()) => return Ok(()),
                 Err(SourceError::Halted(halted)) => return Err(halted),
                 Err(SourceError::Relay(error)) => error,
             };
+            self.memory().streaming = false;
             // Connecting is not enough: a failure right after each `ready` would loop at full speed.
             let steady =
                 self.connected.swap(false, Ordering::Relaxed) && started.elapsed() > STEADY_AFTER;
+            if steady {
+                evictions = 0;
+            }
             if steady || self.settled_events() > settled_before {
                 retries.reset();
             }
             let wait = match error {
-                RelayError::Rival if !met_rival && began.elapsed() < PREDECESSOR_POLLS_FOR => {
-                    met_rival = true;
-                    continue;
+                RelayError::Rival => {
+                    let seconds = YIELD_TO_RIVAL_FOR[evictions];
+                    evictions = (evictions + 1).min(YIELD_TO_RIVAL_FOR.len() - 1);
+                    Duration::from_secs(seconds)
                 }
-                RelayError::Rival => YIELD_TO_RIVAL_FOR,
                 _ => retries.after(&error),
             };
-            self.member.health.set_receiving(condition(&error));
+            if !wait.is_zero() {
+                self.member.health.set_receiving(condition(&error));
+            }
             if stop.run_until_cancelled(sleep(wait)).await.is_none() {
                 return Ok(());
             }
         }
     }
 
+    /// What the leader knows of this agent. Do not hold it across an `await`.
+    pub fn memory(&self) -> MappedMutexGuard<'_, AgentMemory> {
+        MutexGuard::map(self.intake.ledger.memory(), |all| all.agent(&self.source))
+    }
+
+    /// Like [`Self::memory`], for a change that the next checkpoint will save.
+    pub fn change(&self) -> MappedMutexGuard<'_, AgentMemory> {
+        self.intake.ledger.note_change();
+        MutexGuard::map(self.intake.ledger.memory(), |all| all.change(&self.source))
+    }
+
+    fn raise(&self, doubt: Doubt) {
+        self.change().coverage().raise(doubt);
+        self.signals.doubt_raised();
+    }
+
     fn settled_events(&self) -> u64 {
         let metrics = &self.route.metrics;
         metrics.events_published.get() + metrics.events_excluded.get()
-    }
-
-    /// Looks at history after each silence that outlasts Relay's retries, and once per such span
-    /// while it goes on.
-    async fn watch(&self) -> Result<(), SourceError> {
-        let retries = self.agent.webhook_retries();
-        loop {
-            let now = Timestamp::now();
-            let silence = self.intake.ledger.memory().agent(&self.source).silence(now);
-            let wait = if silence >= retries {
-                let until = now.checked_sub(retries).unwrap_or(now);
-                self.fill(Gap::Silence { until }).await?;
-                retries
-            } else {
-                self.intake
-                    .ledger
-                    .memory()
-                    .agent(&self.source)
-                    .forgive_silence();
-                LISTEN_FOR_SILENCE_EVERY
-            };
-            self.connected(0);
-            sleep(wait).await;
-        }
     }
 
     fn position_key(&self) -> String {
@@ -149,19 +162,46 @@ impl Sink for Feed {
         self.intake.offer(self.route.clone(), body)
     }
 
+    fn capacity(&self) -> &Capacity {
+        &self.intake.capacity
+    }
+
     fn still_leads(&self) -> Result<(), Halted> {
         Ok(self.intake.session().check()?)
     }
 
-    fn connected(&self, window: usize) {
-        if !self.connected.swap(true, Ordering::Relaxed) {
-            self.intake
-                .ledger
-                .memory()
-                .change(&self.source)
-                .fit_window(window);
-            self.member.health.set_receiving(Condition::Working);
+    fn connected(&self, window: usize, resume: Resume) {
+        if self.connected.swap(true, Ordering::Relaxed) {
+            return;
         }
+        let mut agent = self.change();
+        let is_new = agent.is_new();
+        let in_doubt = match resume {
+            Resume::AckedThrough(sequence) => {
+                agent.coverage().acked_through.replace(sequence) < Some(sequence)
+            }
+            Resume::Unknown => true,
+            Resume::OwnPosition => false,
+        };
+        agent.recent.fit_window(window);
+        agent.streaming = true;
+        drop(agent);
+        if in_doubt && !is_new {
+            self.raise(Doubt::suspected(Reason::OtherConsumer));
+        }
+        self.member.health.set_receiving(Condition::Working);
+    }
+
+    fn acknowledging(&self, through: u64) {
+        self.change().coverage().acked_through = Some(through);
+    }
+
+    fn caught_up(&self) {
+        self.signals.caught_up();
+    }
+
+    fn awaits_catch_up(&self) -> watch::Receiver<bool> {
+        self.signals.awaits_catch_up()
     }
 
     fn position(&self) -> Result<Option<String>, Halted> {
@@ -169,30 +209,37 @@ impl Sink for Feed {
     }
 
     async fn keep_position(&self, position: &str) -> Result<(), Halted> {
-        Ok(self
-            .intake
-            .term
-            .state
-            .put(&self.position_key(), &position)
-            .await?)
+        let state = &self.intake.term.state;
+        Ok(state.put(&self.position_key(), &position).await?)
     }
 
     async fn expect_old_events(&self) -> Result<(), Halted> {
+        self.change().recent.expect_old_events(Timestamp::now());
         let ledger = &self.intake.ledger;
-        ledger
-            .memory()
-            .change(&self.source)
-            .expect_old_events(Timestamp::now());
         ledger.saved().await?;
         Ok(ledger.recall().await?)
     }
 
-    async fn fill(&self, gap: Gap) -> Result<(), SourceError> {
-        let filled = self
-            .intake
-            .term
-            .stop
-            .run_until_cancelled(gap::fill(self, gap));
-        filled.await.unwrap_or(Err(Halted.into()))
+    async fn report(&self, gap: Gap) -> Result<(), Halted> {
+        let (reason, name, certain) = match gap {
+            Gap::FullSync { through } => (Reason::FullSync, format!("full_sync:{through}"), true),
+            Gap::CursorExpired { cursor } => (
+                Reason::CursorExpired,
+                format!("cursor_expired:{cursor}"),
+                true,
+            ),
+            Gap::Hole { after, certain } => (
+                Reason::SequenceHole,
+                format!("sequence_hole:{after}"),
+                certain,
+            ),
+        };
+        self.raise(Doubt::new(reason, name, certain));
+        if !certain {
+            return Ok(());
+        }
+        let held = self.signals.hold_history();
+        let stop = &self.intake.term.stop;
+        stop.run_until_cancelled(held).await.unwrap_or(Err(Halted))
     }
 }

@@ -1,55 +1,57 @@
 //! Turning Relay's history into events, for a gap or for a backfill by hand.
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use crate::digest;
 use crate::event::{BACKFILLED, OwnEvent};
-use crate::relay::{Agent, ErrorKind, HistoryMessage, RelayError};
+use crate::relay::{Agent, Chat, Direction, ErrorKind, HistoryMessage, RelayError};
 
 const CHATS_AT_ONCE: usize = 8;
 
-/// Which chats hold wanted messages, and which Relay will not show. Both sorted.
+/// Which chats hold received messages, and which Relay will not show. Both sorted.
 #[derive(Default)]
 pub struct Survey {
-    pub chats: Vec<String>,
+    pub chats: Vec<Chat>,
     pub unreadable: Vec<String>,
-    /// The time of the newest wanted message.
-    pub newest: Option<Timestamp>,
 }
 
-/// Looks into each chat as far as its newest wanted message. That keeps memory to a list of ids,
-/// and lets a gap event name the unreadable chats before any message follows it.
-pub async fn survey(
-    agent: &Agent,
-    since: Timestamp,
-    wanted: &(impl Fn(&HistoryMessage) -> bool + Sync),
-) -> Result<Survey, RelayError> {
-    let chats = agent.chats().await?.into_iter();
-    let active = chats.filter(|chat| chat.last_message_at.is_none_or(|last| last >= since));
-    let ids: Vec<String> = active.map(|chat| chat.id).collect();
-    let looks = stream::iter(ids).map(|chat| async move {
-        match agent.received(&chat, since, 1, wanted).await {
-            Ok(messages) => Ok((chat, Some(messages))),
-            Err(error) if error.kind() == ErrorKind::ThisMessage => Ok((chat, None)),
-            Err(error) => Err(error),
-        }
+/// Looks into each chat as far as its newest received message, which keeps memory to a list.
+pub async fn survey(agent: &Agent, since: Timestamp) -> Result<Survey, RelayError> {
+    let looks = stream::iter(agent.history().chats().await?).map(|chat| async move {
+        let newest = received(agent, &chat, since, 1).await;
+        (chat, newest)
     });
     let (mut looks, mut survey) = (looks.buffered(CHATS_AT_ONCE), Survey::default());
-    while let Some((chat, messages)) = looks.try_next().await? {
-        match messages.as_deref() {
-            None => survey.unreadable.push(chat),
-            Some([]) => {}
-            Some([.., newest]) => {
-                survey.newest = survey.newest.max(Some(newest.created_at));
-                survey.chats.push(chat);
-            }
+    while let Some((chat, newest)) = looks.next().await {
+        match newest {
+            Ok(newest) => survey.chats.extend((!newest.is_empty()).then_some(chat)),
+            Err(error) if error.kind() == ErrorKind::ThisMessage => survey.unreadable.push(chat.id),
+            Err(error) => return Err(error),
         }
     }
     Ok(survey)
+}
+
+/// What the agent has received in `chat` from `since` on, oldest first. Reads no further page once
+/// it has `enough`.
+pub async fn received(
+    agent: &Agent,
+    chat: &Chat,
+    since: Timestamp,
+    enough: usize,
+) -> Result<Vec<HistoryMessage>, RelayError> {
+    let (mut pages, mut found) = (agent.history().messages(chat, Some(since)), Vec::new());
+    while found.len() < enough
+        && let Some(page) = pages.next().await?
+    {
+        found.extend((page.into_iter()).filter(|message| message.direction == Direction::Received));
+    }
+    found.reverse();
+    Ok(found)
 }
 
 /// The event for one message of history. It is the same, byte for byte, each time it is made

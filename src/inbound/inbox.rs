@@ -14,7 +14,7 @@ use crate::broker::{
     BrokerError, Commits, Delivery, Destination, Message, Receipt, Result, Session,
 };
 use crate::dead_letter::AGENT_HEADER;
-use crate::event::BACKFILLED;
+use crate::event::{BACKFILLED, Event};
 use crate::source::Ack;
 use crate::state::origin_of;
 
@@ -67,6 +67,7 @@ pub async fn append(
 pub(super) async fn drain(intake: Intake) -> Result<()> {
     let term = &intake.term;
     let (mut deliveries, commits) = term.session.consume(Destination::Inbox, WINDOW).await?;
+    intake.history.note_inbox_open();
     let forward = async {
         let (mut open, mut open_bytes) = (FuturesUnordered::new(), 0);
         let mut stopped = std::pin::pin!(term.stop.cancelled());
@@ -124,14 +125,11 @@ async fn offer<'a>(
             );
         }
         _ => {
-            let offer = Offer::new(message.body.clone(), route, ack);
-            let backfilled = offer
-                .event
-                .as_ref()
-                .is_ok_and(|event| event.event_type == BACKFILLED);
-            if backfilled || offer.route.redrive.is_some() {
-                intake.ledger.recall().await?;
-            }
+            let mut offer = Offer::new(message.body.clone(), route, ack);
+            let event = offer.event.as_ref().ok();
+            offer.by_hand = offer.route.redrive.is_some()
+                || event.is_some_and(|event| event.event_type == BACKFILLED);
+            intake.history.note_inbox_event(event.and_then(Event::time));
             intake.submit(offer);
         }
     }

@@ -1,7 +1,7 @@
 //! Carries the leader's [`Memory`] over to the next leader.
 //!
-//! A checkpoint saves each agent's newest events, and then a mark in the events' log. Whatever was
-//! stored after the mark, a successor reads back from the log itself.
+//! A checkpoint saves each agent's record and message ids, and then a mark in the events' log.
+//! Whatever was stored after the mark, a successor reads back from the log itself.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,7 +14,8 @@ use tokio::sync::{Notify, OnceCell, oneshot};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use super::memory::{Memory, Trace};
+use super::memory::Memory;
+use super::message_ids::Page;
 use super::recent::{Entry, MOST_KEPT};
 use super::seen::{Fingerprint, MOST_REMEMBERED};
 use crate::broker::Destination::Events;
@@ -27,6 +28,7 @@ use crate::term::Term;
 
 const MARK: &str = "events";
 const RECENT: &str = "recent";
+const MESSAGE_IDS: &str = "messages";
 const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
 const SAVES_AT_ONCE: usize = 32;
 /// Covers Relay's retries of a webhook.
@@ -46,7 +48,10 @@ impl Ledger {
     /// Learns what earlier leaders have stored. They must have stopped writing.
     pub async fn take_over(term: Arc<Term>) -> Result<Self> {
         let ledger = Self {
-            memory: Mutex::new(Memory::new(term.state.take_all(RECENT)?)),
+            memory: Mutex::new(Memory::new(
+                term.state.take_all(RECENT)?,
+                term.state.take_all(MESSAGE_IDS)?,
+            )),
             changed: Notify::new(),
             waiting: Mutex::default(),
             urgent: Notify::new(),
@@ -97,7 +102,7 @@ impl Ledger {
         {
             moment = now.checked_sub(WEBHOOK_REPEATS_WITHIN).ok().map(Moment::At);
         }
-        for recent in self.memory().agents() {
+        for recent in self.memory().records() {
             let Some(member) = recent.agent.as_ref().and_then(|name| roster.find(name)) else {
                 continue;
             };
@@ -131,7 +136,7 @@ impl Ledger {
 
     /// Partitions are read in no common order, so each agent's newest are picked by time.
     async fn read_since_checkpoint(&self, checkpoint: &Mark, end: &Mark) -> Result<u64> {
-        let mut newest: HashMap<String, Vec<(Timestamp, Entry)>> = HashMap::new();
+        let mut newest: HashMap<Arc<str>, Vec<(Timestamp, Entry)>> = HashMap::new();
         let read = (self.term.session).read(Events, (checkpoint, end), Detail::Whole, |stored| {
             let Ok(event) = Event::parse(stored.message.body) else {
                 return;
@@ -139,9 +144,10 @@ impl Ledger {
             let agent = stored.message.attributes.unwrap_or_default().agent;
             let trace = self.memory().trace(&event, &agent);
             self.memory().seen.insert(trace.entry.event);
-            if let Some((source, entry)) = trace.for_recent() {
-                let entries = newest.entry(source).or_default();
-                entries.push((stored.time.unwrap_or_else(Timestamp::now), entry));
+            self.memory().remember_message(&trace);
+            if !trace.is_late() {
+                let entries = newest.entry(trace.source).or_default();
+                entries.push((stored.time.unwrap_or_else(Timestamp::now), trace.entry));
                 if entries.len() > 2 * MOST_KEPT {
                     entries.sort_by_key(|(time, _)| *time);
                     entries.drain(..MOST_KEPT);
@@ -152,7 +158,7 @@ impl Ledger {
         let mut memory = self.memory();
         for (source, mut entries) in newest {
             entries.sort_by_key(|(time, _)| *time);
-            let recent = memory.change(source);
+            let recent = &mut memory.change(&source).recent;
             // A checkpoint's records are newer than its mark, so the two overlap.
             entries.retain(|(_, entry)| !recent.contains(entry.event));
             entries
@@ -172,9 +178,8 @@ impl Ledger {
         self.recalled.get_or_try_init(recall).await.copied()
     }
 
-    /// Whether the event could be one that was stored too long ago to be known without a recall.
-    pub fn needs_recall(&self, trace: &Trace) -> bool {
-        !self.recalled.initialized() && self.memory().may_have_forgotten(trace)
+    pub fn has_recalled(&self) -> bool {
+        self.recalled.initialized()
     }
 
     /// Waits until the changes so far are saved. Callers get cancelled, and a checkpoint that broke
@@ -215,11 +220,8 @@ impl Ledger {
         begun.wait().await;
 
         let unsaved = self.memory().take_unsaved();
-        let saves = stream::iter(unsaved).map(|source| async move {
-            let value = state::encode(self.memory().agent(&source));
-            state.save(&agent_key(RECENT, &source), value).await
-        });
-        saves
+        stream::iter(unsaved)
+            .map(|source| self.save_agent(source))
             .buffer_unordered(SAVES_AT_ONCE)
             .try_collect::<()>()
             .await?;
@@ -227,5 +229,42 @@ impl Ledger {
             state.put(MARK, &mark).await?;
         }
         Ok(())
+    }
+
+    async fn save_agent(&self, source: Arc<str>) -> Result<()> {
+        self.save_message_ids(&source).await?;
+        let (record, since) = {
+            let mut memory = self.memory();
+            let agent = memory.agent(&source);
+            (state::encode(&agent.recent), agent.coverage().since)
+        };
+        let key = agent_key(RECENT, &source);
+        self.term.state.save(&key, record).await?;
+        // Only now: a successor needs the ids from the saved time on.
+        if let Some(since) = since {
+            self.memory().agent(&source).ids.remove_before(since);
+        }
+        Ok(())
+    }
+
+    /// Returns once the broker has every id that the agent has now. Never cancelled while the
+    /// term goes on.
+    pub async fn save_message_ids(&self, source: &str) -> Result<()> {
+        let saving = self.memory().agent(source).saving_ids.clone();
+        let _saving = saving.lock().await;
+        let (others, first) = self.memory().agent(source).ids.take_unsaved(source);
+        for pages in [others, first.into_iter().collect()] {
+            stream::iter(pages)
+                .map(|page| self.save_page(page))
+                .buffer_unordered(SAVES_AT_ONCE)
+                .try_collect::<()>()
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn save_page(&self, page: Page) -> Result<()> {
+        let key = format!("{}.{}", agent_key(MESSAGE_IDS, &page.source), page.number);
+        self.term.state.save(&key, state::encode(&page)).await
     }
 }

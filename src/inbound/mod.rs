@@ -1,12 +1,16 @@
 //! Relay to broker: order, dedupe, acknowledgement and gaps, for every source and every broker.
 
+mod coverage;
 mod feed;
-mod gap;
 pub mod history;
+mod id_saver;
 pub mod inbox;
 mod ledger;
 mod memory;
+mod message_ids;
+mod packed;
 mod recent;
+mod reconcile;
 mod refused;
 mod seen;
 mod writer;
@@ -22,7 +26,7 @@ use self::ledger::Ledger;
 pub use self::refused::Route;
 use self::writer::Offer;
 use crate::broker::{Result, Session};
-use crate::source::{Ack, Acked};
+use crate::source::{Ack, Acked, Capacity};
 use crate::term::{Term, join_all};
 
 /// The way to the writer, for as long as this process leads.
@@ -30,6 +34,8 @@ use crate::term::{Term, join_all};
 pub struct Intake {
     term: Arc<Term>,
     ledger: Arc<Ledger>,
+    capacity: Arc<Capacity>,
+    history: Arc<reconcile::Shared>,
     offers: mpsc::UnboundedSender<Offer>,
 }
 
@@ -53,6 +59,7 @@ impl Intake {
 /// Reads the broker back, gives `open` the intake for webhooks, and runs every agent's source
 /// until the term is stopped.
 pub async fn run(term: Arc<Term>, open: impl FnOnce(Intake)) -> Result<()> {
+    let history = Arc::new(reconcile::Shared::new(term.config.webhook.retry_window));
     let taking_over = term
         .stop
         .run_until_cancelled(Ledger::take_over(term.clone()));
@@ -63,6 +70,8 @@ pub async fn run(term: Arc<Term>, open: impl FnOnce(Intake)) -> Result<()> {
     let intake = Intake {
         term: term.clone(),
         ledger: ledger.clone(),
+        capacity: Arc::new(Capacity::new(term.roster.members.len())),
+        history,
         offers,
     };
     let mut writer = JoinSet::new();

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use jiff::Timestamp;
@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::id_saver::IdSaver;
 use super::ledger::Ledger;
 use super::memory::Trace;
 use super::refused::{self, Route};
@@ -27,12 +28,19 @@ pub struct Offer {
     pub event: std::result::Result<Event, (NotAnEvent, Bytes)>,
     pub route: Arc<Route>,
     pub ack: Ack,
+    /// An operator's backfill or redrive. An earlier copy may lie anywhere in the log.
+    pub by_hand: bool,
 }
 
 impl Offer {
     pub fn new(body: Bytes, route: Arc<Route>, ack: Ack) -> Self {
         let event = Event::parse(body.clone()).map_err(|why| (why, body));
-        Self { event, route, ack }
+        Self {
+            event,
+            route,
+            ack,
+            by_hand: false,
+        }
     }
 }
 
@@ -61,6 +69,11 @@ struct Writer {
     /// For each event being written, its later deliveries. They wait for the first one's receipt.
     repeats: HashMap<Fingerprint, Vec<Ack>>,
     lanes: Lanes<Fingerprint, Write>,
+    /// Events that only the log can tell from repeats, and the later ones of their conversations.
+    /// They wait for it to be read back, and all others go on.
+    parked: Vec<(Event, Trace, Arc<Route>, Ack)>,
+    parked_conversations: HashSet<Fingerprint>,
+    id_saver: IdSaver,
 }
 
 /// Runs until a write fails. The sources bound how many offers are open.
@@ -71,28 +84,35 @@ pub async fn run(
 ) -> Result<()> {
     let mut writer = Writer {
         term: term.clone(),
-        ledger,
+        ledger: ledger.clone(),
         repeats: HashMap::default(),
         lanes: Lanes::default(),
+        parked: Vec::new(),
+        parked_conversations: HashSet::default(),
+        id_saver: IdSaver::new(ledger.clone()),
     };
     let (mut writes, mut burials) = (FuturesUnordered::new(), FuturesUnordered::new());
+    let mut recall = Box::pin(ledger.recall());
     loop {
         let ready = tokio::select! {
             biased;
             Some(written) = writes.next() => writer.finish(written)?,
+            Some(saved) = writer.id_saver.next() => {
+                saved?;
+                None
+            }
             Some(buried) = burials.next() => {
                 buried?;
                 None
             }
-            Some(Offer { event, route, ack }) = offers.recv() => match event {
-                Ok(event) => {
-                    let trace = writer.ledger.memory().trace(&event, &route.agent);
-                    let trace = trace.out_of_turn(route.redrive.is_some());
-                    if writer.ledger.needs_recall(&trace) {
-                        Box::pin(writer.ledger.recall()).await?;
-                    }
-                    writer.admit(event, trace, route, ack)
-                }
+            // Once it has ended, nothing is parked again.
+            recalled = &mut recall, if !writer.parked.is_empty() => {
+                recalled?;
+                writes.extend(writer.unpark().into_iter().map(|write| start(&term, write)));
+                None
+            }
+            Some(Offer { event, route, ack, by_hand }) = offers.recv() => match event {
+                Ok(event) => writer.receive(event, route, ack, by_hand),
                 Err((why, body)) => {
                     burials.push(refused::not_an_event(&term, why, body, route, ack));
                     None
@@ -106,6 +126,45 @@ pub async fn run(
 
 impl Writer {
     /// Returns the write if it may start now.
+    fn receive(
+        &mut self,
+        event: Event,
+        route: Arc<Route>,
+        ack: Ack,
+        by_hand: bool,
+    ) -> Option<Write> {
+        let mut memory = self.ledger.memory();
+        let trace = memory.trace(&event, &route.agent).late(by_hand);
+        let conversation = || {
+            Fingerprint::of(
+                &event.source,
+                event.conversation.as_deref().unwrap_or_default(),
+            )
+        };
+        let unknown = !self.ledger.has_recalled() && (by_hand || memory.may_have_forgotten(&trace));
+        if unknown || !self.parked.is_empty() && self.parked_conversations.contains(&conversation())
+        {
+            // What comes by hand is out of turn anyway, so no live event waits behind it.
+            self.parked_conversations
+                .extend((!by_hand).then(conversation));
+            memory.agent(&trace.source).parked += 1;
+            self.parked.push((event, trace, route, ack));
+            return None;
+        }
+        drop(memory);
+        self.admit(event, trace, route, ack)
+    }
+
+    fn unpark(&mut self) -> Vec<Write> {
+        self.parked_conversations = HashSet::default();
+        let parked = std::mem::take(&mut self.parked).into_iter();
+        let admitted = parked.filter_map(|(event, trace, route, ack)| {
+            self.ledger.memory().agent(&trace.source).parked -= 1;
+            self.admit(event, trace, route, ack)
+        });
+        admitted.collect()
+    }
+
     fn admit(&mut self, event: Event, trace: Trace, route: Arc<Route>, ack: Ack) -> Option<Write> {
         let mut memory = self.ledger.memory();
         if let Some(repeats) = self.repeats.get_mut(&trace.entry.event) {
@@ -113,18 +172,24 @@ impl Writer {
             repeats.push(ack);
             return None;
         }
-        // An excluded event is remembered too, or a gap would count its message as missed.
-        let repeat = memory.holds(&trace);
-        if repeat || self.excludes(&event.event_type) {
-            memory.refresh(trace, Timestamp::now());
-            self.ledger.note_change();
-            if repeat {
-                route.metrics.events_duplicate.inc();
-                ack.confirm(Receipt::already_stored());
-            } else {
-                route.metrics.events_excluded.inc();
-                ack.exclude();
-            }
+        let agent = memory.agent(&trace.source);
+        if agent.streaming && !trace.is_late() {
+            agent.start_coverage(|| event.message_time());
+        }
+        // An excluded event is remembered too, or a check would count its message as missed.
+        let (repeat, excluded) = (memory.holds(&trace), self.excludes(&event.event_type));
+        if repeat || excluded {
+            memory.refresh(&trace, Timestamp::now());
+            drop(memory);
+            let (counter, receipt) = match repeat {
+                true => (
+                    &route.metrics.events_duplicate,
+                    Some(Receipt::already_stored()),
+                ),
+                false => (&route.metrics.events_excluded, None),
+            };
+            counter.inc();
+            self.acknowledge(&trace, ack, receipt, !excluded);
             return None;
         }
 
@@ -154,25 +219,38 @@ impl Writer {
 
     /// Returns the next write of the same conversation.
     fn finish(&mut self, (ticket, stored): (Ticket, Result<Stored>)) -> Result<Option<Write>> {
-        let repeats = self.repeats.remove(&ticket.trace.entry.event);
-        let receipt = match stored? {
+        let trace = &ticket.trace;
+        let repeats = self.repeats.remove(&trace.entry.event);
+        let (receipt, published) = match stored? {
             Stored::Published(receipt) => {
                 ticket.route.metrics.events_published.inc();
-                self.ledger
-                    .memory()
-                    .remember(ticket.trace, Timestamp::now());
-                self.ledger.note_change();
-                receipt
+                self.ledger.memory().remember(trace, Timestamp::now());
+                (receipt, true)
             }
-            // Not remembered, or its redrive would be skipped as a repeat.
-            Stored::DeadLettered(receipt) => receipt,
+            // The event is not remembered, or its redrive would be skipped as a repeat.
+            Stored::DeadLettered(receipt) => {
+                self.ledger.memory().remember_message(trace);
+                (receipt, false)
+            }
         };
-        ticket.ack.confirm(receipt);
-        repeats
+        for ack in [ticket.ack]
             .into_iter()
-            .flatten()
-            .for_each(|ack| ack.confirm(receipt));
+            .chain(repeats.into_iter().flatten())
+        {
+            self.acknowledge(trace, ack, Some(receipt), published);
+        }
         Ok(ticket.lane.and_then(|lane| self.lanes.leave(&lane)))
+    }
+
+    /// A successor must know every acknowledged message, or it would backfill it. If it cannot read
+    /// the event back, the message's id is saved first.
+    fn acknowledge(&mut self, trace: &Trace, ack: Ack, receipt: Option<Receipt>, published: bool) {
+        self.ledger.note_change();
+        let reads_back = published && self.term.session.broker().log().is_some();
+        match trace.message {
+            Some(_) if !reads_back => self.id_saver.settle_later(&trace.source, ack, receipt),
+            _ => ack.settle(receipt),
+        }
     }
 }
 

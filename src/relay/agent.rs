@@ -1,7 +1,5 @@
 //! One agent at Relay, whichever generation serves it.
 
-use std::time::Duration;
-
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio_util::sync::CancellationToken;
@@ -92,11 +90,6 @@ impl Agent {
     /// Whether registering a webhook takes events away from a socket or poll.
     pub fn webhook_stops_pull(&self) -> bool {
         self.api.traits().webhook_stops_pull
-    }
-
-    /// Relay retries a webhook for at least this long.
-    pub fn webhook_retries(&self) -> Duration {
-        self.api.traits().webhook_retries
     }
 
     /// Feeds `sink` from the socket or poll. On `stop`, acknowledges what is in flight and returns.

@@ -2,9 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use async_trait::async_trait;
+use futures_util::future::OptionFuture;
+use http::StatusCode;
 use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use tokio::sync::SemaphorePermit;
 use tokio::time::sleep;
 
 use super::client::{Answer, Call};
@@ -17,23 +21,265 @@ const PAGE: &str = "100";
 /// A long read meets rate limits, and starting over would only meet them again.
 const ATTEMPTS_PER_PAGE: usize = 8;
 
-#[derive(Debug, Deserialize)]
+#[derive(Clone, Debug)]
 pub struct Chat {
     pub id: String,
-    /// Where the generation tells.
+    /// A group may show the agent messages from before this, which were never meant for it.
+    pub joined_at: Option<Timestamp>,
+    /// Only the older API versions tell.
     pub last_message_at: Option<Timestamp>,
+    /// The latest time that the chat list shows. A new message need not move it.
+    pub updated_at: Option<Timestamp>,
 }
 
-/// A message that someone else sent to the agent.
 #[derive(Debug)]
 pub struct HistoryMessage {
     pub id: String,
     pub created_at: Timestamp,
+    pub direction: Direction,
     pub json: Box<RawValue>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// Relay raises `message.received` for it.
+    Received,
+    Sent,
+    /// A notice, or what is left of an unsent message.
+    Neither,
+}
+
+/// Decides when a request for history may start.
+#[async_trait]
+pub trait Throttle: Send + Sync {
+    /// The permit is held until Relay has answered.
+    async fn admit(&self) -> Option<SemaphorePermit<'_>>;
+}
+
+/// One agent's history.
+#[derive(Clone, Copy)]
+pub struct History<'a> {
+    agent: &'a Agent,
+    throttle: Option<&'a dyn Throttle>,
+    /// Per page, unless the failure is a rate limit.
+    attempts: usize,
+}
+
+impl Agent {
+    pub fn history(&self) -> History<'_> {
+        History {
+            agent: self,
+            throttle: None,
+            attempts: ATTEMPTS_PER_PAGE,
+        }
+    }
+}
+
+impl<'a> History<'a> {
+    /// For a caller with a budget, which comes back to a failing chat later.
+    #[must_use]
+    pub fn throttled(self, throttle: &'a dyn Throttle) -> Self {
+        Self {
+            throttle: Some(throttle),
+            attempts: 2,
+            ..self
+        }
+    }
+
+    /// The time on Relay's clock, rounded down to a second. This host's clock may be wrong.
+    pub async fn now(&self) -> Result<Timestamp, RelayError> {
+        let answer = self.get(self.list().query("limit", "1")).await?;
+        Ok(answer.date().unwrap_or_else(Timestamp::now))
+    }
+
+    /// Every chat once, sorted by id.
+    pub async fn chats(&self) -> Result<Vec<Chat>, RelayError> {
+        let (mut chats, mut cursor) = (BTreeMap::new(), Cursor::default());
+        while self.add_page(&mut chats, &mut cursor).await? {}
+        if !cursor.seen.is_empty() {
+            // A chat that has become active meanwhile may have moved to the front of the list.
+            let (mut cursor, mut known) = (Cursor::default(), chats.len());
+            while self.add_page(&mut chats, &mut cursor).await? && chats.len() > known {
+                known = chats.len();
+            }
+        }
+        Ok(chats.into_values().collect())
+    }
+
+    /// Returns whether there is another page.
+    async fn add_page(
+        &self,
+        chats: &mut BTreeMap<String, Chat>,
+        cursor: &mut Cursor,
+    ) -> Result<bool, RelayError> {
+        #[derive(Deserialize)]
+        struct Page<'a> {
+            #[serde(borrow, alias = "conversations")]
+            chats: Vec<ChatRow<'a>>,
+            #[serde(default)]
+            next_cursor: Loose<'a>,
+        }
+
+        let call = self.list().query("cursor", cursor.next.as_deref());
+        let answer = self.get(call.query("limit", PAGE)).await?;
+        let page: Page = answer.json()?;
+        let rows = page.chats.into_iter().map(|row| row.seen_by(self.agent));
+        chats.extend(rows.map(|chat| (chat.id.clone(), chat)));
+        cursor.advance(page.next_cursor.scalar())
+    }
+
+    /// The chat's messages from `since` on, and none from before the agent joined.
+    pub fn messages(self, chat: &'a Chat, since: Option<Timestamp>) -> MessagePages<'a> {
+        let since = since.max(chat.joined_at);
+        MessagePages {
+            history: self,
+            chat: &chat.id,
+            cursor: Cursor::default(),
+            finished: chat.last_message_at.is_some_and(|last| Some(last) < since),
+            since,
+        }
+    }
+
+    fn list(&self) -> Call {
+        Call::get(&["v1", self.agent.api.traits().chats])
+    }
+
+    async fn get(&self, call: Call) -> Result<Answer, RelayError> {
+        let (mut retries, mut attempts) = (Retries::default(), 0);
+        loop {
+            let permit = OptionFuture::from(self.throttle.map(Throttle::admit)).await;
+            let error = match self.agent.client.call(&call).await {
+                Err(error) if error.kind() == ErrorKind::Passing => error,
+                answer => return answer,
+            };
+            drop(permit);
+            attempts += 1;
+            let most = match error.status() {
+                Some(StatusCode::TOO_MANY_REQUESTS) => ATTEMPTS_PER_PAGE,
+                _ => self.attempts,
+            };
+            if attempts >= most {
+                return Err(error);
+            }
+            sleep(retries.after(&error)).await;
+        }
+    }
+}
+
+pub struct MessagePages<'a> {
+    history: History<'a>,
+    chat: &'a str,
+    since: Option<Timestamp>,
+    cursor: Cursor,
+    finished: bool,
+}
+
+impl MessagePages<'_> {
+    /// The next page. Pages and their messages come newest first.
+    pub async fn next(&mut self) -> Result<Option<Vec<HistoryMessage>>, RelayError> {
+        #[derive(Deserialize)]
+        struct Page<'a> {
+            messages: Vec<Box<RawValue>>,
+            #[serde(default, borrow)]
+            next_cursor: Loose<'a>,
+        }
+
+        if self.finished {
+            return Ok(None);
+        }
+        let agent = self.history.agent;
+        let call = agent.api.messages(self.chat, self.cursor.next.as_deref());
+        let answer = self.history.get(call.query("limit", PAGE)).await?;
+        let page: Page = answer.json()?;
+        let (mut messages, mut oldest_sequence) = (Vec::new(), None);
+        for json in page.messages {
+            let row: MessageRow = serde_json::from_str(json.get())
+                .map_err(|_| RelayError::Protocol("a history row is no message".into()))?;
+            if Some(row.created_at) < self.since {
+                self.finished = true;
+                return Ok(Some(messages));
+            }
+            oldest_sequence = row.sequence;
+            messages.push(HistoryMessage {
+                direction: row.direction(&agent.id),
+                id: row.id,
+                created_at: row.created_at,
+                json,
+            });
+        }
+        let next = match agent.generation() {
+            Generation::Current => page.next_cursor.scalar(),
+            _ => (oldest_sequence.filter(|&at| at > 1)).map(|at| at.to_string()),
+        };
+        self.finished = !self.cursor.advance(next)?;
+        Ok(Some(messages))
+    }
+}
+
+/// Where the next page starts. A cursor that comes twice would page for ever.
+#[derive(Default)]
+struct Cursor {
+    next: Option<String>,
+    seen: HashSet<String>,
+}
+
+impl Cursor {
+    /// Returns whether there is another page.
+    fn advance(&mut self, next: Option<String>) -> Result<bool, RelayError> {
+        if (next.as_ref()).is_some_and(|next| !self.seen.insert(next.clone())) {
+            return Err(RelayError::Protocol("a history cursor came twice".into()));
+        }
+        self.next = next;
+        Ok(self.next.is_some())
+    }
+}
+
 #[derive(Deserialize)]
-struct Row<'a> {
+#[serde(bound(deserialize = "'de: 'a"))]
+struct ChatRow<'a> {
+    id: String,
+    #[serde(default)]
+    handles: Loose<'a>,
+    #[serde(default)]
+    created_at: Loose<'a>,
+    #[serde(default)]
+    updated_at: Loose<'a>,
+    #[serde(default)]
+    last_message_at: Loose<'a>,
+}
+
+/// A chat's member, or a message's sender.
+#[derive(Default, Deserialize)]
+#[serde(default, bound(deserialize = "'de: 'a"))]
+struct Handle<'a> {
+    id: Loose<'a>,
+    handle: Loose<'a>,
+    kind: Loose<'a>,
+    is_me: Loose<'a>,
+    joined_at: Loose<'a>,
+}
+
+impl ChatRow<'_> {
+    fn seen_by(self, agent: &Agent) -> Chat {
+        let is_agent = |member: &Handle| {
+            member.is_me.read() == Some(true)
+                || member.id.text().as_ref() == Some(&agent.id)
+                || agent.handle.is_some() && member.handle.text() == agent.handle
+        };
+        let members: Vec<Handle> = self.handles.read().unwrap_or_default();
+        let own = members.into_iter().find(is_agent);
+        let times = [self.created_at, self.updated_at, self.last_message_at];
+        Chat {
+            id: self.id,
+            joined_at: own.and_then(|own| own.joined_at.read()),
+            last_message_at: self.last_message_at.read(),
+            updated_at: times.into_iter().filter_map(Loose::read).max(),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct MessageRow<'a> {
     id: String,
     created_at: Timestamp,
     sequence: Option<u64>,
@@ -45,147 +291,20 @@ struct Row<'a> {
     sender: Loose<'a>,
 }
 
-impl Row<'_> {
-    /// Whether Relay would have raised `message.received` for it.
-    fn was_received_by(&self, agent_id: &str) -> bool {
-        #[derive(Default, Deserialize)]
-        struct Sender {
-            id: Option<String>,
-            kind: Option<String>,
-        }
-
-        let sender: Sender = self.sender.object();
+impl MessageRow<'_> {
+    fn direction(&self, agent_id: &str) -> Direction {
+        let sender: Handle = self.sender.object();
         let is = |field: &Option<String>, value| field.as_deref() == Some(value);
-        let own = self.is_from_me == Some(true) || is(&sender.id, agent_id);
-        let system = self.is_system_message == Some(true) || is(&sender.kind, "system");
-        !(own || system || is(&self.kind, "notice") || is(&self.status, "deleted"))
-    }
-}
-
-/// Where the next page starts. A cursor that comes twice would page for ever.
-#[derive(Default)]
-struct Pages {
-    next: Option<String>,
-    seen: HashSet<String>,
-}
-
-impl Pages {
-    /// Returns whether there is another page.
-    fn turn(&mut self, next: Option<String>) -> Result<bool, RelayError> {
-        if next
-            .as_ref()
-            .is_some_and(|next| !self.seen.insert(next.clone()))
+        if self.is_system_message == Some(true)
+            || is(&sender.kind.text(), "system")
+            || is(&self.kind, "notice")
+            || is(&self.status, "deleted")
         {
-            return Err(RelayError::Protocol("a history cursor came twice".into()));
+            Direction::Neither
+        } else if self.is_from_me == Some(true) || is(&sender.id.text(), agent_id) {
+            Direction::Sent
+        } else {
+            Direction::Received
         }
-        self.next = next;
-        Ok(self.next.is_some())
-    }
-}
-
-impl Agent {
-    /// Every chat once, sorted by id.
-    pub async fn chats(&self) -> Result<Vec<Chat>, RelayError> {
-        let mut chats = BTreeMap::new();
-        // A chat that becomes active moves to a page that has been read already.
-        if self.list_chats(&mut chats).await? > 1 {
-            self.list_chats(&mut chats).await?;
-        }
-        Ok(chats.into_values().collect())
-    }
-
-    /// Returns the number of pages.
-    async fn list_chats(&self, chats: &mut BTreeMap<String, Chat>) -> Result<usize, RelayError> {
-        #[derive(Deserialize)]
-        struct Page<'a> {
-            #[serde(alias = "conversations")]
-            chats: Vec<Chat>,
-            #[serde(default, borrow)]
-            next_cursor: Loose<'a>,
-        }
-
-        let mut pages = Pages::default();
-        loop {
-            let call = Call::get(&["v1", self.api.traits().chats]);
-            let answer = self
-                .page(call.query("cursor", pages.next.as_deref()))
-                .await?;
-            let page: Page = answer.json()?;
-            chats.extend(page.chats.into_iter().map(|chat| (chat.id.clone(), chat)));
-            if !pages.turn(page.next_cursor.scalar())? {
-                return Ok(pages.seen.len() + 1);
-            }
-        }
-    }
-
-    /// The newest `most` messages that are `wanted` among those that the agent received in `chat`
-    /// at or after `since`. Oldest first.
-    pub async fn received(
-        &self,
-        chat: &str,
-        since: Timestamp,
-        most: usize,
-        wanted: impl Fn(&HistoryMessage) -> bool,
-    ) -> Result<Vec<HistoryMessage>, RelayError> {
-        #[derive(Deserialize)]
-        struct Page<'a> {
-            messages: Vec<Box<RawValue>>,
-            #[serde(default, borrow)]
-            next_cursor: Loose<'a>,
-        }
-
-        let (mut found, mut pages) = (Vec::new(), Pages::default());
-        'pages: loop {
-            let answer = self
-                .page(self.api.messages(chat, pages.next.as_deref()))
-                .await?;
-            let page: Page = answer.json()?;
-            let mut oldest_sequence = None;
-            for json in page.messages {
-                let row: Row = serde_json::from_str(json.get())
-                    .map_err(|_| RelayError::Protocol("a history row is no message".into()))?;
-                if row.created_at < since {
-                    break 'pages;
-                }
-                oldest_sequence = row.sequence;
-                if row.was_received_by(&self.id) {
-                    let (id, created_at) = (row.id, row.created_at);
-                    let message = HistoryMessage {
-                        id,
-                        created_at,
-                        json,
-                    };
-                    found.extend(Some(message).filter(&wanted));
-                }
-                if found.len() >= most {
-                    break 'pages;
-                }
-            }
-            let next = match self.generation() {
-                Generation::Current => page.next_cursor.scalar(),
-                _ => oldest_sequence
-                    .filter(|&at| at > 1)
-                    .map(|at| at.to_string()),
-            };
-            if !pages.turn(next)? {
-                break;
-            }
-        }
-        found.reverse();
-        Ok(found)
-    }
-
-    async fn page(&self, call: Call) -> Result<Answer, RelayError> {
-        let call = call.query("limit", PAGE);
-        let mut retries = Retries::default();
-        for _ in 1..ATTEMPTS_PER_PAGE {
-            match self.client.call(&call).await {
-                Err(error) if error.kind() == ErrorKind::Passing => {
-                    sleep(retries.after(&error)).await;
-                }
-                answer => return answer,
-            }
-        }
-        self.client.call(&call).await
     }
 }

@@ -20,6 +20,6 @@ pub use self::answer_budget::{AnswerBudget, AnswerRoom};
 pub use self::client::{Call, Relay};
 pub use self::error::{ErrorKind, Refusal, RelayError};
 pub use self::generation::{Rate, Rates};
-pub use self::history::{Chat, HistoryMessage};
+pub use self::history::{Chat, Direction, History, HistoryMessage, Throttle};
 pub use self::retries::Retries;
 pub use self::subscriptions::Subscription;

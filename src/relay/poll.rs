@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
@@ -18,10 +19,12 @@ use super::{Refusal, RelayError};
 use crate::digest;
 use crate::json::Loose;
 use crate::problem::Problem;
-use crate::source::{Gap, Sink, SourceError, offer_all};
+use crate::source::{Gap, Halted, Resume, Sink, SourceError, offer_all};
 
 const PAGE: usize = 100;
 const HOLD: Duration = Duration::from_secs(25);
+/// While a history check waits for an empty page.
+const SHORT_HOLD: Duration = Duration::from_secs(1);
 /// Keeps a Relay that does not hold empty polls from being asked in a tight loop.
 const BETWEEN_EMPTY_POLLS: Duration = Duration::from_millis(250);
 /// A Relay that hangs must not hold up the handover: the successor's first poll acknowledges too.
@@ -62,25 +65,38 @@ pub async fn run(
         sink,
         position,
     };
+    let (capacity, awaits_catch_up) = (sink.capacity(), sink.awaits_catch_up());
+    // Held polls may all answer at once, so with many agents each asks for little.
+    let short_page = capacity.share().min(PAGE);
     // The first poll is not held, so that an idle agent is seen to work at once.
-    let mut hold = Duration::ZERO;
+    let (mut hold, mut limit) = (Duration::ZERO, short_page);
     let mut unacknowledged = false;
     loop {
-        sink.still_leads()?;
-        let started = Instant::now();
-        let poll = poller.poll(hold, PAGE);
-        let Some(answer) = stop.run_until_cancelled(client.call(&poll)).await else {
+        let (started, poll) = (Instant::now(), poller.poll(hold, limit));
+        let answer = async {
+            let turn = OptionFuture::from(hold.is_zero().then(|| capacity.request_turn())).await;
+            sink.still_leads()?;
+            Ok::<_, Halted>((client.call(&poll).await, turn))
+        };
+        let Some((answer, _turn)) = stop.run_until_cancelled(answer).await.transpose()? else {
             break;
         };
-        let moved = match answer {
+        let (moved, events) = match answer {
             Ok(answer) => poller.store(&answer, hold.is_zero()).await?,
-            Err(RelayError::Refused(refusal)) => poller.recover(refusal).await.map(|()| true)?,
+            Err(RelayError::Refused(refusal)) => {
+                poller.recover(refusal).await.map(|()| (true, 0))?
+            }
             Err(error) => return Err(error.into()),
         };
         if !moved && !hold.is_zero() {
             sleep_until(started + BETWEEN_EMPTY_POLLS).await;
         }
-        (hold, unacknowledged) = (if moved && hold.is_zero() { hold } else { HOLD }, moved);
+        (hold, limit) = match () {
+            () if events >= limit || moved && hold.is_zero() => (Duration::ZERO, PAGE),
+            () if *awaits_catch_up.borrow() => (SHORT_HOLD, short_page),
+            () => (HOLD, short_page),
+        };
+        unacknowledged = moved;
     }
     if unacknowledged && style == Style::Cursor {
         // What this poll returns stays unacknowledged, for the successor.
@@ -111,16 +127,28 @@ impl Poller<'_> {
         Ok(())
     }
 
-    /// Returns whether the position has moved.
-    async fn store(&mut self, answer: &Answer, catching_up: bool) -> Result<bool, SourceError> {
+    fn connected(&self) {
+        let resume = match self.style {
+            Style::Cursor => Resume::Unknown,
+            Style::After => Resume::OwnPosition,
+        };
+        self.sink.connected(PAGE, resume);
+    }
+
+    /// Returns whether the position has moved, and how many events the page held.
+    async fn store(
+        &mut self,
+        answer: &Answer,
+        catching_up: bool,
+    ) -> Result<(bool, usize), SourceError> {
         let page: Page = answer.json()?;
         let no_cursor = || RelayError::Protocol("a page has no `next_cursor`".into());
         let next = page.next_cursor.scalar().ok_or_else(no_cursor)?;
-        self.sink.connected(PAGE);
+        self.connected();
         let latest = page.latest.read();
         if page.events.is_empty() && self.is_beyond(latest) {
             // Nothing says where the log was cut back to, or whether it has grown again since.
-            return self.rewind(0).await.map(|()| true);
+            return self.rewind(0).await.map(|()| (true, 0));
         }
         let slice = |event: &&RawValue| answer.body.slice_ref(event.get().as_bytes());
         let events: Vec<Bytes> = page.events.iter().map(slice).collect();
@@ -128,14 +156,20 @@ impl Poller<'_> {
         let hole = self.hole_before(events.first(), latest.filter(|_| catching_up));
         // What expired before the first start is no gap.
         if let Some(hole) = hole.filter(|_| saved) {
-            self.sink.fill(hole).await?;
+            self.sink.report(hole).await?;
         }
-        offer_all(self.sink, events).await?;
+        let count = events.len();
+        if count == 0 {
+            self.sink.caught_up();
+        } else {
+            let _room = self.sink.capacity().reserve(count, answer.body.len()).await;
+            offer_all(self.sink, events).await?;
+        }
         let moved = next != self.position;
         if moved || !saved && latest == Some(0) {
             self.move_to(next).await?;
         }
-        Ok(moved)
+        Ok((moved, count))
     }
 
     fn is_beyond(&self, end: Option<u64>) -> bool {
@@ -161,7 +195,7 @@ impl Poller<'_> {
         };
         skips.then(|| Gap::Hole {
             after: self.position.clone(),
-            next: first.cloned(),
+            certain: first.is_some(),
         })
     }
 
@@ -208,7 +242,8 @@ impl Poller<'_> {
         // The same cursor can expire twice, each time with more events behind it.
         let cursor = format!("{expired}-{}", offered.unwrap_or_default());
         let key = format!("reconcile-{}", digest::hex(&[&cursor]));
-        self.sink.fill(Gap::CursorExpired { cursor }).await?;
+        self.connected();
+        self.sink.report(Gap::CursorExpired { cursor }).await?;
         let body = json!({"expired_cursor": expired, "history_reconciled": true});
         let call = Call::post(&["v1", "events", "reconcile"], &body).keyed(key);
         let resume = match (self.client.call(&call).await, offered) {

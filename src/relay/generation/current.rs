@@ -1,7 +1,5 @@
 //! The API since 29 August 2026: a WebSocket, chats, and UUIDs.
 
-use std::time::Duration;
-
 use http::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -20,8 +18,6 @@ pub const TRAITS: Traits = Traits {
     generation: Generation::Current,
     pull: Transport::Websocket,
     webhook_stops_pull: true,
-    // Eleven attempts span 27 minutes.
-    webhook_retries: Duration::from_secs(25 * 60),
     chats: "chats",
     subscriptions: "webhook-subscriptions",
 };

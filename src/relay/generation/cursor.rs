@@ -1,7 +1,5 @@
 //! The API until August 2026: a long poll whose cursor is the acknowledgement.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -17,8 +15,6 @@ pub const TRAITS: Traits = Traits {
     generation: Generation::Cursor,
     pull: Transport::Poll,
     webhook_stops_pull: true,
-    // Relay never stated the gaps. Ten attempts that double from one second span this much.
-    webhook_retries: Duration::from_secs(8 * 60),
     chats: "conversations",
     subscriptions: "webhooks",
 };

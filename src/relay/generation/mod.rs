@@ -57,8 +57,6 @@ pub struct Traits {
     /// How events come without a webhook.
     pub pull: Transport,
     pub webhook_stops_pull: bool,
-    /// Relay retries a webhook for at least this long.
-    pub webhook_retries: Duration,
     /// The path segment for conversations.
     pub chats: &'static str,
     /// The path segment for webhook subscriptions.

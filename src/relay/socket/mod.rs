@@ -7,6 +7,7 @@ mod window;
 use std::future::poll_fn;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::{BoxFuture, Fuse, FusedFuture};
 use futures_util::{FutureExt, SinkExt, StreamExt, TryFutureExt};
 use tokio::task::yield_now;
@@ -22,11 +23,15 @@ use super::RelayError;
 use super::client::Client;
 use super::error::REPLACE_THE_TOKEN;
 use crate::problem::Problem;
-use crate::source::{Gap, Sink, SourceError};
+use crate::source::{Gap, Halted, Reservation, Resume, Sink, SourceError};
 
 const READY_WITHIN: Duration = Duration::from_secs(15);
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
+/// Relay does not say how many events wait. If it has sent none for this long, none does.
+const IDLE_AFTER: Duration = Duration::from_millis(2500);
+/// Its answer shows that a new socket has caught up.
+const FIRST_PING_AFTER: Duration = Duration::from_secs(3);
 /// Half of Relay's window: the broker works on one half while the bridge reads the other.
 const PASS_ON_EVERY: u64 = 32;
 
@@ -40,7 +45,11 @@ pub async fn run(
     sink: &dyn Sink,
     stop: &CancellationToken,
 ) -> Result<(), SourceError> {
-    let Some(socket) = stop.run_until_cancelled(handshake::open(client)).await else {
+    let open = async {
+        let _turn = sink.capacity().request_turn().await;
+        Box::pin(handshake::open(client)).await
+    };
+    let Some(socket) = stop.run_until_cancelled(open).await else {
         return Ok(());
     };
     let mut connection = Connection(socket?);
@@ -67,19 +76,24 @@ impl Connection {
             return Ok(());
         };
         let (acked_through, heartbeat, relays_window) = ready?;
-        sink.connected(relays_window);
+        sink.connected(relays_window, Resume::AckedThrough(acked_through));
 
         let mut window = Window::after(acked_through);
-        let mut full_sync: Fuse<BoxFuture<Result<u64, SourceError>>> = Fuse::terminated();
-        let mut pings = interval_at(Instant::now() + heartbeat, heartbeat);
+        let mut full_sync: Fuse<BoxFuture<Result<u64, Halted>>> = Fuse::terminated();
+        // An event that has been read, and waits for room among those of all agents.
+        let mut waiting: Fuse<BoxFuture<(u64, Bytes, Reservation)>> = Fuse::terminated();
+        let mut pings = interval_at(Instant::now() + heartbeat.min(FIRST_PING_AFTER), heartbeat);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut silence = Duration::ZERO;
+        let (mut silence, mut idle_since) = (Duration::ZERO, Instant::now());
+        let mut awaits_catch_up = sink.awaits_catch_up();
         let mut stopped = std::pin::pin!(stop.cancelled());
         loop {
+            let reads = window.has_room() && waiting.is_terminated();
             tokio::select! {
                 biased;
                 through = poll_fn(|context| window.poll_confirmed(context)) => {
-                    self.send(frame::ack(through?)).await?;
+                    self.acknowledge(sink, through?).await?;
+                    idle_since = Instant::now();
                 }
                 () = &mut stopped => break,
                 _ = pings.tick() => {
@@ -87,7 +101,7 @@ impl Connection {
                         return Err(lost(format!("no pong for {silence:?}")).into());
                     }
                     // A pong cannot be heard while the socket is not read.
-                    if window.has_room() {
+                    if reads {
                         silence += heartbeat;
                     }
                     self.send(frame::ping()).await?;
@@ -95,33 +109,55 @@ impl Connection {
                 through = &mut full_sync => {
                     let through = through?;
                     window = Window::after(through);
+                    sink.acknowledging(through);
                     self.send(frame::full_sync_complete(through)).await?;
+                    idle_since = Instant::now();
                 }
-                frame = self.next(), if window.has_room() => {
+                (sequence, body, room) = &mut waiting => {
+                    window.admit(sequence, body, room, |body| sink.offer(body))?;
+                }
+                frame = self.next(), if reads => {
                     silence = Duration::ZERO;
                     match frame? {
                         Frame::Event { sequence, body } if full_sync.is_terminated() => {
-                            window.admit(sequence, body, |body| sink.offer(body))?;
+                            match sink.capacity().try_reserve(body.len()) {
+                                Some(room) => window.admit(sequence, body, room, |body| sink.offer(body))?,
+                                None => {
+                                    let room = sink.capacity().reserve(1, body.len());
+                                    waiting = room.map(move |room| (sequence, body, room)).boxed().fuse();
+                                }
+                            }
                             if sequence % PASS_ON_EVERY == 0 {
                                 yield_now().await;
                             }
+                            continue;
                         }
                         Frame::FullSync { through } => {
-                            let filled = sink.fill(Gap::FullSync { through });
-                            full_sync = filled.map_ok(move |()| through).boxed().fuse();
+                            let reported = sink.report(Gap::FullSync { through });
+                            full_sync = reported.map_ok(move |()| through).boxed().fuse();
                         }
                         Frame::Ping => self.send(frame::pong()).await?,
                         Frame::Other => {}
                         _ => return Err(out_of_turn().into()),
                     }
+                    // Silence alone could be a dead link, so it takes a frame to end it.
+                    if window.is_empty() && full_sync.is_terminated() && idle_since.elapsed() >= IDLE_AFTER {
+                        sink.caught_up();
+                    }
                 }
+                Ok(()) = awaits_catch_up.changed() => self.send(frame::ping()).await?,
             }
         }
         while !window.is_empty() {
             let through = poll_fn(|context| window.poll_confirmed(context)).await?;
-            self.send(frame::ack(through)).await?;
+            self.acknowledge(sink, through).await?;
         }
         Ok(())
+    }
+
+    async fn acknowledge(&mut self, sink: &dyn Sink, through: u64) -> Result<(), RelayError> {
+        sink.acknowledging(through);
+        self.send(frame::ack(through)).await
     }
 
     /// Relay's checkpoint, heartbeat interval and window.

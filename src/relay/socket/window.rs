@@ -13,21 +13,23 @@ use crate::source::{Acked, Halted};
 const MOST_EVENTS: usize = 2048;
 const MOST_BYTES: usize = 2 * 1024 * 1024;
 
-pub struct Window {
+pub struct Window<R> {
     highest: u64,
     /// Oldest first.
-    open: VecDeque<Open>,
+    open: VecDeque<Open<R>>,
     open_bytes: usize,
 }
 
-struct Open {
+struct Open<R> {
     /// The sequence that this event completes.
     through: u64,
     bytes: usize,
     acked: Acked,
+    /// Its room among the open events of all agents.
+    _room: R,
 }
 
-impl Window {
+impl<R> Window<R> {
     pub fn after(acked_through: u64) -> Self {
         Self {
             highest: acked_through,
@@ -41,6 +43,7 @@ impl Window {
         &mut self,
         sequence: u64,
         body: Bytes,
+        room: R,
         offer: impl FnOnce(Bytes) -> Acked,
     ) -> Result<(), RelayError> {
         if sequence.saturating_sub(self.highest) > 1 {
@@ -53,6 +56,7 @@ impl Window {
             through: self.highest,
             bytes: body.len(),
             acked: offer(body),
+            _room: room,
         });
         Ok(())
     }
@@ -92,18 +96,20 @@ mod tests {
     use crate::broker::Receipt;
     use crate::source::Ack;
 
-    fn window_of(events: u64) -> (Window, Vec<Option<Ack>>) {
+    fn window_of(events: u64) -> (Window<()>, Vec<Option<Ack>>) {
         let mut window = Window::after(100);
         let acks = (1..=events).map(|number| {
             let (ack, acked) = Ack::new();
-            window.admit(100 + number, Bytes::new(), |_| acked).unwrap();
+            window
+                .admit(100 + number, Bytes::new(), (), |_| acked)
+                .unwrap();
             Some(ack)
         });
         let acks = acks.collect();
         (window, acks)
     }
 
-    fn confirmed(window: &mut Window) -> Poll<Result<u64, Halted>> {
+    fn confirmed(window: &mut Window<()>) -> Poll<Result<u64, Halted>> {
         window.poll_confirmed(&mut Context::from_waker(Waker::noop()))
     }
 
@@ -111,7 +117,7 @@ mod tests {
     fn a_hole_is_refused_before_the_event_is_offered() {
         assert!(
             Window::after(1)
-                .admit(3, Bytes::new(), |_| unreachable!())
+                .admit(3, Bytes::new(), (), |_| unreachable!())
                 .is_err()
         );
     }
@@ -120,7 +126,7 @@ mod tests {
     fn a_large_event_fills_the_window_until_it_is_confirmed() {
         let (mut window, (ack, acked)) = (Window::after(0), Ack::new());
         let large = vec![b' '; MOST_BYTES].into();
-        window.admit(1, large, |_| acked).unwrap();
+        window.admit(1, large, (), |_| acked).unwrap();
         assert!(!window.has_room());
         ack.confirm(Receipt::already_stored());
         assert!(confirmed(&mut window).is_ready() && window.has_room());

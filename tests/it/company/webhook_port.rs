@@ -46,14 +46,6 @@ fn announcing(length: usize) -> String {
     format!("{START}{FORGED}content-length: {length}\r\n\r\n")
 }
 
-fn peak_mebibytes(bridge: &Bridge) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", bridge.process.pid())).unwrap();
-    let mut words = status
-        .split_whitespace()
-        .skip_while(|word| *word != "VmHWM:");
-    words.nth(1).unwrap().parse::<usize>().unwrap() / 1024
-}
-
 #[tokio::test]
 async fn what_is_too_large_or_too_slow_is_refused() {
     let (site, bridge) = listening().await;
@@ -80,7 +72,7 @@ async fn what_is_too_large_or_too_slow_is_refused() {
 async fn a_crowd_of_strangers_costs_bounded_memory_and_no_honest_delivery() {
     rlimit::increase_nofile_limit(16_384).unwrap();
     let (site, bridge) = listening().await;
-    let (agent, before) = (site.sim.agent(), peak_mebibytes(&bridge));
+    let (agent, before) = (site.sim.agent(), bridge.process.peak_memory_mib());
     let (person, body) = (agent.conversation("ana"), vec![b' '; MAX_BODY_BYTES - 1]);
     let (unfinished, mut crowd) = (announcing(MAX_BODY_BYTES), Vec::new());
     // Together they offer 340 MiB, and none finishes its request.
@@ -93,7 +85,7 @@ async fn a_crowd_of_strangers_costs_bounded_memory_and_no_honest_delivery() {
     }
     let counts = agent.wait_acknowledged(PATIENCE).await.unwrap();
     assert_eq!((counts.acknowledged, counts.webhook_failures), (15, 0));
-    let grown = peak_mebibytes(&bridge) - before;
+    let grown = bridge.process.peak_memory_mib() - before;
     assert!(grown < 128, "it grew by {grown} MiB");
 }
 

@@ -1,41 +1,49 @@
 //! Events that expired before a socket or poll took them.
 
+use std::time::Duration;
+
 use jiff::{SignedDuration, Timestamp};
 use relay_bridge::sim::Generation::{self, After, Current, Cursor};
 use relay_bridge::sim::{Effect, Event, Fault, Options, Route, Spelling};
 use serde_json::json;
 
 use super::stage::{Stage, assert_gap, options, wait_total};
+use crate::support::bridge::http_client;
 use crate::support::{Kind, PATIENCE, eventually, on_every_broker};
+
+const REPORTING: [(Generation, &str); 2] = [(Current, "full_sync"), (Cursor, "cursor_expired")];
 
 /// Stores `before` events, stops the bridge, and lets `missed` expire.
 async fn expire(stage: &Stage, before: usize, missed: usize) -> Vec<Event> {
-    let mut bridge = stage.pulling().await;
-    stage.pass(before).await;
-    assert!(bridge.terminate().await.success());
-    let missed = stage.say(missed);
-    stage.agent.expire_pending();
-    missed
+    stage.store_and_stop(before).await;
+    stage.expire(missed)
 }
 
 async fn resynced(stage: &Stage) {
     stage.until(|counts| counts.resyncs > 0).await;
 }
 
-async fn the_stream_tells(options: Options, reason: &str) {
+/// Runs `test` on both API versions that make the bridge confirm a gap.
+async fn on_both(test: impl AsyncFn(Stage, &str)) {
+    let run = async |(generation, reason)| test(Stage::embedded(generation).await, reason).await;
+    futures_util::future::join_all(REPORTING.map(run)).await;
+}
+
+/// Each event is stamped 1.9 s after its message, so the stored events are later than the missed
+/// messages.
+async fn only_the_expired_are_backfilled(options: Options, reason: &str) {
     let stage = Stage::with(options).await;
-    let missed = expire(&stage, 300, 330).await;
-    let _bridge = stage.setup.lead().await;
-    if stage.sim.generation() != After {
-        resynced(&stage).await;
-    }
-    stage.say(2);
-    assert_gap(&stage.assert_exact().await, reason, &missed);
+    let missed = expire(&stage, 600, 100).await;
+    stage.say(3000);
+    let bridge = stage.setup.lead().await;
+    assert_gap(&stage.filled(&bridge).await, reason, &missed);
+    let totals = &bridge.status().await["totals"];
+    assert_eq!([&totals["gaps"], &totals["messages_backfilled"]], [1, 100]);
 }
 
 #[tokio::test]
-async fn a_full_sync_backfills_exactly_what_was_missed() {
-    the_stream_tells(options(Current), "full_sync").await;
+async fn a_full_sync_backfills_what_expired_and_not_what_still_waits() {
+    only_the_expired_are_backfilled(options(Current), "full_sync").await;
 }
 
 #[tokio::test]
@@ -44,26 +52,39 @@ async fn so_it_does_where_relay_tells_an_agent_only_its_handle() {
         early_revision: true,
         ..options(Current)
     };
-    the_stream_tells(early, "full_sync").await;
+    only_the_expired_are_backfilled(early, "full_sync").await;
 }
 
 #[tokio::test]
 async fn an_expired_cursor_is_reconciled() {
-    the_stream_tells(options(Cursor), "cursor_expired").await;
+    only_the_expired_are_backfilled(options(Cursor), "cursor_expired").await;
 }
 
 #[tokio::test]
 async fn a_hole_in_the_sequences_is_filled_in_both_spellings() {
-    for spelling in [Spelling::Chat, Spelling::Conversation] {
-        the_stream_tells(
-            Options {
-                spelling,
-                ..options(After)
-            },
-            "sequence_hole",
-        )
+    let spelt = |spelling| {
+        let options = Options {
+            spelling,
+            ..options(After)
+        };
+        only_the_expired_are_backfilled(options, "sequence_hole")
+    };
+    tokio::join!(spelt(Spelling::Chat), spelt(Spelling::Conversation));
+}
+
+#[tokio::test]
+async fn a_gap_is_filled_while_the_stream_is_never_idle() {
+    on_both(async |stage, reason| {
+        let missed = expire(&stage, 3, 6).await;
+        let bridge = stage.setup.lead().await;
+        eventually("the backfill", PATIENCE, async || {
+            stage.say(1);
+            bridge.log().contains("the gap is filled")
+        })
         .await;
-    }
+        assert_gap(&stage.filled(&bridge).await, reason, &missed);
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -73,74 +94,112 @@ async fn a_hole_that_took_no_message_is_still_told() {
     stage.agent.emit("reaction.added", &json!({}));
     stage.agent.expire_pending();
     stage.say(1);
-    let _bridge = stage.setup.lead().await;
-    assert_gap(&stage.assert_exact().await, "sequence_hole", &[]);
+    let bridge = stage.setup.lead().await;
+    assert_gap(&stage.filled(&bridge).await, "sequence_hole", &[]);
 }
 
 #[tokio::test]
-async fn a_log_that_has_expired_from_its_first_event_to_its_last_is_a_hole() {
+async fn a_log_that_has_expired_to_its_last_event_is_one_hole() {
     let stage = Stage::embedded(After).await;
-    expire(&stage, 0, 0).await;
-    let long_ago = Timestamp::now() - SignedDuration::from_hours(8 * 24);
-    let missed = stage.agent.conversation("ana").say_at("hello?", long_ago);
+    let missed = expire(&stage, 1, 2).await;
+    let bridge = stage.setup.lead().await;
+    assert_gap(&stage.filled(&bridge).await, "sequence_hole", &missed);
+    stage.say(1);
+    assert_gap(&stage.assert_exact().await, "sequence_hole", &missed);
+}
+
+#[tokio::test]
+async fn nothing_is_backfilled_from_before_the_agent_joined() {
+    let stage = Stage::embedded(Current).await;
+    let mut missed = expire(&stage, 3, 0).await;
+    let group = stage.agent.group("club");
+    (0..150).for_each(|_| group.say_before_joining("earlier"));
+    missed.push(group.say("welcome"));
     stage.agent.expire_pending();
     let bridge = stage.setup.lead().await;
-    wait_total(&bridge, "events_published", 2).await;
-    assert_gap(&stage.assert_exact().await, "sequence_hole", &[missed]);
+    assert_gap(&stage.filled(&bridge).await, "full_sync", &missed);
+}
+
+/// As the program that served the agent before the bridge would have.
+async fn answer(stage: &Stage, chat: &str) {
+    let (path, body) = match stage.sim.generation() {
+        Current => (
+            format!("chats/{chat}/messages"),
+            json!({"message": {"parts": [{"type": "text", "value": "hi"}]}}),
+        ),
+        _ => (
+            "messages".to_owned(),
+            json!({"conversation_id": chat, "parts": [{"type": "text", "text": "hi"}]}),
+        ),
+    };
+    let request = (http_client().post(format!("{}/v1/{path}", stage.sim.url())))
+        .bearer_auth(stage.agent.token())
+        .header("idempotency-key", chat);
+    assert_eq!(request.json(&body).send().await.unwrap().status(), 202);
 }
 
 #[tokio::test]
-async fn an_unreadable_chat_is_named_and_stops_nothing() {
-    let stage = Stage::embedded(Current).await;
-    let mut missed = expire(&stage, 3, 6).await;
-    let hidden = stage.agent.conversation("person-1");
-    hidden.hide_history(true);
-    missed.retain(|event| event.conversation_id.as_deref() != Some(hidden.id()));
-    let _bridge = stage.setup.lead().await;
-    resynced(&stage).await;
-    let own = stage.assert_exact().await;
-    assert_gap(&own, "full_sync", &missed);
-    assert_eq!(own[0]["data"]["unreadable_chats"], json!([hidden.id()]));
+async fn a_first_start_backfills_only_what_follows_the_agents_last_message() {
+    on_both(async |stage, reason| {
+        let long_ago = Timestamp::now() - SignedDuration::from_hours(900);
+        let people = ["person-0", "person-1", "person-2"].map(|it| stage.agent.conversation(it));
+        for person in people.iter().cycle().take(5001) {
+            person.say_at("answered", long_ago);
+        }
+        stage.agent.acknowledge_elsewhere();
+        for person in &people {
+            answer(&stage, person.id()).await;
+        }
+        let missed = stage.expire(10);
+        let bridge = stage.setup.lead().await;
+        assert_gap(&stage.filled(&bridge).await, reason, &missed);
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn a_chat_that_turns_unreadable_half_way_is_named_too() {
+async fn the_chats_of_a_wide_gap_are_read_side_by_side() {
     let stage = Stage::embedded(Current).await;
-    expire(&stage, 1, 1).await;
-    let backfill = Fault::new(Route::History, Effect::Hang).after(1).times(1);
-    let (hang, _bridge) = (stage.sim.inject(backfill), stage.setup.start());
-    eventually("the backfill", PATIENCE, async || hang.hits() == 1).await;
-    let hidden = stage.agent.conversation("person-0");
-    hidden.hide_history(true);
+    expire(&stage, 1, 0).await;
+    let say = |number| stage.agent.conversation(&format!("p{number}")).say("hi");
+    let missed: Vec<_> = (0..2000).map(say).collect();
+    stage.agent.expire_pending();
+    let slow = |route| Fault::new(route, Effect::Delay(Duration::from_millis(100)));
+    stage.sim.inject(slow(Route::Chats));
+    stage.sim.inject(slow(Route::History));
+    let hang = stage.sim.inject(Fault::new(Route::History, Effect::Hang));
+    let bridge = stage.setup.lead().await;
+    eventually("64 reads at once", PATIENCE, async || hang.hits() == 64).await;
     hang.clear();
-    resynced(&stage).await;
-    let own = stage.assert_exact().await;
-    assert_eq!(own.len(), 2);
-    assert_eq!(own[1]["data"]["unreadable_chats"], json!([hidden.id()]));
+    assert_gap(&stage.filled(&bridge).await, "full_sync", &missed);
+    let (socket, resync) = (&stage.requests(Route::Socket)[1], stage.agent.resyncs()[0]);
+    println!(
+        "live events waited {:?}",
+        resync.completed - socket.received
+    );
+    assert_eq!(stage.agent.counts().history_pages, 2001);
 }
 
 #[tokio::test]
-async fn relay_is_not_told_while_history_goes_in_circles() {
-    for (generation, reason) in [(Current, "full_sync"), (Cursor, "cursor_expired")] {
-        let stage = Stage::embedded(generation).await;
-        let missed = expire(&stage, 3, 330).await;
-        stage.agent.repeat_history_cursor(true);
-        let bridge = stage.setup.start();
-        bridge.wait_not_ready("cursor came twice").await;
-        assert_eq!(stage.agent.counts().resyncs, 0);
-        stage.agent.repeat_history_cursor(false);
-        resynced(&stage).await;
-        assert_gap(&stage.assert_exact().await, reason, &missed);
-    }
+async fn a_chat_that_has_missed_more_than_is_held_at_once_is_filled_in_order() {
+    let stage = Stage::embedded(Current).await;
+    expire(&stage, 1, 0).await;
+    let (ana, bo) = (
+        stage.agent.conversation("ana"),
+        stage.agent.conversation("bo"),
+    );
+    let mut missed: Vec<_> = (0..250).map(|_| ana.say(&"x".repeat(40_000))).collect();
+    missed.extend([bo.say("small"), bo.say(&"x".repeat(200_000))]);
+    stage.agent.expire_pending();
+    let bridge = stage.setup.lead().await;
+    assert_gap(&stage.filled(&bridge).await, "full_sync", &missed);
 }
 
 #[tokio::test]
-async fn relay_is_not_told_before_the_backfill_is_stored() {
-    for (generation, reason) in [(Current, "full_sync"), (Cursor, "cursor_expired")] {
-        let stage = Stage::embedded(generation).await;
+async fn relay_is_not_told_before_history_is_held() {
+    on_both(async |stage, reason| {
         let missed = expire(&stage, 3, 9).await;
-        // Three reads survey the chats, and three fetch their messages.
-        let last_read = Fault::new(Route::History, Effect::Hang).after(5).times(1);
+        let last_read = Fault::new(Route::History, Effect::Hang).after(2).times(1);
         let (hang, bridge) = (stage.sim.inject(last_read), stage.setup.start());
         eventually("the last read", PATIENCE, async || hang.hits() == 1).await;
         let stall = stage.stall();
@@ -148,9 +207,9 @@ async fn relay_is_not_told_before_the_backfill_is_stored() {
         bridge.wait_not_ready("broker").await;
         assert_eq!(stage.agent.counts().resyncs, 0);
         drop(stall);
-        resynced(&stage).await;
-        assert_gap(&stage.assert_exact().await, reason, &missed);
-    }
+        assert_gap(&stage.filled(&bridge).await, reason, &missed);
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -158,48 +217,50 @@ async fn a_chat_that_becomes_active_while_the_list_is_paged_is_not_overlooked() 
     let stage = Stage::embedded(Cursor).await;
     expire(&stage, 1, 0).await;
     let say = |number| stage.agent.conversation(&format!("p{number}")).say("hi");
-    let mut missed: Vec<_> = (0..105).map(say).collect();
+    let missed: Vec<_> = (0..105).map(say).collect();
     stage.agent.expire_pending();
-    let second_page = Fault::new(Route::Chats, Effect::Hang).after(1).times(1);
-    let (hang, _bridge) = (stage.sim.inject(second_page), stage.setup.start());
+    // One request asks for the time, and one for the first page.
+    let second_page = Fault::new(Route::Chats, Effect::Hang).after(2).times(1);
+    let (hang, bridge) = (stage.sim.inject(second_page), stage.setup.start());
     eventually("the second page", PATIENCE, async || hang.hits() == 1).await;
-    missed.push(say(0));
+    say(0);
     hang.clear();
-    resynced(&stage).await;
-    assert_gap(&stage.assert_exact().await, "cursor_expired", &missed);
-}
-
-async fn a_lost_answer_is_survived(generation: Generation, route: Route, reason: &str) {
-    let stage = Stage::embedded(generation).await;
-    let missed = expire(&stage, 3, 6).await;
-    stage
-        .sim
-        .inject(Fault::new(route, Effect::LoseResponse).times(1));
-    let _bridge = stage.setup.lead().await;
-    resynced(&stage).await;
-    stage.say(1);
-    assert_gap(&stage.assert_exact().await, reason, &missed);
+    assert_gap(&stage.filled(&bridge).await, "cursor_expired", &missed);
 }
 
 #[tokio::test]
 async fn a_lost_answer_during_a_recovery_doubles_nothing() {
-    a_lost_answer_is_survived(Cursor, Route::Reconcile, "cursor_expired").await;
-    a_lost_answer_is_survived(Current, Route::History, "full_sync").await;
+    let lose = async |generation, route, reason| {
+        let stage = Stage::embedded(generation).await;
+        let missed = expire(&stage, 3, 6).await;
+        (stage.sim).inject(Fault::new(route, Effect::LoseResponse).times(1));
+        let bridge = stage.setup.lead().await;
+        resynced(&stage).await;
+        stage.say(1);
+        assert_gap(&stage.filled(&bridge).await, reason, &missed);
+    };
+    tokio::join!(
+        lose(Cursor, Route::Reconcile, "cursor_expired"),
+        lose(Current, Route::History, "full_sync")
+    );
 }
 
-on_every_broker!(a_recovery_that_is_killed_resumes_without_doubling);
+on_every_broker!(held_history_outlasts_a_crash_and_needs_relay_no_more);
 
-async fn a_recovery_that_is_killed_resumes_without_doubling(kind: Kind) {
+async fn held_history_outlasts_a_crash_and_needs_relay_no_more(kind: Kind) {
     let stage = Stage::on(kind, Current).await;
     let missed = expire(&stage, 3, 9).await;
-    let second_chat = Fault::new(Route::History, Effect::Hang).after(4).times(1);
-    let (hang, mut bridge) = (stage.sim.inject(second_chat), stage.setup.start());
-    eventually("the second chat", PATIENCE, async || hang.hits() == 1).await;
-    bridge.kill();
-    bridge.restart();
+    stage.say(30);
+    stage.agent.hold_events(true);
+    let mut bridge = stage.setup.start();
     resynced(&stage).await;
-    let mut own = stage.assert_exact().await;
-    // Kafka's partitions are read in no common order.
-    own.sort_by_key(|event| event["event_type"] != "bridge.gap");
-    assert_gap(&own, "full_sync", &missed);
+    bridge.kill();
+    stage.agent.hold_events(false);
+    stage
+        .sim
+        .inject(Fault::new(Route::History, Effect::status(500)));
+    bridge.restart();
+    wait_total(&bridge, "messages_backfilled", 9).await;
+    stage.sim.clear_faults();
+    assert_gap(&stage.filled(&bridge).await, "full_sync", &missed);
 }

@@ -1,9 +1,10 @@
 use std::time::Duration;
 
 use relay_bridge::sim::Generation::{After, Current, Cursor};
-use relay_bridge::sim::{Effect, Fault, Options, Route, Spelling, WEBHOOK_SECRET};
+use relay_bridge::sim::{Effect, Fault, Options, Request, Route, Spelling, WEBHOOK_SECRET};
 
 use super::stage::{Stage, options, wait_total};
+use crate::support::bridge::http_client;
 use crate::support::{PATIENCE, eventually};
 
 #[tokio::test]
@@ -52,6 +53,31 @@ async fn another_poller_is_not_fought() {
     let polls = stage.requests(Route::Poll);
     let evicted = polls.iter().filter(|poll| poll.status == Some(409));
     assert_eq!(evicted.count(), 2, "the first rival may be a predecessor");
+}
+
+#[tokio::test]
+async fn a_deposed_leaders_poll_that_arrives_late_costs_the_successor_one_poll() {
+    let stage = Stage::embedded(Cursor).await;
+    let bridge = stage.pulling().await;
+    for seconds_late in [0, 47] {
+        tokio::time::sleep(Duration::from_secs(seconds_late)).await;
+        stage.pass(1).await;
+        stage.until(|counts| counts.pollers == 1).await;
+        let late = http_client().get(format!("{}/v1/events?cursor=0&timeout=0", stage.sim.url()));
+        late.bearer_auth(stage.agent.token()).send().await.unwrap();
+        stage.pass(1).await;
+    }
+    let evicted = |poll: &Request| poll.status == Some(409);
+    assert_eq!(
+        stage
+            .requests(Route::Poll)
+            .into_iter()
+            .filter(evicted)
+            .count(),
+        2
+    );
+    assert!(!bridge.log().contains("receiving has stopped"));
+    assert!(stage.assert_exact().await.is_empty());
 }
 
 #[tokio::test]

@@ -8,6 +8,7 @@ use relay_bridge::sim::{
 };
 use rusqlite::{Connection, OptionalExtension};
 use serde_json::{Value, json};
+use tempfile::NamedTempFile;
 
 use crate::support::{Bridge, Kind, PATIENCE, Record, Setup, TestBroker, Topic, eventually};
 
@@ -49,6 +50,25 @@ impl Stage {
         Self::new(options, TestBroker::shared(Kind::Sqlite).await)
     }
 
+    /// Settings that list each of the simulator's agents, and the file that holds the list.
+    pub fn with_all_agents(&self) -> (Setup, NamedTempFile) {
+        let entry = |agent: Agent| {
+            let (name, token) = (agent.handle(), agent.token());
+            format!("[[agents]]\nname = \"{name}\"\ntoken = \"{token}\"\n")
+        };
+        let file = NamedTempFile::with_suffix(".toml").unwrap();
+        std::fs::write(
+            &file,
+            String::from_iter(self.sim.agents().into_iter().map(entry)),
+        )
+        .unwrap();
+        let setup = self.setup.clone().env("RELAY_AGENT_TOKEN", "");
+        (
+            setup.env("RELAY_BRIDGE_CONFIG", file.path().display()),
+            file,
+        )
+    }
+
     /// A leader whose socket or poll is at work.
     pub async fn pulling(&self) -> Bridge {
         let before = self.agent.counts();
@@ -81,6 +101,32 @@ impl Stage {
         let said = self.say(count);
         self.acknowledged().await;
         said
+    }
+
+    /// Stores `before` events, and stops the bridge.
+    pub async fn store_and_stop(&self, before: usize) -> Bridge {
+        let mut bridge = self.pulling().await;
+        self.pass(before).await;
+        assert!(bridge.terminate().await.success());
+        bridge
+    }
+
+    /// Says `count` messages whose events then expire.
+    pub fn expire(&self, count: usize) -> Vec<Event> {
+        let missed = self.say(count);
+        self.agent.expire_pending();
+        missed
+    }
+
+    /// Waits until the gap is filled, and checks the events as `assert_exact` does. Returns the
+    /// bridge's own, gap events first, since Kafka's partitions are read in no common order.
+    pub async fn filled(&self, bridge: &Bridge) -> Vec<Value> {
+        wait_log(bridge, "the gap is filled").await;
+        let mut own = self.assert_exact().await;
+        if self.broker.kind == Kind::Kafka {
+            own.sort_by_key(|event| event["event_type"] != "bridge.gap");
+        }
+        own
     }
 
     pub async fn acknowledged(&self) {
@@ -218,6 +264,10 @@ pub async fn wait_total(bridge: &Bridge, name: &str, count: u64) {
         (total >= Some(count)).then_some(()).ok_or(total)
     })
     .await;
+}
+
+pub async fn wait_log(bridge: &Bridge, words: &str) {
+    eventually(words, PATIENCE, async || bridge.log().contains(words)).await;
 }
 
 /// The bridge's own events are one gap, then exactly the `missed` messages, each chat in order.

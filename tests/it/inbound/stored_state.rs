@@ -43,16 +43,16 @@ async fn format_1_is_read() {
     let next = stage.say(1).remove(0);
     bridge.restart();
     let mut events = stage.topic("events").await;
-    let stored: Vec<_> = events
+    let mut stored: Vec<_> = events
         .at_least(4)
         .await
         .iter()
         .map(|record| record.json())
         .collect();
     assert_eq!(stored[0]["event_id"], "evt_inbox");
-    assert_gap(&stored[1..3], "sequence_hole", &[missed]);
-    assert_eq!(stored[1]["data"]["from"], "2026-01-01T10:00:00Z");
-    assert_eq!(stored[3]["event_id"], *next.id);
+    assert_eq!(stored.remove(2)["event_id"], *next.id);
+    assert_gap(&stored[1..], "sequence_hole", &[missed]);
+    assert_eq!(stored[1]["data"]["from"], "2026-01-01T09:00:00Z");
 }
 
 #[tokio::test]

@@ -57,6 +57,13 @@ impl Process {
         Pid::from_raw(self.child.id().cast_signed())
     }
 
+    pub fn peak_memory_mib(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let (_, peak) = status.split_once("VmHWM:").unwrap();
+        let kib: usize = peak.split_whitespace().next().unwrap().parse().unwrap();
+        kib / 1024
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(self.pid(), signal).expect("the process has ended");
     }

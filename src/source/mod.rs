@@ -3,13 +3,16 @@
 //! A source learns that it may acknowledge an event from [`Acked`], which resolves only through
 //! the event's [`Ack`]. That takes a broker's [`Receipt`], and dropping it acknowledges nothing.
 
+mod capacity;
+
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
+pub use self::capacity::{Capacity, Reservation};
 use crate::broker::{BrokerError, Receipt};
 use crate::relay::RelayError;
 
@@ -17,14 +20,25 @@ use crate::relay::RelayError;
 #[async_trait]
 pub trait Sink: Send + Sync {
     /// Takes one envelope. Those of a conversation are stored in the order of the calls.
-    /// The source bounds how many are open.
+    /// The source bounds how many are open, within the [`Capacity`] that all sources share.
     fn offer(&self, body: Bytes) -> Acked;
+
+    fn capacity(&self) -> &Capacity;
 
     /// Asked before each poll: a leader that wakes from a freeze must not evict its successor's.
     fn still_leads(&self) -> Result<(), Halted>;
 
     /// The source works, and Relay may replay up to `window` of the events that it has offered.
-    fn connected(&self, window: usize);
+    fn connected(&self, window: usize, resume: Resume);
+
+    /// The socket is about to acknowledge everything up to this sequence.
+    fn acknowledging(&self, through: u64);
+
+    /// Every event offered is stored, and Relay has no other waiting.
+    fn caught_up(&self);
+
+    /// True while a history check waits for [`Self::caught_up`], and set again each second.
+    fn awaits_catch_up(&self) -> watch::Receiver<bool>;
 
     /// Where the last poll left off.
     fn position(&self) -> Result<Option<String>, Halted>;
@@ -34,21 +48,31 @@ pub trait Sink: Send + Sync {
     /// Relay is about to replay events from further back than the window.
     async fn expect_old_events(&self) -> Result<(), Halted>;
 
-    /// Stores the gap event and the missed messages. Only `Ok` allows a word to Relay.
-    async fn fill(&self, gap: Gap) -> Result<(), SourceError>;
+    /// Stores the gap event, and makes sure that the missed messages will follow. Only `Ok` allows
+    /// the source to go on.
+    async fn report(&self, gap: Gap) -> Result<(), Halted>;
 }
 
-/// Relay has dropped events, or may have.
+/// What a new connection shows about other consumers of the agent's events.
+#[derive(Clone, Copy, Debug)]
+pub enum Resume {
+    /// Relay's checkpoint, which any socket with the token can move.
+    AckedThrough(u64),
+    /// Any poll with the token can acknowledge, and Relay does not say whether one has.
+    Unknown,
+    /// Reading takes nothing from other consumers.
+    OwnPosition,
+}
+
+/// Relay has dropped events.
 #[derive(Clone, Debug)]
 pub enum Gap {
     /// The socket asks for a FULL sync through this sequence.
     FullSync { through: u64 },
     /// The poll's cursor is older than Relay's retention.
     CursorExpired { cursor: String },
-    /// The sequences jump from `after` to the event `next`, or to the log's end if none is left.
-    Hole { after: String, next: Option<Bytes> },
-    /// No webhook has come for longer than Relay retries one. It has given up on those before `until`.
-    Silence { until: jiff::Timestamp },
+    /// The sequences after this one are missing. That is `certain` if a later event has come.
+    Hole { after: String, certain: bool },
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,8 +106,8 @@ impl Ack {
         self.0.send(()).ok();
     }
 
-    /// The user has asked for this event not to be stored.
-    pub fn exclude(self) {
+    /// With no receipt, the user has asked for this event not to be stored.
+    pub fn settle(self, _: Option<Receipt>) {
         self.0.send(()).ok();
     }
 }

@@ -1,0 +1,157 @@
+//! One pass over an agent's chats, which publishes exactly the messages that are not stored.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+
+use super::budget::Budget;
+use super::compare::{Comparison, Start};
+use super::gap::GapWriter;
+use super::signals::wait_for_delivery;
+use crate::config::Transport;
+use crate::inbound::coverage::{CLOCK_MARGIN, Doubt, Reason, Stage};
+use crate::inbound::feed::Feed;
+use crate::inbound::recent::elapsed;
+use crate::relay::{Chat, ErrorKind, History, RelayError};
+use crate::source::{Halted, SourceError};
+
+const CHATS_AT_ONCE: usize = 4;
+/// A chat counts as active for this long after its last message.
+const ACTIVE_FOR: Duration = Duration::from_secs(2 * 3600);
+
+pub enum Scope {
+    All,
+    /// The chats that have been active since the last check, or shortly before it.
+    Active,
+    /// The chats that an earlier pass has left.
+    Unread(Vec<Chat>),
+}
+
+pub struct Checked {
+    pub until: Timestamp,
+    /// The chats that have to be read again, and the last failure among them.
+    pub unread: Vec<Chat>,
+    pub error: Option<RelayError>,
+}
+
+enum Outcome {
+    Done,
+    HasMore,
+    Failed(RelayError),
+}
+
+pub async fn check(feed: &Feed, scope: Scope) -> Result<Checked, SourceError> {
+    let shared = &feed.intake.history;
+    let budget = Budget::paced(shared, &feed.route.metrics.history_requests);
+    let history = feed.agent.history().throttled(&budget);
+    let (is_all, is_active) = (matches!(scope, Scope::All), matches!(scope, Scope::Active));
+    if is_all {
+        (feed.memory().coverage()).advance_doubt(Stage::Raised, Stage::Checking);
+    }
+    let now = relay_time(feed, history).await?;
+    let doubt = feed.memory().coverage().doubt.clone();
+    // A routine check is no part of a gap whose only trouble is a chat that keeps failing.
+    let doubt = doubt.filter(|it| it.stage != Stage::Retrying || matches!(scope, Scope::Unread(_)));
+    let (delay, reason) = match (feed.agent.transport, &doubt) {
+        (Transport::Webhook, _) => (shared.retry_window, Reason::WebhookSilence),
+        (_, Some(_)) => (Duration::ZERO, Reason::OtherConsumer),
+        (_, None) => (CLOCK_MARGIN, Reason::OtherConsumer),
+    };
+    let until = now.checked_sub(delay).unwrap_or(now);
+    wait_for_delivery(feed, until).await?;
+
+    let _turn = shared.checks.acquire().await;
+    let start = start_of(feed, now);
+    let checked_until = feed.memory().coverage().checked_until.filter(|_| is_active);
+    let active_since = (checked_until.unwrap_or(until).checked_sub(ACTIVE_FOR)).unwrap_or(until);
+    let stored = feed.memory().ids.snapshot(active_since);
+    let mut chats = match scope {
+        _ if matches!(start, Start::At(since) if since >= until) => Vec::new(),
+        Scope::Unread(chats) => chats,
+        Scope::All | Scope::Active => history.chats().await?,
+    };
+    let is_idle = |chat: &Chat| chat.updated_at < Some(active_since) && !stored.is_active(&chat.id);
+    chats.retain(|chat| !(is_active && is_idle(chat)));
+    chats.sort_by_cached_key(|chat| (is_idle(chat), std::cmp::Reverse(chat.updated_at)));
+
+    let comparison = &Comparison {
+        feed,
+        history,
+        stored,
+        start,
+        until: Some(until),
+        checked_until: checked_until.and_then(|time| time.checked_sub(CLOCK_MARGIN).ok()),
+    };
+    let is_first_pass = is_all || is_active;
+    let gap = GapWriter::new(
+        feed,
+        doubt.unwrap_or_else(|| Doubt::suspected(reason)),
+        until,
+    );
+    let fills = stream::iter(chats).map(|chat| fill(comparison, &gap, chat));
+    let mut fills = fills.buffer_unordered(CHATS_AT_ONCE);
+    let (mut unread, mut unreadable, mut last_error) = (Vec::new(), Vec::new(), None);
+    while let Some((chat, outcome)) = fills.try_next().await? {
+        match outcome {
+            Outcome::Done => {}
+            Outcome::HasMore => unread.push(chat),
+            Outcome::Failed(error) => {
+                unreadable.push(chat.id.clone());
+                if error.kind() != ErrorKind::ThisMessage {
+                    unread.push(chat);
+                    last_error = Some(error);
+                }
+            }
+        }
+    }
+    if is_first_pass && gap.is_a_gap() {
+        gap.name_unreadable(&unreadable).await?;
+    }
+    Ok(Checked {
+        until,
+        unread,
+        error: last_error,
+    })
+}
+
+async fn fill(
+    comparison: &Comparison<'_>,
+    gap: &GapWriter<'_>,
+    chat: Chat,
+) -> Result<(Chat, Outcome), Halted> {
+    let mut missing = match comparison.missing(&chat).await {
+        Ok(missing) => missing,
+        Err(error) => return Ok((chat, Outcome::Failed(error))),
+    };
+    gap.backfill(missing.events.make_contiguous()).await?;
+    let outcome = match missing.has_more {
+        true => Outcome::HasMore,
+        false => Outcome::Done,
+    };
+    Ok((chat, outcome))
+}
+
+/// A time on Relay's clock that is later than every message so far, by a second at most.
+pub async fn relay_time(feed: &Feed, history: History<'_>) -> Result<Timestamp, RelayError> {
+    let now = history.now().await?;
+    let now = now.checked_add(Duration::from_secs(1)).unwrap_or(now);
+    let mut agent = feed.change();
+    let coverage = agent.coverage();
+    // Such a time came from a wrong clock, and would hide every message until then.
+    let is_ahead = |time: &mut Timestamp| elapsed(now, *time) > CLOCK_MARGIN;
+    coverage.checked_until.take_if(is_ahead);
+    coverage.since.take_if(is_ahead);
+    if let Some(doubt) = &mut coverage.doubt {
+        doubt.noticed_at.get_or_insert(now);
+    }
+    Ok(now)
+}
+
+pub fn start_of(feed: &Feed, now: Timestamp) -> Start {
+    let mut agent = feed.memory();
+    let coverage = agent.coverage();
+    let noticed_at = coverage.doubt.as_ref().and_then(|doubt| doubt.noticed_at);
+    let first_start = Start::LastReplyBefore(noticed_at.unwrap_or(now));
+    coverage.since.map_or(first_start, Start::At)
+}

@@ -1,0 +1,111 @@
+//! Publishing a gap: the `bridge.gap` event, then the missed messages.
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde_json::json;
+use tokio::sync::OnceCell;
+use tracing::warn;
+
+use crate::digest;
+use crate::event::{GAP, OwnEvent};
+use crate::inbound::coverage::Doubt;
+use crate::inbound::feed::Feed;
+use crate::source::{Halted, Sink, offer_all};
+
+const BATCH: usize = 100;
+/// Keeps the event far below any broker's size limit.
+const MOST_NAMED_CHATS: usize = 5000;
+
+pub struct GapWriter<'a> {
+    feed: &'a Feed,
+    doubt: Doubt,
+    from: Option<Timestamp>,
+    until: Timestamp,
+    announced: OnceCell<()>,
+}
+
+impl<'a> GapWriter<'a> {
+    pub fn new(feed: &'a Feed, doubt: Doubt, until: Timestamp) -> Self {
+        Self {
+            from: feed.memory().coverage().since,
+            announced: OnceCell::new_with(doubt.announced.then_some(())),
+            feed,
+            doubt,
+            until,
+        }
+    }
+
+    /// Whether the bot has been told of the gap, or must be.
+    pub fn is_a_gap(&self) -> bool {
+        self.doubt.certain || self.announced.initialized()
+    }
+
+    /// Publishes the gap event, unless it is stored already.
+    pub async fn announce(&self, unreadable: &[String]) -> Result<(), Halted> {
+        let announce = || async {
+            // Saved first, so that the event has the same id after a crash.
+            self.feed.intake.ledger.saved().await?;
+            self.publish(unreadable).await?;
+            let (agent, reason) = (&self.feed.route.agent, self.doubt.reason);
+            let (cause, fix) = (reason.cause(), reason.fix());
+            warn!(
+                agent,
+                cause, fix, "events were missed; backfilling messages from history"
+            );
+            self.feed.route.metrics.gaps.inc();
+            let mut agent = self.feed.change();
+            let open = agent.coverage().doubt.as_mut();
+            if let Some(open) = open.filter(|open| open.name == self.doubt.name) {
+                open.announced = true;
+            }
+            Ok(())
+        };
+        self.announced.get_or_try_init(announce).await.copied()
+    }
+
+    /// Names the chats in the gap event, or in a further one if that is stored already.
+    pub async fn name_unreadable(&self, unreadable: &[String]) -> Result<(), Halted> {
+        match self.announced.initialized() {
+            true if unreadable.is_empty() => Ok(()),
+            true => self.publish(unreadable).await,
+            false => self.announce(unreadable).await,
+        }
+    }
+
+    async fn publish(&self, unreadable: &[String]) -> Result<(), Halted> {
+        let mut unreadable: Vec<&str> = unreadable.iter().map(String::as_str).collect();
+        unreadable.sort_unstable();
+        unreadable.truncate(MOST_NAMED_CHATS);
+        let agent_id = self.feed.agent.id.as_str();
+        let parts = [&[agent_id, &self.doubt.name], &unreadable[..]].concat();
+        let event = OwnEvent {
+            event_id: format!("gap-{}", digest::hex(&parts)),
+            event_type: GAP,
+            agent_id,
+            created_at: self.until,
+            data: json!({
+                "reason": self.doubt.reason,
+                "from": self.from,
+                "until": self.until,
+                "unreadable_chats": unreadable,
+            }),
+        };
+        self.feed.offer(event.into_body()).await
+    }
+
+    /// Publishes backfill events in their order, after the gap event.
+    pub async fn backfill(&self, events: &[Bytes]) -> Result<(), Halted> {
+        let feed = self.feed;
+        for batch in events.chunks(BATCH) {
+            self.announce(&[]).await?;
+            if feed.memory().migrated {
+                feed.intake.ledger.recall().await?;
+            }
+            let bytes = batch.iter().map(Bytes::len).sum();
+            let _room = feed.capacity().reserve(batch.len(), bytes).await;
+            offer_all(feed, batch.to_vec()).await?;
+            (feed.route.metrics.messages_backfilled).inc_by(batch.len() as u64);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! What an agent's source and its history checks tell each other.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot, watch};
+use tokio::time::{Instant, sleep};
+
+use crate::config::Transport;
+use crate::inbound::feed::Feed;
+use crate::inbound::recent::elapsed;
+use crate::source::Halted;
+
+/// Relay has raised a message's event by this long after the message.
+const EVENT_RAISED_WITHIN: Duration = Duration::from_secs(6);
+/// A stream that is never idle has passed a message once its events are this much later.
+const PASSED_AFTER: Duration = Duration::from_secs(15);
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Signals {
+    pub(super) doubt: Notify,
+    pub(super) gap: Notify,
+    /// The sources that wait for history to be held.
+    pub(super) holding: Mutex<Vec<oneshot::Sender<()>>>,
+    pub(super) caught_up_at: watch::Sender<Option<Instant>>,
+    awaits_catch_up: watch::Sender<bool>,
+}
+
+impl Signals {
+    pub fn doubt_raised(&self) {
+        // At once, or the next poll would be held for long.
+        self.awaits_catch_up.send_replace(true);
+        self.doubt.notify_one();
+    }
+
+    /// Resolves once the gap is announced, and its history is held in the broker.
+    pub async fn hold_history(&self) -> Result<(), Halted> {
+        let (sender, held) = oneshot::channel();
+        self.holding.lock().push(sender);
+        self.gap.notify_one();
+        held.await.map_err(|_| Halted)
+    }
+
+    pub fn caught_up(&self) {
+        self.caught_up_at.send_replace(Some(Instant::now()));
+    }
+
+    pub fn awaits_catch_up(&self) -> watch::Receiver<bool> {
+        self.awaits_catch_up.subscribe()
+    }
+
+    pub(super) fn stop_awaiting(&self) {
+        self.awaits_catch_up.send_if_modified(std::mem::take);
+    }
+}
+
+/// Waits until Relay has delivered what it ever will of the messages before `until`, which is no
+/// more than a second ahead. A message that is not stored by then has been missed.
+pub async fn wait_for_delivery(feed: &Feed, until: Timestamp) -> Result<(), Halted> {
+    let (signals, shared) = (&feed.signals, &feed.intake.history);
+    let started = Instant::now();
+    loop {
+        let delivered = {
+            let mut agent = feed.memory();
+            let source_has_passed = if feed.agent.transport == Transport::Webhook {
+                let began_at = agent.coverage().webhooks_began_at;
+                let since_then = began_at.map(|at| elapsed(at, Timestamp::now()));
+                let waited = since_then.map(|waited| waited.max(started.elapsed()));
+                shared.inbox_is_drained() && waited.is_none_or(|it| it >= shared.retry_window)
+            } else {
+                let stream_time = agent.recent.stream_time().filter(|_| agent.streaming);
+                *signals.caught_up_at.borrow() >= Some(started + EVENT_RAISED_WITHIN)
+                    || stream_time.is_some_and(|time| elapsed(until, time) >= PASSED_AFTER)
+            };
+            source_has_passed && agent.parked == 0
+        };
+        if delivered {
+            signals.stop_awaiting();
+            // Earlier events may still be on their way to the broker, and a checkpoint awaits them.
+            return feed.intake.ledger.saved().await;
+        }
+        signals.awaits_catch_up.send_replace(true);
+        sleep(LOOK_EVERY).await;
+    }
+}

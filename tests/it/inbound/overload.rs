@@ -1,0 +1,106 @@
+//! Thousands of agents that all have a backlog when the bridge starts.
+
+use std::time::Duration;
+
+use relay_bridge::sim::Generation::{self, Current, Cursor};
+use relay_bridge::sim::Options;
+use tokio::time::sleep;
+
+use super::stage::{Stage, options};
+use crate::support::servers::Signal;
+use crate::support::{Bridge, Kind, TestBroker};
+
+const WAITING_EACH: usize = 60;
+const DRAINS_WITHIN: Duration = Duration::from_secs(900);
+
+fn full_size() -> bool {
+    std::env::var_os("TEST_FULL_SIZE").is_some()
+}
+
+async fn backlogged(kind: Kind, generation: Generation, agents: usize, text: &str) -> Stage {
+    rlimit::increase_nofile_limit(u64::MAX).unwrap();
+    let many = Options {
+        agents,
+        frugal: true,
+        ..options(generation)
+    };
+    let stage = Stage::new(many, TestBroker::shared(kind).await);
+    for agent in stage.sim.agents() {
+        let person = |number: usize| agent.conversation(&format!("p{}", number % 20));
+        (0..WAITING_EACH).for_each(|number| drop(person(number).say(text)));
+    }
+    stage
+}
+
+async fn drained(stage: &Stage) {
+    for agent in stage.sim.agents() {
+        agent.wait_acknowledged(DRAINS_WITHIN).await.unwrap();
+    }
+}
+
+async fn assert_one_session(stage: &Stage, bridge: &Bridge) {
+    let (_, metrics) = bridge.get("/metrics").await.unwrap();
+    assert!(
+        metrics.contains("broker_sessions_total 1\n"),
+        "{}",
+        bridge.log()
+    );
+    let published = &bridge.status().await["totals"]["events_published"];
+    assert_eq!(published, stage.sim.agents().len() * WAITING_EACH);
+}
+
+async fn stays_in_its_memory(generation: Generation) {
+    let (agents, bytes) = if full_size() { (5000, 40) } else { (500, 7000) };
+    let stage = backlogged(Kind::Nats, generation, agents, &"x".repeat(bytes)).await;
+    let (setup, _file) = stage.with_all_agents();
+    let bridge = setup.start();
+    drained(&stage).await;
+    assert_one_session(&stage, &bridge).await;
+    let peak = bridge.process.peak_memory_mib();
+    println!("{generation:?}: {agents} agents took {peak} MiB");
+    assert!(peak < 256, "{peak} MiB");
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn the_backlogs_of_many_sockets_fit_one_memory_budget() {
+    stays_in_its_memory(Current).await;
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn the_backlogs_of_many_polls_fit_one_memory_budget() {
+    stays_in_its_memory(Cursor).await;
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn the_lease_holds_through_many_backlogs_on_a_tenth_of_a_core() {
+    let agents = if full_size() { 2000 } else { 1000 };
+    let stage = backlogged(Kind::Nats, Current, agents, "hi").await;
+    stage
+        .sim
+        .agents()
+        .iter()
+        .for_each(|agent| agent.hold_events(true));
+    let (setup, _file) = stage.with_all_agents();
+    let bridge = setup.lead().await;
+    for agent in stage.sim.agents() {
+        let connected = agent.wait_until(DRAINS_WITHIN, |counts| counts.sockets == 1);
+        connected.await.unwrap();
+    }
+    stage
+        .sim
+        .agents()
+        .iter()
+        .for_each(|agent| agent.hold_events(false));
+    // As a CPU limit in Kubernetes does it, for twice the term of the lease.
+    for _ in 0..if full_size() { 900 } else { 130 } {
+        bridge.process.signal(Signal::SIGSTOP);
+        sleep(Duration::from_millis(90)).await;
+        bridge.process.signal(Signal::SIGCONT);
+        sleep(Duration::from_millis(10)).await;
+    }
+    drained(&stage).await;
+    assert_one_session(&stage, &bridge).await;
+}
