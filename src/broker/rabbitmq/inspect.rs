@@ -1,9 +1,10 @@
-//! What `check` says about RabbitMQ. Nothing here changes or consumes anything.
+//! What `check` says about RabbitMQ. Nothing here consumes anything, or leaves anything behind.
 
 use lapin::BasicProperties;
 use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
 use lapin::types::{AMQPValue, FieldTable};
 
+use super::exchange::{Settings, probe_commands};
 use super::failure::{PRECONDITION_FAILED, has_code};
 use super::provision::{exchange_exists, find_queue, may_create};
 use super::session::Session;
@@ -18,7 +19,7 @@ pub async fn inspect(session: &Session, topology: &Topology) -> Result<Vec<Check
     for name in &topology.exchanges {
         checks.push(check(
             format!("exchange {name}"),
-            exchange(session, name).await,
+            exchange(session, topology, name).await,
         )?);
     }
     for each in &topology.queues {
@@ -39,10 +40,16 @@ fn check(subject: String, outcome: Result<String>) -> Result<Check> {
     Ok(Check { subject, outcome })
 }
 
-async fn exchange(session: &Session, exchange: &str) -> Result<String> {
+async fn exchange(session: &Session, topology: &Topology, exchange: &str) -> Result<String> {
     if !exchange_exists(session, exchange).await? {
         may_create(session, "Exchange", exchange)?;
         return Ok(TO_BE_CREATED.to_owned());
+    }
+    let settings = Settings::discover(session, exchange).await?;
+    if let Some(settings) = &settings
+        && let Some(problem) = settings.judge(session, topology, exchange)?
+    {
+        return Err(BrokerError::Setup(problem));
     }
     // The permission is checked at the publish, and the rollback discards the message.
     let channel = session.publishing.connection.create_channel().await?;
@@ -52,7 +59,11 @@ async fn exchange(session: &Session, exchange: &str) -> Result<String> {
     // Both are sent before either is awaited, so that the rollback hears the close reason.
     let (published, rolled_back) = tokio::join!(biased; publish, channel.tx_rollback());
     rolled_back.and(published)?;
-    Ok("exists, may publish".to_owned())
+    if !session.config.create && exchange == session.config.names.outbound {
+        probe_commands(session).await?;
+    }
+    let kind = settings.as_ref().map_or("exists", Settings::kind);
+    Ok(format!("{kind}, may publish"))
 }
 
 async fn queue(session: &Session, queue: &Queue) -> Result<String> {

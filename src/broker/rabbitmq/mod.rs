@@ -1,6 +1,7 @@
 //! RabbitMQ, over AMQP 0-9-1. `docs/rabbitmq.md` describes what it keeps on the server.
 
 mod browser;
+mod exchange;
 mod failure;
 mod inspect;
 mod lease;
@@ -36,6 +37,7 @@ use tokio::time::{Instant, timeout};
 
 use self::browser::DeadLetters;
 use self::lease::StateQueue;
+use self::provision::Findings;
 use self::publisher::Publisher;
 use self::reply::Replier;
 use self::session::Session;
@@ -87,13 +89,22 @@ impl RabbitMq {
         self.prepared.get().ok_or_else(unprepared)
     }
 
-    async fn open_channels(&self, shared: HashSet<String>) -> Result<Prepared> {
+    async fn open_channels(
+        &self,
+        Findings {
+            shared, commands, ..
+        }: Findings,
+    ) -> Result<Prepared> {
         let Self {
             session, topology, ..
         } = self;
         let publishers = Destination::ALL.map(|destination| self.open_publisher(destination));
         let publishers = try_join_all(publishers).await?;
-        session.spawn(provision::patrol(Arc::clone(session), Arc::clone(topology)));
+        session.spawn(provision::patrol(
+            Arc::clone(session),
+            Arc::clone(topology),
+            commands,
+        ));
         Ok(Prepared {
             publishers: Destination::ALL.into_iter().zip(publishers).collect(),
             state: StateQueue::open(session).await?,
@@ -117,10 +128,11 @@ impl RabbitMq {
 impl Broker for RabbitMq {
     async fn prepare(&self) -> Result<Vec<Problem>> {
         let prepare = async {
-            let findings = provision::provision(&self.session, &self.topology).await?;
-            let open = || self.open_channels(findings.shared);
+            let mut findings = provision::provision(&self.session, &self.topology).await?;
+            let problems = std::mem::take(&mut findings.problems);
+            let open = || self.open_channels(findings);
             self.prepared.get_or_try_init(open).await?;
-            Ok(findings.problems)
+            Ok(problems)
         };
         self.session.run(prepare).await
     }

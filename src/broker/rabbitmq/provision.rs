@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions};
+use lapin::Channel;
+use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{FieldTable, ShortString};
-use lapin::{Channel, ExchangeKind};
 use tokio::time::sleep;
 
+use super::exchange::{self, Settings};
 use super::failure::{NOT_FOUND, PROVISION, has_code};
 use super::session::Session;
 use super::settings;
@@ -24,14 +25,34 @@ pub struct Findings {
     pub problems: Vec<Problem>,
     /// The queues known to serve several consumers at once.
     pub shared: HashSet<String>,
+    /// Those of the commands' exchange, if they can be known.
+    pub commands: Option<Settings>,
 }
 
 pub async fn provision(session: &Session, topology: &Topology) -> Result<Findings> {
     let (exchanges, queues) = (topology.exchanges.iter(), topology.queues.iter());
-    try_join_all(exchanges.map(|exchange| provide_exchange(session, exchange))).await?;
+    let exchanges =
+        try_join_all(exchanges.map(|exchange| provide_exchange(session, exchange))).await?;
     let found = try_join_all(queues.map(|queue| provide_queue(session, queue))).await?;
 
     let mut findings = Findings::default();
+    for (name, settings) in topology.exchanges.iter().zip(exchanges) {
+        let Some(settings) = settings else { continue };
+        if settings.is_direct() {
+            let patterns = topology.bindings(name).cloned().collect();
+            (session.direct_exchanges.lock()).insert(name.clone(), patterns);
+        }
+        if *name == session.config.names.outbound {
+            if settings.is_direct() && session.config.create {
+                exchange::bind_usual_keys(session).await?;
+            }
+            findings.commands = Some(settings.clone());
+        }
+        (findings.problems).extend(settings.judge(session, topology, name)?);
+    }
+    if findings.commands.is_none() || !session.config.create {
+        exchange::probe_commands(session).await?;
+    }
     for (queue, arguments) in topology.queues.iter().zip(found) {
         let Some(arguments) = arguments else { continue };
         let problems = settings::broken_promises(queue, &arguments);
@@ -47,14 +68,16 @@ pub async fn provision(session: &Session, topology: &Topology) -> Result<Finding
     Ok(findings)
 }
 
-async fn provide_exchange(session: &Session, exchange: &str) -> Result<()> {
+/// Returns the exchange's settings, if they can be known.
+async fn provide_exchange(session: &Session, exchange: &str) -> Result<Option<Settings>> {
     if exchange_exists(session, exchange).await? {
-        return Ok(());
+        return Settings::discover(session, exchange).await;
     }
     may_create(session, "Exchange", exchange)?;
     let channel = session.consuming.connection.create_channel().await?;
-    declare_exchange(&channel, exchange, false).await?;
-    Ok(())
+    let settings = Settings::default();
+    settings.declare(&channel, exchange, false).await?;
+    Ok(Some(settings))
 }
 
 /// Returns the queue's arguments, if they can be known.
@@ -85,7 +108,7 @@ pub fn may_create(session: &Session, kind: &str, name: &str) -> Result<()> {
 pub async fn exchange_exists(session: &Session, exchange: &str) -> Result<bool> {
     name(exchange)?;
     let channel = session.consuming.connection.create_channel().await?;
-    Ok(found(declare_exchange(&channel, exchange, true).await)?.is_some())
+    Ok(found(look_at_exchange(&channel, exchange).await)?.is_some())
 }
 
 pub async fn find_queue(session: &Session, queue: &str) -> Result<Option<lapin::Queue>> {
@@ -114,20 +137,8 @@ pub async fn look_at(channel: &Channel, queue: &str) -> lapin::Result<lapin::Que
         .await
 }
 
-async fn declare_exchange(channel: &Channel, exchange: &str, passive: bool) -> lapin::Result<()> {
-    let options = ExchangeDeclareOptions {
-        passive,
-        durable: true,
-        ..ExchangeDeclareOptions::default()
-    };
-    let exchange = ShortString::truncated(exchange);
-    let declared = channel.exchange_declare(
-        exchange,
-        ExchangeKind::Topic,
-        options,
-        FieldTable::default(),
-    );
-    declared.await
+async fn look_at_exchange(channel: &Channel, exchange: &str) -> lapin::Result<()> {
+    Settings::default().declare(channel, exchange, true).await
 }
 
 pub async fn bind(channel: &Channel, queue: &Queue) -> Result<()> {
@@ -143,12 +154,20 @@ pub async fn bind(channel: &Channel, queue: &Queue) -> Result<()> {
 
 /// The server tells nobody of a deletion, and returns a publish only if no queue at all takes it.
 /// This notices one while the bridge is idle, or while another queue hides it.
-pub async fn patrol(session: Arc<Session>, topology: Arc<Topology>) -> Result<()> {
+pub async fn patrol(
+    session: Arc<Session>,
+    topology: Arc<Topology>,
+    commands: Option<Settings>,
+) -> Result<()> {
     let channel = session.consuming.connection.create_channel().await?;
     loop {
         sleep(PATROL_EVERY).await;
         for exchange in &topology.exchanges {
-            declare_exchange(&channel, exchange, true).await?;
+            look_at_exchange(&channel, exchange).await?;
+        }
+        // Fails if the exchange has been replaced by one of another type since the last round.
+        if let Some(settings) = &commands {
+            (settings.declare(&channel, &session.config.names.outbound, false)).await?;
         }
         for queue in &topology.queues {
             look_at(&channel, &queue.name).await?;

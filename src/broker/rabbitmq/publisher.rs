@@ -8,8 +8,8 @@ use std::task::{Context, Poll, Waker};
 use futures_util::FutureExt;
 use futures_util::future::{self, BoxFuture};
 use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
-use lapin::types::ShortString;
-use lapin::{Channel, Confirmation};
+use lapin::types::{AMQPValue, ShortString};
+use lapin::{BasicProperties, Channel, Confirmation};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -30,6 +30,8 @@ pub struct Publisher {
     /// Cloned for every publish, and a `Channel` is a dozen reference counts.
     channel: Arc<Channel>,
     exchange: ShortString,
+    /// The patterns of the bindings, if the exchange is `direct`.
+    literal_patterns: Option<Vec<String>>,
     limits: Limits,
     copier: Option<Arc<Copier>>,
     /// In the order of publishing.
@@ -101,6 +103,23 @@ fn stored_prefix<'a>(
     Ok(stored)
 }
 
+/// A direct exchange cannot match patterns, so those that match `key` go along as further routing
+/// keys. The server removes the `BCC` header.
+fn also_routed_by(
+    patterns: &[String],
+    key: &ShortString,
+    properties: BasicProperties,
+) -> BasicProperties {
+    let matching = (patterns.iter()).filter(|pattern| topic::matches(pattern, key.as_str()));
+    let keys = matching.map(|pattern| AMQPValue::LongString(pattern.as_str().into()));
+    let mut headers = properties.headers().clone().unwrap_or_default();
+    headers.insert(
+        "BCC".into(),
+        AMQPValue::FieldArray(Vec::from_iter(keys).into()),
+    );
+    properties.with_headers(headers)
+}
+
 impl Publisher {
     pub async fn open(
         session: &Arc<Session>,
@@ -115,6 +134,7 @@ impl Publisher {
             session: Arc::clone(session),
             channel: Arc::new(channel),
             exchange: name(exchange)?,
+            literal_patterns: session.direct_exchanges.lock().get(exchange).cloned(),
             limits: session.limits(),
             copier,
             open: Mutex::default(),
@@ -140,13 +160,16 @@ impl Publisher {
     }
 
     fn start(&self, message: Message) -> Result<oneshot::Receiver<Receipt>> {
-        let properties = wire::properties(&message, self.limits)?;
+        let mut properties = wire::properties(&message, self.limits)?;
         let event = message.attributes.as_ref();
         let key = event.map(|event| topic::routing_key(&event.event_type));
+        let key = key.unwrap_or_default();
+        if let Some(patterns) = &self.literal_patterns {
+            properties = also_routed_by(patterns, &key, properties);
+        }
         let (channel, exchange) = (Arc::clone(&self.channel), self.exchange.clone());
         let body = message.body.clone();
         let mut confirm = Confirm::Awaited(Box::pin(async move {
-            let key = key.unwrap_or_default();
             let sent = channel.basic_publish(exchange, key, MANDATORY, &body, properties);
             sent.await?.await
         }));
@@ -219,7 +242,8 @@ impl Publisher {
             Failure::Returned => BrokerError::setup(
                 format!("No queue is bound to take a message from exchange `{exchange}`"),
                 "Restore the queue and binding that `relay-bridge check --requirements` prints; \
-                 with `broker.create = true` the bridge does so itself.",
+                 with `broker.create = true` the bridge does so itself. If they exist, see that \
+                 the exchange is of type `topic`.",
             ),
             Failure::Nacked => BrokerError::unavailable(format!(
                 "a queue of exchange `{exchange}` is full or down, and rejected a message"

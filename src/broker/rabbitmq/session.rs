@@ -33,6 +33,8 @@ pub struct Session {
     pub publishing: Link,
     pub consuming: Link,
     pub ending: Ending,
+    /// The exchanges that were found to be of type `direct`, each with its queues' patterns.
+    pub direct_exchanges: Mutex<BTreeMap<String, Vec<String>>>,
     server: String,
     side_links: Mutex<Vec<Weak<Link>>>,
 }
@@ -60,6 +62,7 @@ impl Session {
             publishing: Link::open(config, server, "publishing").await?,
             consuming: Link::open(config, server, "consuming").await?,
             ending: Ending::default(),
+            direct_exchanges: Mutex::default(),
             server: server.to_owned(),
             side_links: Mutex::default(),
         });

@@ -17,8 +17,8 @@ use crate::broker::{Destination, Result};
 use crate::problem::Problem;
 
 /// Flags of a declaration, which refusals name just like arguments.
-const DURABLE: &str = "durable";
-const AUTO_DELETE: &str = "auto_delete";
+pub const DURABLE: &str = "durable";
+pub const AUTO_DELETE: &str = "auto_delete";
 const MOST_DIFFERENCES: usize = 16;
 
 pub async fn declare(
@@ -26,33 +26,46 @@ pub async fn declare(
     queue: ShortString,
     arguments: &Arguments,
 ) -> lapin::Result<lapin::Queue> {
-    let mut options = QueueDeclareOptions::durable();
+    let options = QueueDeclareOptions {
+        durable: arguments.get(DURABLE).is_none_or(|flag| flag == true),
+        auto_delete: arguments.get(AUTO_DELETE).is_some_and(|flag| flag == true),
+        ..QueueDeclareOptions::default()
+    };
+    let table = table(arguments, &[DURABLE, AUTO_DELETE]);
+    channel.queue_declare(queue, options, table).await
+}
+
+/// All of `arguments` but the `flags`.
+pub fn table(arguments: &Arguments, flags: &[&str]) -> FieldTable {
     let mut table = FieldTable::default();
     for (key, value) in arguments {
-        let value = match (key.as_str(), value) {
-            (DURABLE, _) => {
-                options.durable = value == true;
-                continue;
-            }
-            (AUTO_DELETE, _) => {
-                options.auto_delete = value == true;
-                continue;
-            }
-            (_, Value::Bool(flag)) => AMQPValue::Boolean(*flag),
-            (_, Value::String(text)) => AMQPValue::LongString(text.as_str().into()),
+        let value = match value {
+            _ if flags.contains(&key.as_str()) => continue,
+            Value::Bool(flag) => AMQPValue::Boolean(*flag),
+            Value::String(text) => AMQPValue::LongString(text.as_str().into()),
             _ => AMQPValue::LongLongInt(value.as_i64().unwrap_or_default()),
         };
         table.insert(ShortString::truncated(key), value);
     }
-    channel.queue_declare(queue, options, table).await
+    table
 }
 
 /// `None` if the server does not tell, as to a user without the `configure` permission.
 pub async fn discover(link: &Link, queue: &Queue) -> Result<Option<Arguments>> {
-    let mut arguments = queue.arguments();
+    let name = &name(&queue.name)?;
+    let declare = |channel, found| async move { declare(&channel, name.clone(), &found).await };
+    converge(link, queue.arguments(), declare).await
+}
+
+/// Corrects `arguments` by each refusal of `declare`, until the server accepts them.
+pub async fn converge<T, Declared: Future<Output = lapin::Result<T>>>(
+    link: &Link,
+    mut arguments: Arguments,
+    declare: impl Fn(Channel, Arguments) -> Declared,
+) -> Result<Option<Arguments>> {
     for _ in 0..MOST_DIFFERENCES {
         let channel = link.connection.create_channel().await?;
-        let error = match declare(&channel, name(&queue.name)?, &arguments).await {
+        let error = match declare(channel, arguments.clone()).await {
             Ok(_) => return Ok(Some(arguments)),
             Err(error) if error.is_amqp_soft_error() => error,
             Err(error) => return Err(error.into()),
@@ -66,7 +79,7 @@ pub async fn discover(link: &Link, queue: &Queue) -> Result<Option<Arguments>> {
     Ok(None)
 }
 
-/// The argument that a refusal names, and its value on the existing queue.
+/// The argument that a refusal names, and its value on the existing queue or exchange.
 fn difference(refusal: &str) -> Option<(&str, Option<Value>)> {
     let (_, rest) = refusal.split_once("inequivalent arg '")?;
     let (key, rest) = rest.split_once('\'')?;

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::exchange::PROBE;
 use super::provision::look_at;
 use super::reader::{self, Reader};
 use super::session::Session;
@@ -82,6 +83,13 @@ pub async fn subscribe(
             loop {
                 let delivery = reader.next().await?;
                 outbox.tags.lock().deliver(delivery.delivery_tag);
+                // From a replica that saw no consumer a moment ago.
+                if (delivery.properties.kind().as_ref()).is_some_and(|kind| kind.as_str() == PROBE)
+                {
+                    outbox.tags.lock().finish(delivery.delivery_tag);
+                    outbox.filled.notify_one();
+                    continue;
+                }
                 let delivery = Delivery {
                     tag: DeliveryTag(delivery.delivery_tag),
                     redelivered: delivery.redelivered,

@@ -55,7 +55,7 @@ impl Queue {
 }
 
 pub struct Topology {
-    /// All of type `topic`.
+    /// Created with type `topic`.
     pub exchanges: Vec<String>,
     pub queues: Vec<Queue>,
     /// The exchange for watchers' copies.
@@ -105,6 +105,12 @@ impl Topology {
         let events = |queue: &&Queue| queue.destination == Some(Destination::Events);
         let mut queues = self.queues.iter().filter(events);
         queues.any(|queue| queue.bindings.iter().any(takes))
+    }
+
+    /// The patterns of all the queues that are bound to `exchange`.
+    pub fn bindings(&self, exchange: &str) -> impl Iterator<Item = &String> {
+        let bound = (self.queues.iter()).filter(move |queue| queue.exchange == exchange);
+        bound.flat_map(|queue| &queue.bindings)
     }
 
     pub fn owns_queue(&self, name: &str) -> bool {

@@ -1,6 +1,7 @@
 //! What the RabbitMQ adapter promises beyond the contract.
 
 mod client;
+mod exchanges;
 mod faults;
 mod holding;
 mod routing;

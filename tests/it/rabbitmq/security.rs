@@ -6,6 +6,7 @@ use relay_bridge::config::{BrokerConfig, Secret, TlsConfig};
 use serde_json::{Value, json};
 
 use super::client::*;
+use super::exchanges::{declare_exchange, delete_exchange};
 use crate::contract::rig::*;
 use crate::support::{Certificates, Kind, Options, PATIENCE, Server, eventually};
 
@@ -149,6 +150,17 @@ async fn the_printed_requirements_suffice(server: &Server) {
             .unwrap(),
         []
     );
+
+    // This user cannot see an exchange's type, and still finds one that drops commands.
+    session.close().await;
+    delete_exchange(&sender, "relay.outbound").await;
+    declare_exchange(&sender, "relay.outbound", "direct", true).await;
+    eventually("the refusal", PATIENCE, async || {
+        (open(&config).await).is_err_and(|error| error.to_string().contains("drops commands"))
+    })
+    .await;
+    delete_exchange(&sender, "relay.outbound").await;
+    open(&owner).await.unwrap();
 }
 
 async fn wrong_logins_are_named(server: &Server) {

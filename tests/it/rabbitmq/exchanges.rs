@@ -1,0 +1,167 @@
+//! Exchanges that a bot declared before the bridge could.
+
+use lapin::options::ExchangeDeclareOptions;
+use lapin::types::FieldTable;
+use lapin::{BasicProperties, Channel, ExchangeKind};
+use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox, Results};
+use relay_bridge::broker::{self, BrokerError};
+use relay_bridge::config::RabbitMqQueue;
+use relay_bridge::sim::{Generation, Options, Sim};
+
+use super::client::*;
+use crate::config::finish;
+use crate::contract::rig::*;
+use crate::support::tools::unblocked;
+use crate::support::{Kind, PATIENCE, Setup, TestBroker, eventually};
+
+pub async fn declare_exchange(client: &Channel, name: &str, kind: &str, durable: bool) {
+    let options = ExchangeDeclareOptions {
+        durable,
+        ..Default::default()
+    };
+    let kind = ExchangeKind::Custom(kind.into());
+    let declared = client.exchange_declare(name.into(), kind, options, FieldTable::default());
+    declared.await.unwrap();
+}
+
+pub async fn delete_exchange(client: &Channel, name: &str) {
+    let deleted = client.exchange_delete(name.into(), Default::default());
+    deleted.await.unwrap();
+}
+
+async fn publish(client: &Channel, exchange: &str, key: &str, body: &str) {
+    let (options, properties) = (Default::default(), BasicProperties::default());
+    let sent = client.basic_publish(
+        exchange.into(),
+        key.into(),
+        options,
+        body.as_bytes(),
+        properties,
+    );
+    sent.await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_direct_exchange_for_commands_fails_run_and_check_and_the_usual_keys_wait() {
+    let sim = Sim::start(Options::quiet(Generation::Current)).unwrap();
+    let broker = TestBroker::shared(Kind::RabbitMq).await;
+    let (client, setup) = (connect(&broker.url).await, Setup::new(&sim, &broker));
+    let commands = format!("{}.outbound", broker.prefix);
+    declare_exchange(&client, &commands, "direct", false).await;
+
+    let mut check = setup.command(&["check"]);
+    let (status, checked, _) = unblocked(move || finish(&mut check)).await;
+    assert_eq!(status, 1, "{checked}");
+    let mut bridge = setup.start();
+    assert_eq!(bridge.wait_exit().await.code(), Some(1));
+    for said in [checked, bridge.log()] {
+        assert!(
+            said.contains("`direct`") && said.contains("durable `topic`"),
+            "{said}"
+        );
+    }
+
+    let ana = sim.agent().conversation("ana");
+    for key in ["", &commands] {
+        let command = serde_json::json!({"conversation_id": ana.id(), "text": "kept"});
+        publish(&client, &commands, key, &command.to_string()).await;
+    }
+    delete_exchange(&client, &commands).await;
+    bridge.restart();
+    eventually("both", PATIENCE, async || ana.transcript().len() == 2).await;
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn every_other_pairing_of_exchange_and_type_works() {
+    for kind in ["direct", "fanout", "headers"] {
+        let (rig, client) = shared().await;
+        let names = &rig.config.names;
+        for destination in [Events, Results, DeadLetters, Inbox] {
+            declare_exchange(&client, names.of(destination), kind, false).await;
+        }
+        declare_exchange(&client, &names.state, kind, false).await;
+        let for_commands = if kind == "direct" { "topic" } else { kind };
+        declare_exchange(&client, &names.outbound, for_commands, true).await;
+
+        let (session, _lease) = rig.leader().await;
+        for check in session.inspect().await.unwrap() {
+            assert!(check.outcome.is_ok(), "{check:?}");
+        }
+        for destination in [Events, Results, DeadLetters] {
+            fill(&session, destination, [1]).await;
+            let found = drain(&client, names.of(destination)).await;
+            assert_eq!(found.len(), 1, "{kind} {destination:?}");
+        }
+        fill(&session, Inbox, [1]).await;
+        let mut inbox = session.consume(Inbox, 10).await.unwrap();
+        assert_eq!(delivered(&mut inbox, 1).await, [1]);
+        publish(&client, &names.outbound, "any.key", "2").await;
+        let mut commands = session.consume(Commands, 10).await.unwrap();
+        assert_eq!(delivered(&mut commands, 1).await, [2]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn patterns_hold_on_a_direct_exchange_of_events() {
+    let (mut rig, client) = shared().await;
+    declare_exchange(&client, &rig.config.names.events, "direct", true).await;
+    let queues = ["message.*", "#"].map(|pattern| RabbitMqQueue {
+        name: format!("{}.{pattern}", rig.config.prefix),
+        bindings: vec![pattern.into()],
+    });
+    rig.config.rabbitmq.queues = queues.to_vec();
+    let session = rig.session().await;
+    for name in ["message.received", "chat.created"] {
+        let event = typed_event(name, name);
+        session.publish(Events, event).await.unwrap();
+    }
+    let some = drain(&client, &queues[0].name).await;
+    let keys = Vec::from_iter(some.iter().map(|event| event.routing_key.as_str()));
+    assert_eq!(keys, ["message.received"]);
+    assert!(
+        !some[0]
+            .properties
+            .headers()
+            .as_ref()
+            .unwrap()
+            .contains_key("BCC")
+    );
+    assert_eq!(drain(&client, &queues[1].name).await.len(), 2);
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn a_route_that_breaks_later_or_that_the_bridge_may_not_mend_is_noticed() {
+    let (mut rig, client) = shared().await;
+    let (session, commands) = (rig.session().await, rig.config.names.outbound.clone());
+    delete_exchange(&client, &commands).await;
+    declare_exchange(&client, &commands, "direct", true).await;
+    soon(session.broken()).await;
+    assert!(matches!(
+        open(&rig.config).await,
+        Err(BrokerError::Setup(_))
+    ));
+
+    delete_exchange(&client, &commands).await;
+    declare_exchange(&client, &commands, "topic", true).await;
+    rig.config.create = false;
+    assert!(
+        setup_problem(open(&rig.config).await)
+            .cause
+            .contains("not bound")
+    );
+    let checks = broker::connect(&rig.config).await.unwrap().inspect().await;
+    let failed = checks
+        .unwrap()
+        .into_iter()
+        .filter_map(|check| check.outcome.err());
+    assert_eq!(
+        failed
+            .filter(|problem| problem.cause.contains("not bound"))
+            .count(),
+        1
+    );
+}
