@@ -194,6 +194,31 @@ tests:
               summary: A command has waited for more than five minutes.
               runbook_url: docs/runbook.md#relaybridgecommandsstuck
 
+  - name: Each removal alerts for an hour, also one from before the first scrape
+    interval: 1m
+    input_series:
+      - series: relay_bridge_commands_removed_total{job="relay-bridge",instance="a"}
+        values: _x10 3x100
+      - series: relay_bridge_inbox_events_removed_total{job="relay-bridge",instance="a"}
+        values: _x10 0x80 2x20
+    alert_rule_test:
+      - {alertname: RelayBridgeMessagesRemoved, eval_time: 5m, exp_alerts: []}
+      - alertname: RelayBridgeMessagesRemoved
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: relay-bridge}
+            exp_annotations:
+              summary: The broker removed commands or inbox events while they waited.
+              runbook_url: docs/runbook.md#relaybridgemessagesremoved
+      - {alertname: RelayBridgeMessagesRemoved, eval_time: 75m, exp_alerts: []}
+      - alertname: RelayBridgeMessagesRemoved
+        eval_time: 95m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: relay-bridge}
+            exp_annotations:
+              summary: The broker removed commands or inbox events while they waited.
+              runbook_url: docs/runbook.md#relaybridgemessagesremoved
+
   - name: Dead letters alert until they are gone
     interval: 1m
     input_series:

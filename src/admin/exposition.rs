@@ -60,6 +60,16 @@ pub(super) fn registry(health: Health, metrics: Arc<Metrics>) -> Registry {
         metrics.commands_waiting.clone(),
     );
     registry.register(
+        "commands_removed",
+        "Commands that the broker removed before they were finished",
+        metrics.commands_removed.clone(),
+    );
+    registry.register(
+        "inbox_events_removed",
+        "Events that the broker removed from the inbox before they were published",
+        metrics.inbox_events_removed.clone(),
+    );
+    registry.register(
         "broker_sessions",
         "Sessions opened with the broker",
         metrics.broker_sessions.clone(),

@@ -20,6 +20,9 @@ pub struct Metrics {
     /// Unix time at which the oldest unfinished command was published, or zero.
     pub oldest_command_at: Gauge<f64, AtomicU64>,
     pub broker_sessions: Counter,
+    /// Taken by retention, a purge or a limit before the bridge had finished them.
+    pub commands_removed: Counter,
+    pub inbox_events_removed: Counter,
     /// Webhook connections closed at the connection limit or the header deadline.
     pub webhook_connections_dropped: Counter,
     /// In the order of the configuration.
@@ -64,6 +67,8 @@ impl Metrics {
             commands_waiting: Gauge::default(),
             oldest_command_at: Gauge::default(),
             broker_sessions: Counter::default(),
+            commands_removed: Counter::default(),
+            inbox_events_removed: Counter::default(),
             webhook_connections_dropped: Counter::default(),
             agents: (0..agents).map(|_| AgentMetrics::default()).collect(),
             no_agent: AgentMetrics::default(),

@@ -8,8 +8,9 @@ use tracing::{info, warn};
 use super::door::Way;
 use super::{Bridge, Ended, leadership};
 use crate::admin::health::{Condition, Role};
+use crate::admin::metrics::Metrics;
 use crate::backoff::Backoff;
-use crate::broker::{self, BrokerError, Result, Session};
+use crate::broker::{self, BrokerError, Destination, Log, Result, Session};
 use crate::problem::Problem;
 use crate::state::{State, origin_of};
 
@@ -57,6 +58,10 @@ async fn one_session(
         return Ok(());
     };
     let session = Session::new(broker?);
+    if let Some(removals) = session.broker().log().and_then(Log::removals) {
+        let metrics = bridge.metrics.clone();
+        removals.listen(move |destination, count| report_removed(&metrics, destination, count));
+    }
     let work = async {
         let Some(prepared) = bridge
             .stop
@@ -97,6 +102,24 @@ async fn one_session(
     bridge.step_down();
     session.broker().close().await;
     outcome
+}
+
+fn report_removed(metrics: &Metrics, destination: Destination, count: u64) {
+    let (what, counter, remedy) = match destination {
+        Destination::Inbox => (
+            "inbox events",
+            &metrics.inbox_events_removed,
+            "run `relay-bridge backfill`",
+        ),
+        _ => (
+            "commands",
+            &metrics.commands_removed,
+            "publish again the commands that have no result",
+        ),
+    };
+    counter.inc_by(count);
+    let fix = format!("Find the retention, limit or purge that did it, and {remedy}.");
+    warn!(count, fix, "the broker removed {what} while they waited");
 }
 
 async fn prepare(bridge: &Bridge, session: &Session) -> std::result::Result<(), Ended> {

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Destination, Messages, Result};
+use super::{Destination, Messages, Removals, Result, Session};
 
 #[async_trait]
 pub trait Log: Send + Sync {
@@ -23,6 +23,11 @@ pub trait Log: Send + Sync {
         until: &Mark,
         detail: Detail,
     ) -> Result<Messages>;
+
+    /// On a broker that can remove waiting messages, and can tell that it has.
+    fn removals(&self) -> Option<&Removals> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -107,6 +112,36 @@ impl Mark {
                 .map(|(&partition, &at)| (partition, offset(partition, at)))
                 .collect(),
         )
+    }
+}
+
+/// The end of a log at some time, to be saved and read on from.
+///
+/// A restore or a power cut can take a log back before a [`Mark`], and new messages can then fill
+/// it up again. Those are told by their time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bookmark {
+    pub mark: Mark,
+    pub time: Timestamp,
+}
+
+impl Bookmark {
+    pub async fn at_end(session: &Session, destination: Destination) -> Result<Self> {
+        let mark = session.mark(destination, Moment::End).await?;
+        let time = Timestamp::now();
+        Ok(Self { mark, time })
+    }
+
+    /// A mark before all that has been stored since, in a log that now ends at `end`.
+    pub async fn locate(
+        &self,
+        session: &Session,
+        destination: Destination,
+        end: &Mark,
+    ) -> Result<Mark> {
+        let by_time = session.mark(destination, Moment::At(self.time)).await?;
+        let by_offset = self.mark.within(end);
+        Ok(by_offset.map(|partition, offset| offset.min(by_time.offset(partition))))
     }
 }
 

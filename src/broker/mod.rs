@@ -12,6 +12,7 @@ mod log;
 mod message;
 mod nats;
 mod rabbitmq;
+mod removals;
 mod session;
 mod sqlite;
 
@@ -25,8 +26,9 @@ use futures_util::stream::BoxStream;
 
 pub use self::error::{BrokerError, Result};
 pub use self::lease::{LEASE_TERM, LONGEST_WRITE, Lease, Register, RegisterLease, Revision};
-pub use self::log::{Detail, Log, Mark, Moment, Position};
+pub use self::log::{Bookmark, Detail, Log, Mark, Moment, Position};
 pub use self::message::{Attributes, Destination, Message, Receipt, ReplyTo, Stored};
+pub use self::removals::Removals;
 pub use self::session::{Commits, Deliveries, Session, lease_ran_out};
 use crate::config::{BrokerConfig, BrokerKind};
 use crate::problem::Problem;
@@ -95,7 +97,8 @@ pub trait Broker: Send + Sync {
 
     /// Consumes `Commands` or `Inbox` from the oldest unacknowledged message, in the broker's
     /// order. Only the leader calls it. It may hold `window` messages unacknowledged for as long
-    /// as it likes, and gets none twice in one session.
+    /// as it likes, and gets none twice in one session. Where the log has lost its end, it skips
+    /// no new message, and may get acknowledged ones again.
     async fn consume(&self, destination: Destination, window: usize) -> Result<Subscription>;
 
     /// How many commands wait for a consumer. Only a broker without a [`Log`] is asked, because
@@ -158,7 +161,8 @@ pub trait Acknowledger: Send + Sync {
     fn ack(&self, tag: DeliveryTag, receipt: Receipt);
 
     /// Makes the broker confirm the `ack` calls so far. Returns the floor: nothing below it will
-    /// be delivered again, to anyone. Empty on a broker without a [`Log`]. Never runs twice at once.
+    /// be delivered again, to anyone, unless the log goes back. Empty on a broker without a
+    /// [`Log`]. Never runs twice at once.
     async fn commit(&self) -> Result<Mark>;
 }
 

@@ -167,6 +167,15 @@ fn print(report: &Report) -> Outcome {
             totals.commands_sent, totals.commands_failed, report.commands_waiting,
         ),
     )?;
+    if totals.commands_removed > 0 || totals.inbox_events_removed > 0 {
+        row(
+            "Lost",
+            &format!(
+                "{} commands and {} inbox events, removed by the broker while they waited",
+                totals.commands_removed, totals.inbox_events_removed,
+            ),
+        )?;
+    }
     row(
         "Dead letters",
         &status

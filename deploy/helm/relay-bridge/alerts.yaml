@@ -98,6 +98,21 @@ groups:
           summary: A command has waited for more than five minutes.
           runbook_url: docs/runbook.md#relaybridgecommandsstuck
 
+      # Not increase(), for the same reason as with gaps.
+      - alert: RelayBridgeMessagesRemoved
+        expr: |
+          max by (namespace, job) (
+            relay_bridge_commands_removed_total{job="relay-bridge"} > 0
+            unless relay_bridge_commands_removed_total{job="relay-bridge"} == relay_bridge_commands_removed_total{job="relay-bridge"} offset 1h
+          ) or max by (namespace, job) (
+            relay_bridge_inbox_events_removed_total{job="relay-bridge"} > 0
+            unless relay_bridge_inbox_events_removed_total{job="relay-bridge"} == relay_bridge_inbox_events_removed_total{job="relay-bridge"} offset 1h
+          )
+        labels: {severity: critical}
+        annotations:
+          summary: The broker removed commands or inbox events while they waited.
+          runbook_url: docs/runbook.md#relaybridgemessagesremoved
+
       - alert: RelayBridgeDeadLetters
         expr: max by (namespace, job) (relay_bridge_dead_letters{job="relay-bridge"}) > 0
         for: 5m

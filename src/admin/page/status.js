@@ -7,7 +7,7 @@
  * @typedef {{name: string, api: string | null, transport: string | null}} Agent
  * @typedef {Condition & {events_published: number, commands_sent: number, commands_failed: number}} Summary
  * @typedef {{events_published: number, events_duplicate: number, events_excluded: number, gaps: number,
- *   messages_backfilled: number, history_requests: number,
+ *   messages_backfilled: number, history_requests: number, commands_removed: number, inbox_events_removed: number,
  *   commands_sent: number, commands_failed: number, event_age_seconds: Observed, broker_ack_seconds: Observed}} Totals
  * @typedef {{ready: boolean, version: string, now: string, started_at: string, instance: string, leader: string | null,
  *   role: "connecting" | "standby" | "leader" | "stopping", relay_url: string, broker_kind: string, prefix: string,
@@ -113,9 +113,14 @@ function showProblems(status, agents) {
     notices.push(notice(counted(rest.length, "more agent"), { state: rest[0].state, cause: "listed below" }));
   }
   notices.push(...status.warnings.map((warning) => notice("Broker setting", { state: "retrying", ...warning })));
+  const { commands_removed: commands, inbox_events_removed: events } = status.totals;
+  if (commands || events) {
+    const cause = `the broker removed ${counted(commands, "command")} and ${counted(events, "inbox event")} while they waited`;
+    notices.push(notice("Lost", { state: "blocked", cause, fix: "See RelayBridgeMessagesRemoved in the runbook." }));
+  }
   fill(byId("notices"), ...notices);
 
-  const problems = troubled.length + status.warnings.length;
+  const problems = troubled.length + status.warnings.length + (commands || events ? 1 : 0);
   if (status.role === "stopping") showVerdict("Stopping", "starting");
   else if (status.ready && problems) showVerdict(`Ready, ${counted(problems, "problem")}`, "retrying");
   else if (status.ready) showVerdict("Ready", "working");

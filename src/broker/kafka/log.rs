@@ -11,7 +11,7 @@ use super::record::decode;
 use super::scan::{Scan, ends, starts};
 use super::session::ATTEMPT;
 use super::topics::Role;
-use crate::broker::{Destination, Detail, Log, Mark, Messages, Moment, Result};
+use crate::broker::{Destination, Detail, Log, Mark, Messages, Moment, Removals, Result};
 
 #[async_trait]
 impl Log for Kafka {
@@ -51,6 +51,10 @@ impl Log for Kafka {
                 yield stored;
             }
         }))
+    }
+
+    fn removals(&self) -> Option<&Removals> {
+        Some(&self.session.removals)
     }
 }
 

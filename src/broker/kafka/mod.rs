@@ -161,7 +161,7 @@ impl Broker for Kafka {
     }
 
     async fn consume(&self, destination: Destination, _window: usize) -> Result<Subscription> {
-        subscription::consume(self.producer()?, self.state().await?, destination.into()).await
+        subscription::consume(self.producer()?, self.state().await?, destination).await
     }
 
     async fn watch(&self, destination: Destination) -> Result<Messages> {

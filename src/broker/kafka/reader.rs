@@ -56,6 +56,9 @@ impl Reader {
             // How long a commit waits for a coordinator.
             ("session.timeout.ms", "6000"),
         ];
+        // librdkafka would carry its offset into a topic that is recreated within this time.
+        let no_grace = [("topic.metadata.propagation.max.ms", "0")];
+        let no_grace = &no_grace[..usize::from(purpose == Purpose::Consume)];
         let users_write = topic.role == Role::Commands && !scan;
         let fixed = [
             // librdkafka assigns partitions only to a consumer that has a group id.
@@ -79,7 +82,7 @@ impl Reader {
         ];
         let reader = Self {
             session: session.clone(),
-            consumer: client::open(session, &tuning, &fixed).await?,
+            consumer: client::open(session, &tuning, &[&fixed, no_grace].concat()).await?,
             topic: topic.name.clone(),
             purpose,
         };
@@ -170,10 +173,11 @@ impl Reader {
     }
 
     /// The group's offsets for the partitions of `wanted`. Only before `start_at`.
-    pub async fn committed(&self, wanted: &Mark) -> Result<Mark> {
+    pub async fn committed(&self, wanted: &Mark) -> Result<TopicPartitionList> {
         let wanted = wanted.clone();
         let request = self.ask(move |consumer, topic| {
-            checked(&consumer.committed_offsets(list(topic, &wanted)?, ATTEMPT)?)
+            let committed = consumer.committed_offsets(list(topic, &wanted)?, ATTEMPT)?;
+            checked(&committed).and(Ok(committed))
         });
         // A refusal to name the group's coordinator arrives among the records.
         let refusal = async {

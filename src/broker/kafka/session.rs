@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use super::failure::{classify, is_unanswered};
 use crate::broker::ending::Ending;
-use crate::broker::{BrokerError, Result};
+use crate::broker::{BrokerError, Removals, Result};
 use crate::config::BrokerConfig;
 
 /// Long enough for a cluster to notice a dead node (9 s by default) and elect new leaders.
@@ -26,6 +26,7 @@ const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(50);
 pub struct Session {
     pub config: BrokerConfig,
     pub ending: Ending,
+    pub removals: Removals,
     /// librdkafka's calls only time out; the reason comes separately.
     trouble: Mutex<Option<(Instant, String)>>,
 }
@@ -35,6 +36,7 @@ impl Session {
         Arc::new(Self {
             config: config.clone(),
             ending: Ending::default(),
+            removals: Removals::default(),
             trouble: Mutex::default(),
         })
     }

@@ -103,6 +103,12 @@ impl Link {
         self.call(&format!("STREAM.INFO.{stream}"), json!({})).await
     }
 
+    /// With the counts of the destination's subjects.
+    pub async fn subject_info(&self, stream: &str, filter: &str) -> Result<StreamInfo> {
+        let request = json!({"subjects_filter": filter});
+        self.call(&format!("STREAM.INFO.{stream}"), request).await
+    }
+
     /// One message, from the stream's leader: a replica may be behind.
     pub async fn get(&self, stream: &str, which: Value) -> Result<Option<Raw>> {
         #[derive(Deserialize)]

@@ -21,7 +21,7 @@ use tokio::time::{sleep, timeout};
 use super::PATIENCE;
 use super::dial::dial;
 use crate::broker::ending::Ending;
-use crate::broker::{BrokerError, Result};
+use crate::broker::{BrokerError, Removals, Result};
 use crate::config::BrokerConfig;
 
 pub const LOST: &str = "the connection to NATS was lost";
@@ -45,6 +45,7 @@ struct Write {
 pub struct Link {
     pub client: Client,
     pub ending: Ending,
+    pub removals: Removals,
     writes: mpsc::UnboundedSender<Write>,
 }
 
@@ -83,6 +84,7 @@ impl Link {
         let link = Self {
             client,
             ending,
+            removals: Removals::default(),
             writes,
         };
         link.call::<IgnoredAny>("INFO", json!({})).await?;

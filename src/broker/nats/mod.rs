@@ -20,7 +20,6 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{FutureExt, future};
-use serde_json::json;
 
 use self::api::{StreamInfo, confirmation};
 use self::bucket::Bucket;
@@ -161,7 +160,13 @@ impl Broker for Nats {
     }
 
     async fn consume(&self, destination: Destination, window: usize) -> Result<Subscription> {
-        queue::subscribe(self.bucket()?, self.stream(destination)?, window).await
+        queue::subscribe(
+            self.bucket()?,
+            self.stream(destination)?,
+            destination,
+            window,
+        )
+        .await
     }
 
     async fn watch(&self, destination: Destination) -> Result<Messages> {
@@ -181,11 +186,7 @@ impl Broker for Nats {
 
     async fn count_dead_letters(&self) -> Result<u64> {
         let Stream { name, filter, .. } = self.stream(Destination::DeadLetters)?;
-        let request = json!({"subjects_filter": filter});
-        let info: StreamInfo = self
-            .link
-            .call(&format!("STREAM.INFO.{name}"), request)
-            .await?;
+        let info = self.link.subject_info(name, filter).await?;
         Ok(info.state.subjects.values().sum())
     }
 

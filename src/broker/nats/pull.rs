@@ -56,13 +56,15 @@ pub struct Pulled {
 }
 
 impl Pull {
+    /// The request that creates the consumer `name`.
+    pub fn creation(stream: &Stream, name: &str, mut config: Value) -> Value {
+        config["name"] = name.into();
+        config["filter_subject"] = stream.filter.as_str().into();
+        json!({"stream_name": stream.name, "config": config})
+    }
+
     /// Creates the consumer `name`, starting at `config`'s delivery policy.
-    pub async fn create(
-        link: &Link,
-        stream: &Stream,
-        name: &str,
-        mut config: Value,
-    ) -> Result<Self> {
+    pub async fn create(link: &Link, stream: &Stream, name: &str, config: Value) -> Result<Self> {
         #[derive(Deserialize)]
         struct Created {
             delivered: Delivered,
@@ -72,13 +74,11 @@ impl Pull {
             stream_seq: u64,
         }
 
-        config["name"] = name.into();
-        config["filter_subject"] = stream.filter.as_str().into();
         let temporary = config["durable_name"].is_null();
         let path = format!("{}.{name}", stream.name);
         let inbox = link.client.new_inbox();
         let messages = link.subscribe(format!("{inbox}.*")).await?;
-        let request = json!({"stream_name": stream.name, "config": config});
+        let request = Self::creation(stream, name, config);
         let created: Created = link
             .call(&format!("CONSUMER.CREATE.{path}"), request)
             .await?;

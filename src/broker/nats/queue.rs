@@ -3,104 +3,109 @@
 //! A consumer hands a successor the new messages first, and its predecessor's only after the ack
 //! wait. So each leader replaces the consumer, and starts the new one at the oldest unfinished.
 
-use std::collections::BTreeMap;
+mod acks;
+mod floor;
+mod tally;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::Subject;
 use async_nats::jetstream::ErrorCode;
 use async_nats::jetstream::stream::RetentionPolicy;
 use async_stream::try_stream;
-use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use jiff::Timestamp;
-use parking_lot::Mutex;
 use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
+use self::acks::Acks;
+use self::floor::Floor;
 use super::api::rejected;
 use super::bucket::Bucket;
-use super::link::{Answer, Link, in_time};
+use super::link::Link;
 use super::plan::upper_case;
 use super::pull::Pull;
 use super::streams::Stream;
 use super::unreadable;
-use crate::broker::{
-    Acknowledger, BrokerError, Delivery, DeliveryTag, Mark, Receipt, Result, Subscription,
-};
+use crate::broker::{BrokerError, Delivery, DeliveryTag, Destination, Result, Subscription};
 
 const NEVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+/// For a question whose answer only serves the tally, while a delivery may be waiting.
+const BRIEFLY: Duration = Duration::from_millis(500);
 
-/// Where to resume in a stream that keeps finished messages. It is in the bucket, because the
-/// consumer's own record goes with the consumer.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-struct Floor {
-    sequence: u64,
-    /// Of the newest delivered message. A stream that starts later has been created anew.
-    time: Timestamp,
-}
-
-pub async fn subscribe(bucket: Bucket, stream: &Stream, window: usize) -> Result<Subscription> {
-    let link = bucket.link.clone();
+pub async fn subscribe(
+    bucket: Bucket,
+    stream: &Stream,
+    destination: Destination,
+    window: usize,
+) -> Result<Subscription> {
+    if stream.retention == RetentionPolicy::Interest {
+        return Err(BrokerError::setup(
+            format!(
+                "stream {} has interest retention, so a takeover would empty it",
+                stream.name
+            ),
+            "Create it anew with work-queue retention.",
+        ));
+    }
+    let (link, stream) = (bucket.link.clone(), stream.clone());
+    let keeps_finished = stream.retention == RetentionPolicy::Limits;
     let name = format!("relay-bridge-{}", upper_case(&stream.subject));
-    let floor_key = match stream.retention {
-        RetentionPolicy::WorkQueue => None,
-        RetentionPolicy::Limits => Some(format!("floor.{}", upper_case(&stream.subject))),
-        RetentionPolicy::Interest => {
-            return Err(BrokerError::setup(
-                format!(
-                    "stream {} has interest retention, so a takeover would empty it",
-                    stream.name
-                ),
-                "Create it anew with work-queue retention.",
-            ));
-        }
-    };
     let mut config = json!({
         "durable_name": name,
+        "description": "Saves its floor in the bucket before it acknowledges",
         "deliver_policy": "all",
         "ack_policy": "explicit",
         "ack_wait": NEVER.as_nanos(),
         "max_deliver": -1,
         "max_ack_pending": window.max(1),
     });
-    let mut floor = Floor::default();
-    if let Some(key) = &floor_key
-        && let Some(saved) = saved_floor(&bucket, key, stream).await?
+    let mut floor = Floor::load(&bucket, &stream).await?;
+    if floor.tally.is_some()
+        && !keeps_finished
+        && is_foreign(&link, &stream, &name, &config).await?
     {
-        floor = saved;
-        config["deliver_policy"] = "by_start_sequence".into();
-        config["opt_start_seq"] = floor.sequence.max(1).into();
+        floor.tally = None;
     }
-    delete_consumer(&link, stream, &name).await?;
-    unreadable::move_aside(&link, stream).await?;
-    let mut pull = Pull::create(&link, stream, &name, config).await?;
+    delete_consumer(&link, &stream, &name).await?;
+    floor.fit(&link, &stream).await?;
+    floor.save(&bucket, &stream).await?;
+    let moved = unreadable::move_aside(&link, &stream).await?;
+    let start = if keeps_finished { floor.sequence } else { 0 };
+    if start > 0 {
+        config["deliver_policy"] = "by_start_sequence".into();
+        config["opt_start_seq"] = start.into();
+    }
+    let mut pull = Pull::create(&link, &stream, &name, config).await?;
 
-    let progress = Progress {
-        delivered: floor,
-        saved: floor,
-        ..Progress::default()
-    };
-    let acks = Arc::new(Acks {
-        bucket,
-        floor_key,
-        progress: Mutex::new(progress),
-    });
-    let tracker = acks.clone();
-    let deliveries = link.ending.guard_stream(try_stream! {
+    let source = (stream.clone(), destination);
+    let acks = Arc::new(Acks::new(bucket, source, window, floor, moved.into()));
+    let (tracker, committer, stop) = (acks.clone(), acks.clone(), CancellationToken::new());
+    let stop_committing = stop.clone().drop_guard();
+    tokio::spawn(async move { committer.commit_when_urgent(stop).await });
+    let deliveries = link.ending.clone().guard_stream(try_stream! {
+        let (_stop_committing, mut is_settled) = (stop_committing, false);
         loop {
-            let Some(mut pulled) = pull.next().await? else { continue };
-            // A slice would keep the client's whole read buffer for as long as the command waits.
-            pulled.stored.message.body = Bytes::copy_from_slice(&pulled.stored.message.body);
-            tracker.deliver(pulled.sequence, pulled.stored.time, pulled.ack_subject);
+            let Some(mut pulled) = pull.next().await? else {
+                // No later delivery may come to show that the last messages are gone.
+                if !is_settled
+                    && let Ok(Ok(info)) = timeout(BRIEFLY, link.stream_info(&stream.name)).await
+                {
+                    tracker.pass(info.state.first_seq);
+                    is_settled = info.state.first_seq > info.state.last_seq;
+                }
+                continue;
+            };
+            is_settled = false;
             // A replica that is behind starts a consumer earlier than it was told to.
-            if pulled.sequence < floor.sequence {
-                tracker.ack(DeliveryTag(pulled.sequence), Receipt::already_stored());
+            if pulled.sequence < start {
+                drop(link.write(pulled.ack_subject.into_string(), None, "+ACK".into()));
                 continue;
             }
+            // A slice would keep the client's whole read buffer for as long as the command waits.
+            pulled.stored.message.body = Bytes::copy_from_slice(&pulled.stored.message.body);
+            tracker.deliver(&pulled);
             yield Delivery {
                 stored: pulled.stored,
                 tag: DeliveryTag(pulled.sequence),
@@ -111,13 +116,14 @@ pub async fn subscribe(bucket: Bucket, stream: &Stream, window: usize) -> Result
     Ok(Subscription { deliveries, acks })
 }
 
-async fn saved_floor(bucket: &Bucket, key: &str, stream: &Stream) -> Result<Option<Floor>> {
-    let saved = bucket.get(key).await?;
-    let saved = saved.and_then(|(_, json)| serde_json::from_slice::<Floor>(&json).ok());
-    let state = bucket.link.stream_info(&stream.name).await?.state;
-    Ok(saved.filter(|floor| {
-        state.first_ts <= floor.time && floor.sequence.saturating_sub(1) <= state.last_seq
-    }))
+/// Whether the consumer has other settings, and so may have acknowledged what the tally does not
+/// know of. Creating it again says so, and takes no further permission.
+async fn is_foreign(link: &Link, stream: &Stream, name: &str, config: &Value) -> Result<bool> {
+    let mut request = Pull::creation(stream, name, config.clone());
+    request["action"] = "create".into();
+    let operation = format!("CONSUMER.CREATE.{}.{name}", stream.name);
+    let answer = link.try_call::<IgnoredAny>(&operation, request).await?;
+    Ok(answer.is_err())
 }
 
 async fn delete_consumer(link: &Link, stream: &Stream, name: &str) -> Result<()> {
@@ -127,72 +133,5 @@ async fn delete_consumer(link: &Link, stream: &Stream, name: &str) -> Result<()>
             Err(rejected(&operation, &rejection))
         }
         _ => Ok(()),
-    }
-}
-
-struct Acks {
-    bucket: Bucket,
-    /// `None` on a work queue, which removes what is finished.
-    floor_key: Option<String>,
-    progress: Mutex<Progress>,
-}
-
-#[derive(Default)]
-struct Progress {
-    unfinished: BTreeMap<u64, Subject>,
-    unconfirmed: Vec<BoxFuture<'static, Result<Answer>>>,
-    /// Just past the newest delivery.
-    delivered: Floor,
-    saved: Floor,
-}
-
-impl Acks {
-    fn deliver(&self, sequence: u64, time: Option<Timestamp>, ack_subject: Subject) {
-        let mut progress = self.progress.lock();
-        progress.unfinished.insert(sequence, ack_subject);
-        progress.delivered = Floor {
-            sequence: progress.delivered.sequence.max(sequence.saturating_add(1)),
-            time: progress.delivered.time.max(time.unwrap_or_default()),
-        };
-    }
-}
-
-#[async_trait]
-impl Acknowledger for Acks {
-    fn ack(&self, tag: DeliveryTag, _: Receipt) {
-        let mut progress = self.progress.lock();
-        if let Some(subject) = progress.unfinished.remove(&tag.0) {
-            let answer = self
-                .bucket
-                .link
-                .write(subject.into_string(), None, "+ACK".into());
-            progress.unconfirmed.push(answer.boxed());
-        }
-    }
-
-    async fn commit(&self) -> Result<Mark> {
-        self.bucket.link.ending.check()?;
-        let (unconfirmed, floor, saved) = {
-            let mut progress = self.progress.lock();
-            let mut floor = progress.delivered;
-            floor.sequence = *progress.unfinished.keys().next().unwrap_or(&floor.sequence);
-            (
-                std::mem::take(&mut progress.unconfirmed),
-                floor,
-                progress.saved,
-            )
-        };
-        for answer in unconfirmed {
-            let answer = in_time(answer).await?;
-            answer.map_err(|rejection| rejected("an acknowledgement", &rejection))?;
-        }
-        if let Some(key) = &self.floor_key
-            && floor.sequence != saved.sequence
-        {
-            let json = serde_json::to_vec(&floor).map_err(BrokerError::unavailable)?;
-            self.bucket.put(key, json.into()).await?;
-            self.progress.lock().saved = floor;
-        }
-        Ok(Mark::single(floor.sequence))
     }
 }

@@ -14,7 +14,8 @@ use super::link::Link;
 use super::pull::{Pull, Pulled};
 use super::streams::Stream;
 use crate::broker::{
-    Browser, DeliveryTag, Destination, Detail, Log, Mark, Messages, Moment, Result, Stored,
+    Browser, DeliveryTag, Destination, Detail, Log, Mark, Messages, Moment, Removals, Result,
+    Stored,
 };
 
 /// The server removes the consumer of a reader that has been killed, or has paused, for this long.
@@ -124,6 +125,10 @@ impl Log for Nats {
         let range = from.offset(0)..until.offset(0);
         let found = between(&self.link, self.stream(destination)?, range, detail);
         Ok(found.map_ok(|pulled| pulled.stored).boxed())
+    }
+
+    fn removals(&self) -> Option<&Removals> {
+        Some(&self.link.removals)
     }
 }
 

@@ -47,6 +47,11 @@ impl Stream {
             filter: plan.filter,
         }
     }
+
+    /// Whether it also holds other subjects.
+    pub fn is_shared(&self) -> bool {
+        self.ids.destination.is_some()
+    }
 }
 
 pub async fn find(link: &Link, plan: &Plan) -> Result<Option<StreamInfo>> {

@@ -25,16 +25,17 @@ pub fn note_stop(stream: &Stream, sequence: u64) {
     STOPPED_AT.lock().insert(stream.subject.clone(), sequence);
 }
 
-pub async fn move_aside(link: &Link, stream: &Stream) -> Result<()> {
+/// Returns whether there was such a message.
+pub async fn move_aside(link: &Link, stream: &Stream) -> Result<bool> {
     let Some(sequence) = STOPPED_AT.lock().get(&stream.subject).copied() else {
-        return Ok(());
+        return Ok(false);
     };
     let next = json!({"seq": sequence, "next_by_subj": stream.filter});
     let Some(message) = link.get(&stream.name, next).await? else {
-        return Ok(());
+        return Ok(false);
     };
     if is_readable(&message.headers) {
-        return Ok(());
+        return Ok(false);
     }
     // With an id, a crash before the removal leaves no second copy.
     let id = format!("moved {} {}", message.sequence, message.time);
@@ -54,7 +55,7 @@ pub async fn move_aside(link: &Link, stream: &Stream) -> Result<()> {
         "A message had unreadable headers, and was moved to the end of its queue without them. \
          Have its sender use header names of ASCII without spaces, and values of UTF-8."
     );
-    Ok(())
+    Ok(true)
 }
 
 /// Whether the client's parser takes this header block.

@@ -143,3 +143,27 @@ impl Identity {
         }
     }
 }
+
+/// Changes when a backup is restored into the open file. Positions then go back, and a session
+/// that went on would skip new messages, or remove them in place of finished ones.
+#[derive(PartialEq, Eq)]
+pub struct SchemaVersion(i64);
+
+impl SchemaVersion {
+    pub fn of(connection: &Connection, path: &Path) -> Result<Self> {
+        (connection.prepare_cached("PRAGMA schema_version"))
+            .and_then(|mut statement| statement.query_row([], |row| row.get(0)))
+            .map(Self)
+            .map_err(|error| failure(path, error))
+    }
+
+    pub fn check(&self, connection: &Connection, path: &Path) -> Result<()> {
+        match Self::of(connection, path)? == *self {
+            true => Ok(()),
+            false => Err(BrokerError::Unavailable(format!(
+                "{} was restored, or its schema has changed",
+                path.display()
+            ))),
+        }
+    }
+}

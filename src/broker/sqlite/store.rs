@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::bells::Bells;
-use super::file::{self, Identity};
+use super::file::{self, Identity, SchemaVersion};
 use super::rows;
 use super::writer::{Change, Job, Writer};
 use crate::broker::ending::Ending;
@@ -39,9 +39,11 @@ impl Store {
     pub fn open(path: &Path, names: Names, ending: Ending) -> Result<Self> {
         let path = (path.canonicalize()).map_err(|error| file::unusable(path, error))?;
         let (jobs, queue) = mpsc::channel();
+        let connection = file::open(&path)?;
         let writer = Writer {
             identity: Identity::new(&path, path.metadata())?,
-            connection: file::open(&path)?,
+            schema: SchemaVersion::of(&connection, &path)?,
+            connection,
             path: path.clone(),
             names: names.clone(),
             bells: Bells::of(&path),

@@ -11,7 +11,7 @@ use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::oneshot;
 
 use super::bells::Bells;
-use super::file::{self, Identity};
+use super::file::{self, Identity, SchemaVersion};
 use super::rows::{self, Columns};
 use crate::broker::ending::Ending;
 use crate::broker::{BrokerError, DeliveryTag, Destination, Result};
@@ -46,6 +46,7 @@ pub struct Writer {
     pub connection: Connection,
     pub path: PathBuf,
     pub identity: Identity,
+    pub schema: SchemaVersion,
     pub names: Names,
     pub bells: Arc<Bells>,
     pub ending: Ending,
@@ -85,6 +86,7 @@ impl Writer {
         let transaction = (self.connection)
             .transaction_with_behavior(TransactionBehavior::Immediate)
             .map_err(failed)?;
+        self.schema.check(&transaction, &self.path)?;
         for job in group {
             apply(&job.change, &transaction, &self.names).map_err(failed)?;
         }
@@ -112,6 +114,7 @@ impl Writer {
             .and_then(|mut statement| statement.query_row([], |row| row.get(0)))
             .map_err(|error| self.failure(error))?;
         if std::mem::replace(seen, version) != version {
+            self.schema.check(&self.connection, &self.path)?;
             for destination in Destination::ALL {
                 self.bells.ring(destination);
             }

@@ -3,6 +3,7 @@
 mod consuming;
 mod dead_letters;
 mod leading;
+pub mod losses;
 mod publishing;
 mod reading;
 pub mod rig;

@@ -1,6 +1,6 @@
 //! What is particular to Kafka. The contract suite covers the rest.
 
-mod client;
+pub mod client;
 mod failures;
 mod fence;
 mod offsets;

@@ -1,14 +1,18 @@
 //! Where consuming resumes.
 
-use futures_util::StreamExt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
 use futures_util::future::try_join_all;
+use futures_util::{FutureExt, StreamExt};
 use rdkafka::admin::AdminOptions;
-use rdkafka::consumer::Consumer;
+use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{Offset, TopicPartitionList};
 use relay_bridge::broker::{Destination, Mark, Moment};
 
 use super::client::Client;
+use crate::contract::losses::{self, consume_counting};
 use crate::contract::rig::*;
 use crate::support::{Kind, PATIENCE, eventually};
 
@@ -23,6 +27,25 @@ async fn finish(rig: &Rig, count: usize) -> Vec<u32> {
     commands.acks.commit().await.unwrap();
     step_down(leader).await;
     numbers(deliveries.iter().map(|delivery| &delivery.stored))
+}
+
+/// Publishes each command in a transaction of its own, and commits it or not.
+async fn transactions(rig: &Rig, bodies: &[(&str, bool)]) {
+    let mut properties = Client::of(&rig.config).0;
+    let producer: FutureProducer = properties
+        .set("transactional.id", &rig.config.prefix)
+        .create()
+        .unwrap();
+    producer.init_transactions(PATIENCE).unwrap();
+    for &(body, commit) in bodies {
+        producer.begin_transaction().unwrap();
+        let record = FutureRecord::<str, _>::to(&rig.config.names.outbound).payload(body);
+        producer.send(record, PATIENCE).await.unwrap();
+        match commit {
+            true => producer.commit_transaction(PATIENCE).unwrap(),
+            false => producer.abort_transaction(PATIENCE).unwrap(),
+        }
+    }
 }
 
 #[tokio::test]
@@ -96,21 +119,7 @@ async fn a_subscription_does_not_carry_its_offset_into_a_topic_that_is_recreated
 async fn aborted_commands_are_not_delivered_and_the_floor_crosses_their_gap() {
     let rig = Rig::new(Kind::Kafka).await;
     let (session, _lease) = rig.leader().await;
-    let mut properties = Client::of(&rig.config).0;
-    let producer: FutureProducer = properties
-        .set("transactional.id", &rig.config.prefix)
-        .create()
-        .unwrap();
-    producer.init_transactions(PATIENCE).unwrap();
-    for (body, commit) in [("1", true), ("2", false), ("3", true)] {
-        producer.begin_transaction().unwrap();
-        let record = FutureRecord::<str, _>::to(&rig.config.names.outbound).payload(body);
-        producer.send(record, PATIENCE).await.unwrap();
-        match commit {
-            true => producer.commit_transaction(PATIENCE).unwrap(),
-            false => producer.abort_transaction(PATIENCE).unwrap(),
-        }
-    }
+    transactions(&rig, &[("1", true), ("2", false), ("3", true)]).await;
 
     let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
     let deliveries = take(&mut commands.deliveries, 2).await;
@@ -153,4 +162,41 @@ async fn the_inbox_sheds_finished_records_and_keeps_waiting_ones() {
     let (session, _lease) = rig.leader().await;
     let mut waiting = session.consume(inbox, 10).await.unwrap();
     assert_eq!(delivered(&mut waiting, 2).await, [10_000, 10_001]);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn deleted_markers_and_aborted_commands_are_no_loss() {
+    let (rig, removed) = (Rig::new(Kind::Kafka).await, Arc::default());
+    let (leader, mut commands) = consume_counting(&rig, Destination::Commands, &removed).await;
+    transactions(&rig, &[("1", true), ("2", false)]).await;
+    losses::finish(&mut commands, &[1]).await;
+    eventually("the floor to pass the markers", PATIENCE, async || {
+        assert!(commands.deliveries.next().now_or_never().is_none());
+        commands.acks.commit().await.unwrap() == Mark::single(4)
+    })
+    .await;
+    step_down(leader).await;
+
+    let (server, topic) = (&rig.config.servers[0], &rig.config.names.outbound);
+    losses::remove_first(Kind::Kafka, server, topic, 4).await;
+    let (leader, mut commands) = consume_counting(&rig, Destination::Commands, &removed).await;
+    fill(&leader.0, Destination::Commands, [3]).await;
+    losses::finish(&mut commands, &[3]).await;
+    assert_eq!(removed.load(Ordering::Relaxed), 0);
+}
+
+#[tokio::test]
+#[ignore = "needs Kafka"]
+async fn resetting_the_group_forward_skips_commands_for_good() {
+    let rig = Rig::new(Kind::Kafka).await;
+    fill(&rig.session().await, Destination::Commands, 0..6).await;
+    assert_eq!(finish(&rig, 2).await, [0, 1]);
+
+    let (mut reset, topic) = (TopicPartitionList::new(), &rig.config.names.outbound);
+    (reset.add_partition_offset(topic, 0, Offset::Offset(4))).unwrap();
+    let operator = Client::of(&rig.config).consumer(&format!("{}.bridge", rig.config.prefix));
+    operator.commit(&reset, CommitMode::Sync).unwrap();
+    assert!(finish(&rig, 0).await.is_empty());
+    assert_eq!(finish(&rig, 2).await, [4, 5]);
 }

@@ -1,13 +1,17 @@
 //! Streams that someone else has made.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use async_nats::jetstream::consumer::pull;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
 use futures_util::TryStreamExt;
 use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox};
 use relay_bridge::broker::{self, BrokerError, Detail, Mark, Message};
 
 use super::{client, stream_name};
+use crate::contract::losses::{consume_counting, finish};
 use crate::contract::rig::*;
 use crate::support::Kind;
 
@@ -159,4 +163,48 @@ async fn a_streams_own_limits_count() {
 
     let full = setup_problem(session.publish(Inbox, message(2)).await);
     assert!(full.cause.contains("maximum messages exceeded"), "{full}");
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn what_a_limit_drops_under_a_running_leader_is_reported() {
+    let (rig, removed) = (Rig::new(Kind::Nats).await, Arc::default());
+    let small = Config {
+        max_messages: 12,
+        ..Config::default()
+    };
+    make(&rig, "MINE", "outbound", small).await;
+    let (leader, mut commands) = consume_counting(&rig, Commands, &removed).await;
+    // Nothing is fetched until the first poll.
+    fill(&leader.0, Commands, 0..20).await;
+    finish(&mut commands, &Vec::from_iter(8..20)).await;
+    fill(&leader.0, Commands, 20..24).await;
+    finish(&mut commands, &[20, 21, 22, 23]).await;
+    assert_eq!(removed.load(Ordering::Relaxed), 8);
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn what_another_kind_of_consumer_finished_is_no_loss() {
+    let (rig, removed) = (Rig::new(Kind::Nats).await, Arc::default());
+    assert!(lead(&rig, 0, &[]).await.is_empty());
+    fill(&rig.session().await, Commands, 0..3).await;
+
+    let name = stream_name(&rig, "OUTBOUND");
+    let stream = client(&rig).await.get_stream(&name).await.unwrap();
+    let name = format!("relay-bridge-{name}");
+    stream.delete_consumer(&name).await.unwrap();
+    let config = pull::Config {
+        durable_name: Some(name),
+        ..Default::default()
+    };
+    let other = stream.create_consumer(config).await.unwrap();
+    let mut two = other.fetch().max_messages(2).messages().await.unwrap();
+    while let Some(message) = two.try_next().await.unwrap() {
+        message.double_ack().await.unwrap();
+    }
+
+    let (_leader, mut commands) = consume_counting(&rig, Commands, &removed).await;
+    finish(&mut commands, &[2]).await;
+    assert_eq!(removed.load(Ordering::Relaxed), 0);
 }

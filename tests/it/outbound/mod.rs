@@ -3,6 +3,7 @@
 mod actions;
 mod agents;
 mod broken_brokers;
+mod damaged_logs;
 mod indicators;
 mod keyless;
 mod lanes;
