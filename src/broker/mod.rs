@@ -66,8 +66,8 @@ pub fn requirements(config: &BrokerConfig) -> String {
 
 #[async_trait]
 pub trait Broker: Send + Sync {
-    /// Creates the missing destinations (with `broker.create = false`, fails on them), alters none
-    /// that exists, and learns the size limits. Returns the existing settings that break a promise.
+    /// Creates the missing destinations (with `broker.create = false`, fails on them), overrules no
+    /// setting of those that exist, and learns the size limits. Returns those that break a promise.
     /// Safe to run from several processes at once. Every method below but `inspect` needs it first.
     async fn prepare(&self) -> Result<Vec<Problem>>;
 

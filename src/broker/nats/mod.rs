@@ -11,6 +11,7 @@ mod reading;
 mod requirements;
 mod streams;
 mod unreadable;
+mod window;
 mod wire;
 
 use std::collections::HashMap;
@@ -20,9 +21,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::{FutureExt, future};
+use parking_lot::Mutex;
 
 use self::api::{StreamInfo, confirmation};
-use self::bucket::Bucket;
+use self::bucket::{Bucket, Known};
 use self::link::Link;
 use self::plan::Plan;
 pub use self::requirements::requirements;
@@ -50,6 +52,7 @@ pub async fn connect(config: &BrokerConfig) -> Result<Arc<dyn Broker>> {
         link,
         config: config.clone(),
         streams: OnceLock::new(),
+        known: Arc::default(),
     }))
 }
 
@@ -58,6 +61,7 @@ struct Nats {
     config: BrokerConfig,
     /// In the order of [`Plan::all`].
     streams: OnceLock<Vec<Stream>>,
+    known: Arc<Mutex<Known>>,
 }
 
 impl Nats {
@@ -75,12 +79,13 @@ impl Nats {
         Ok(Bucket {
             link: self.link.clone(),
             stream: self.prepared(Destination::ALL.len())?.clone(),
+            known: self.known.clone(),
         })
     }
 
     async fn find_or_create(&self, plan: &Plan) -> Result<StreamInfo> {
         match streams::find(&self.link, plan).await? {
-            Some(info) => Ok(info),
+            Some(info) => Ok(window::widen(&self.config, plan, info).await),
             None if self.config.create => streams::create(&self.link, plan).await,
             None => Err(streams::missing(plan)),
         }

@@ -14,8 +14,9 @@ use crate::problem::Problem;
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 const RELAY_RETENTION: Duration = DAY.saturating_mul(30);
 
-/// Longer than a write can stay in doubt while the next leader reads the stream back.
-const SHORTEST_DUPLICATE_WINDOW: Duration = Duration::from_secs(30);
+/// Longer than a deposed leader's write can be on its way: by default, a server closes a silent
+/// connection within eight minutes.
+const DUPLICATE_WINDOW: Duration = Duration::from_secs(10 * 60);
 
 pub const REPLICAS: usize = 3;
 
@@ -76,6 +77,14 @@ impl Plan {
         }
     }
 
+    /// Zero: the server's default.
+    pub fn duplicate_window(&self) -> Duration {
+        match self.destination {
+            Some(Destination::Events | Destination::Results) => DUPLICATE_WINDOW,
+            _ => Duration::ZERO,
+        }
+    }
+
     pub fn config(&self, replicas: usize) -> Config {
         let bucket = self.destination.is_none();
         Config {
@@ -88,6 +97,7 @@ impl Plan {
                 false => RetentionPolicy::Limits,
             },
             max_age: self.max_age(),
+            duplicate_window: self.duplicate_window(),
             discard: DiscardPolicy::New,
             max_messages_per_subject: if bucket { 1 } else { -1 },
             allow_rollup: bucket,
@@ -162,9 +172,9 @@ impl Plan {
                 edit("--max-msgs-per-subject=-1"),
             ),
             (
-                is(Destination::Events) && config.duplicate_window < SHORTEST_DUPLICATE_WINDOW,
-                "forgets ids within 30 seconds, so a late write may be stored twice",
-                edit("--dupe-window=2m"),
+                config.duplicate_window < self.duplicate_window(),
+                "forgets ids within ten minutes, so a deposed leader's late write may be stored twice",
+                edit("--dupe-window=10m"),
             ),
             (
                 is(Destination::DeadLetters) && config.deny_delete,

@@ -6,6 +6,7 @@ use serde_json::json;
 use super::link::Link;
 use super::plan::{Plan, REPLICAS};
 use super::streams::{self, deletion_notice};
+use super::window::is_to_be_widened;
 use super::wire::{INBOX, covers};
 use crate::broker::{BrokerError, Check, Destination, Result};
 use crate::config::BrokerConfig;
@@ -87,10 +88,14 @@ fn creation(plan: &Plan) -> String {
     }
     let retention = if plan.is_queue() { "work" } else { "limits" };
     let hours = plan.max_age().as_secs() / 3600;
+    let window = match plan.duplicate_window().as_secs() / 60 {
+        0 => String::new(),
+        minutes => format!(" --dupe-window={minutes}m"),
+    };
     let filter = filter.replace('\'', r"'\''");
     format!(
         "nats stream add {stream} --subjects='{filter}' --retention={retention} \
-         --max-age={hours}h --discard=new {common} --defaults"
+         --max-age={hours}h{window} --discard=new {common} --defaults"
     )
 }
 
@@ -103,7 +108,10 @@ pub async fn inspect(link: &Link, config: &BrokerConfig) -> Result<Vec<Check>> {
     let (mut plans, mut must_create) = (Plan::all(&config.names), false);
     for plan in &mut plans {
         let outcomes = match streams::find(link, plan).await {
-            Ok(Some(info)) => {
+            Ok(Some(mut info)) => {
+                if is_to_be_widened(config, plan, &info) && may_update(config, plan).await {
+                    info.config.duplicate_window = plan.duplicate_window();
+                }
                 plan.stream.clone_from(&info.config.name);
                 match plan.problems(&info) {
                     sound if sound.is_empty() => vec![Ok(format!("stream {}", plan.stream))],
@@ -150,6 +158,14 @@ impl Rules {
         let any_covers = |rules: &Vec<String>| rules.iter().any(|rule| covers(rule, subject));
         self.allow.as_ref().is_none_or(any_covers) && !any_covers(&self.deny)
     }
+}
+
+async fn may_update(config: &BrokerConfig, plan: &Plan) -> bool {
+    let needs = Needs {
+        publish: vec![format!("$JS.API.STREAM.UPDATE.{}", plan.stream)],
+        subscribe: Vec::new(),
+    };
+    permissions(config, &needs).await.is_ok()
 }
 
 async fn permissions(config: &BrokerConfig, needs: &Needs) -> std::result::Result<String, Problem> {

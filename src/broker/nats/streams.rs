@@ -107,9 +107,18 @@ pub fn missing(plan: &Plan) -> BrokerError {
 /// Creating a stream that exists with the same settings succeeds, so processes may race.
 pub async fn create(link: &Link, plan: &Plan) -> Result<StreamInfo> {
     let operation = format!("STREAM.CREATE.{}", plan.stream);
-    let mut created = link
-        .try_call::<IgnoredAny>(&operation, plan.config(REPLICAS))
-        .await?;
+    let request = async |replicas| {
+        let mut config = plan.config(replicas);
+        match link.try_call::<IgnoredAny>(&operation, &config).await? {
+            // A server may limit the duplicate window. The stream's problems then say so.
+            Err(rejection) if rejection.kind() == ErrorCode::STREAM_INVALID_CONFIG => {
+                config.duplicate_window = Duration::ZERO;
+                link.try_call(&operation, &config).await
+            }
+            answer => Ok(answer),
+        }
+    };
+    let mut created = request(REPLICAS).await?;
     if let Err(rejection) = &created
         && match rejection.kind() {
             ErrorCode::STREAM_REPLICAS_NOT_SUPPORTED | ErrorCode::NO_LIMITS => true,
@@ -118,7 +127,7 @@ pub async fn create(link: &Link, plan: &Plan) -> Result<StreamInfo> {
             _ => false,
         }
     {
-        created = link.try_call(&operation, plan.config(1)).await?;
+        created = request(1).await?;
     }
     created.map_err(|rejection| match rejection.kind() {
         ErrorCode::STREAM_NAME_EXIST => BrokerError::setup(

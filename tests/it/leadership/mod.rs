@@ -1,5 +1,6 @@
 //! Leaders and standbys, through the real binary. Run with `--nocapture` to see the times.
 
+mod deposed;
 mod starting;
 
 use std::time::{Duration, Instant};

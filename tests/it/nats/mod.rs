@@ -1,5 +1,6 @@
 //! What is particular to NATS: how it looks to other clients, its failures, and its security.
 
+mod duplicate_window;
 mod existing_streams;
 mod faults;
 mod layout;

@@ -1,0 +1,75 @@
+//! The duplicate window, which absorbs a deposed leader's late events and results.
+
+use std::time::Duration;
+
+use async_nats::jetstream::stream::Config;
+use relay_bridge::broker;
+use relay_bridge::config::BrokerConfig;
+
+use super::{client, stream_name};
+use crate::contract::rig::*;
+use crate::support::{Kind, Options, Server};
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+async fn events_stream(rig: &Rig) -> Config {
+    let stream = client(rig)
+        .await
+        .get_stream(stream_name(rig, "EVENTS"))
+        .await;
+    stream.unwrap().cached_info().config.clone()
+}
+
+/// As an earlier release made it, with the server's default window.
+async fn create_events_stream(rig: &Rig) {
+    let config = Config {
+        name: stream_name(rig, "EVENTS"),
+        subjects: vec![format!("{}.>", rig.config.names.events)],
+        description: Some("someone's own words".into()),
+        ..Config::default()
+    };
+    client(rig).await.create_stream(config).await.unwrap();
+}
+
+/// What `run` and `check` both advise.
+async fn advice(config: &BrokerConfig) -> Vec<String> {
+    let session = broker::connect(config).await.unwrap();
+    let checks = session.inspect().await.unwrap().into_iter();
+    let found = Vec::from_iter(checks.filter_map(|check| check.outcome.err()));
+    assert_eq!(session.prepare().await.unwrap(), found);
+    found.into_iter().map(|problem| problem.fix).collect()
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn an_earlier_streams_window_is_widened_and_nothing_else_changes() {
+    let rig = Rig::new(Kind::Nats).await;
+    create_events_stream(&rig).await;
+    let mut expected = events_stream(&rig).await;
+    assert_eq!(advice(&rig.config).await, [""; 0]);
+    expected.duplicate_window = 10 * MINUTE;
+    assert_eq!(events_stream(&rig).await, expected);
+}
+
+#[tokio::test]
+#[ignore = "needs a private NATS"]
+async fn a_window_that_the_bridge_may_not_widen_is_named() {
+    let start = |config| Server::start_with(Kind::Nats, Options::default().config(config));
+    let server = start(
+        "no_auth_user: bridge\nauthorization { users: [{ user: bridge, password: bridge, \
+         permissions: { publish: { deny: \"$JS.API.STREAM.UPDATE.*\" } } }] }",
+    )
+    .await;
+    let rig = Rig::on(server.broker());
+    create_events_stream(&rig).await;
+    let name = stream_name(&rig, "EVENTS");
+    let command = format!("Run `nats stream edit {name} --dupe-window=10m`.");
+    assert_eq!(advice(&rig.config).await, [command]);
+
+    let server =
+        start("jetstream { store_dir: \"{dir}/data\", limits { duplicate_window: \"1m\" } }").await;
+    let rig = Rig::on(server.broker());
+    fill(&rig.session().await, broker::Destination::Events, [1]).await;
+    assert_eq!(advice(&rig.config).await.len(), 2);
+    assert_eq!(events_stream(&rig).await.duplicate_window, MINUTE);
+}
