@@ -12,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::identity::Identity;
 use super::job::is_usable;
-use super::journal::{Entry, Handle, Journal};
+use super::journal::{Entry, Handle, Journal, Stage};
 use super::redelivery::{self, Expected};
 use super::table::{Revision, Slot};
 use crate::broker::{Deliveries, Delivery, Result};
@@ -137,7 +137,10 @@ impl<'a> Intake<'a> {
     /// Reads the redeliveries into `burst`, and removes the entries that they show to be gone.
     async fn recover(&mut self, burst: &mut Vec<Delivery>, rest: &mut Deliveries) -> Result<()> {
         let rows = in_order(self.journal);
-        if !rows.iter().any(|(_, entry)| entry.finished) {
+        if !rows
+            .iter()
+            .any(|(_, entry)| entry.stage == Stage::Acknowledged)
+        {
             return Ok(());
         }
         let mut bodies = Vec::new();
@@ -152,7 +155,10 @@ impl<'a> Intake<'a> {
             burst.push(next);
         }
 
-        let expected = |&(_, Entry { body, finished, .. }): &_| Expected { body, finished };
+        let expected = |(_, entry): &(Slot, Entry)| Expected {
+            body: entry.body,
+            in_doubt: entry.stage == Stage::Acknowledged,
+        };
         let expected: Vec<_> = rows.iter().map(expected).collect();
         for at in redelivery::acknowledged(&expected, &bodies, self.journal.fits_window) {
             let (slot, entry) = rows[at];
@@ -176,7 +182,7 @@ impl<'a> Intake<'a> {
         self.received += 1;
         Arrival {
             identity: named.or(saved).unwrap_or_else(Identity::random),
-            has_result: row.is_some_and(|(_, entry)| entry.finished),
+            has_result: row.is_some_and(|(_, entry)| entry.stage != Stage::Open),
             handle: Handle {
                 number: self.received,
                 tag: delivery.tag,
@@ -201,7 +207,7 @@ impl<'a> Intake<'a> {
             order: self.last_order,
             body,
             identity: Identity::random(),
-            finished: false,
+            stage: Stage::Open,
         };
         let slot = self.journal.table.insert(entry);
         self.last_entered = self.journal.table.revision();

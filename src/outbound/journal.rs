@@ -1,15 +1,15 @@
 //! The identities of commands that have neither a place in a log nor an id.
 //!
-//! Each is saved before its command is performed, marked as finished before the command is
-//! acknowledged, and removed once the broker has confirmed that. One batch is acknowledged at a
-//! time, so a new leader is in doubt about one batch at most.
+//! Each is saved before its command is performed, marked before the command is acknowledged, and
+//! removed once the broker has confirmed that. One batch is acknowledged at a time, so a new leader
+//! is in doubt about one batch at most.
 
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::identity::Identity;
 use super::table::{Slot, Table};
@@ -21,7 +21,9 @@ const KIND: &str = "commands";
 const LAST_LEADER: &str = "leader";
 const KEEPS_A_JOURNAL: &str = "journal";
 const LAST_WINDOW: &str = "window";
-const GATHER_FOR: Duration = Duration::from_millis(50);
+/// New commands that repeat a whole batch look like its redelivery. Large, rare batches are hard to
+/// repeat, and seldom in doubt.
+const GATHER_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Entry {
@@ -30,9 +32,17 @@ pub struct Entry {
     /// The body's fingerprint.
     pub body: u64,
     pub identity: Identity,
-    /// It has a result, and may have been acknowledged.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub finished: bool,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Open,
+    /// Its result is stored.
+    Finished,
+    /// Its acknowledgement may have reached the broker.
+    Acknowledged,
 }
 
 /// What it takes to acknowledge a command.
@@ -46,13 +56,17 @@ pub struct Handle {
 
 pub struct Journal {
     pub table: Table<Entry>,
-    /// Have a result, and are not acknowledged yet.
-    finished: Mutex<Vec<(Handle, Receipt)>>,
+    batch: Mutex<Option<Batch>>,
     window: usize,
     /// Whether all that the last leader held can be delivered at once. Not if the window has shrunk.
     pub fits_window: bool,
-    batch_begun: Notify,
-    batch_filled: Notify,
+    due_changed: Notify,
+}
+
+/// Commands that have a result, and are not acknowledged yet.
+struct Batch {
+    commands: Vec<(Handle, Receipt)>,
+    due_at: Instant,
 }
 
 impl Journal {
@@ -62,10 +76,9 @@ impl Journal {
         Ok(Self {
             fits_window: table.rows().len().min(last_window) <= window,
             table,
-            finished: Mutex::default(),
+            batch: Mutex::default(),
             window,
-            batch_begun: Notify::new(),
-            batch_filled: Notify::new(),
+            due_changed: Notify::new(),
         })
     }
 
@@ -85,58 +98,60 @@ impl Journal {
         state.put(LAST_LEADER, &KEEPS_A_JOURNAL).await
     }
 
-    /// Acknowledges a command, now or with the next batch. One without an entry waits for those
-    /// that finished before it, or a successor could repeat them after it.
+    /// Acknowledges a command: with the next batch if it has an entry, and otherwise now.
     pub fn finish(&self, commits: &Commits, handle: Handle, receipt: Receipt) {
-        let mut finished = self.finished.lock();
-        if handle.entry.is_none() && finished.is_empty() {
+        let Some(slot) = handle.entry else {
             return commits.ack(handle.tag, receipt);
-        }
-        finished.push((handle, receipt));
-        self.batch_begun.notify_one();
+        };
+        self.table
+            .update(slot, |entry| entry.stage = Stage::Finished);
+        let mut batch = self.batch.lock();
+        let batch = batch.get_or_insert_with(|| {
+            self.due_changed.notify_one();
+            Batch {
+                commands: Vec::new(),
+                due_at: Instant::now() + GATHER_FOR,
+            }
+        });
+        batch.commands.push((handle, receipt));
         // They take up the window, and must not slow a small one down.
-        if finished.len() * 4 >= self.window {
-            self.batch_filled.notify_one();
+        if batch.commands.len() == self.window.div_ceil(4) {
+            batch.due_at = Instant::now();
+            self.due_changed.notify_one();
         }
     }
 
-    /// Waits until a batch is worth acknowledging.
+    /// Waits until the batch is to be acknowledged. Cancel-safe.
     pub async fn due(&self) {
-        while self.finished.lock().is_empty() {
-            self.batch_begun.notified().await;
+        loop {
+            let due_at = self.batch.lock().as_ref().map(|batch| batch.due_at);
+            let changed = self.due_changed.notified();
+            match due_at {
+                None => changed.await,
+                Some(due_at) if due_at <= Instant::now() => return,
+                Some(due_at) => timeout_at(due_at, changed).await.unwrap_or_default(),
+            }
         }
-        timeout(GATHER_FOR, self.batch_filled.notified()).await.ok();
     }
 
-    /// Acknowledges what is finished. Returns the entries to remove after the next commit.
-    pub async fn acknowledge(&self, commits: &Commits) -> Vec<Slot> {
-        let mut batch = self.finished.lock().clone();
-        if batch.is_empty() {
-            return Vec::new();
-        }
-        batch.sort_by_key(|(handle, _)| handle.number);
-        let slots: Vec<_> = batch
-            .iter()
-            .filter_map(|(handle, _)| handle.entry)
-            .collect();
-        for &slot in &slots {
-            self.table.update(slot, |entry| entry.finished = true);
+    /// Acknowledges the batch, in the order of delivery, and removes its entries.
+    pub async fn acknowledge(&self, commits: &Commits) -> Result<()> {
+        let Some(Batch { mut commands, .. }) = self.batch.lock().take() else {
+            return Ok(());
+        };
+        commands.sort_by_key(|(handle, _)| handle.number);
+        let slots = || commands.iter().filter_map(|(handle, _)| handle.entry);
+        for slot in slots() {
+            self.table
+                .update(slot, |entry| entry.stage = Stage::Acknowledged);
         }
         self.table.flush().await;
-        self.finished.lock().drain(..batch.len());
-        for (handle, receipt) in batch {
+        for &(handle, receipt) in &commands {
             commits.ack(handle.tag, receipt);
         }
-        slots
-    }
-
-    /// Returns once the entries are gone from the broker.
-    pub async fn remove(&self, slots: &[Slot]) {
-        for &slot in slots {
-            self.table.remove(slot);
-        }
-        if !slots.is_empty() {
-            self.table.flush().await;
-        }
+        commits.commit().await?;
+        slots().for_each(|slot| self.table.remove(slot));
+        self.table.flush().await;
+        Ok(())
     }
 }

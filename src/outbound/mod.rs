@@ -92,23 +92,26 @@ async fn consume(context: &Arc<Context>) -> Result<()> {
 
     let commit = || async {
         let requests = attempts.take_finished();
-        let entries = journal.acknowledge(&commits).await;
         let floor = commits.commit().await?;
+        // A successor may be given these commands again, until the journal says that they are finished.
+        if !requests.is_empty() {
+            journal.table.flush().await;
+        }
         attempts.remove(requests, &floor);
-        journal.remove(&entries).await;
         Result::Ok(floor)
     };
     let drained = CancellationToken::new();
     let keep_committing = async {
-        while tokio::select! {
-            due = commits.due(&drained) => due,
-            () = journal.due() => true,
-        } {
+        loop {
+            tokio::select! {
+                biased;
+                () = journal.due() => journal.acknowledge(&commits).await?,
+                due = commits.due(&drained) => if !due { return Ok(()) },
+            }
             marker
                 .advance(term, &finished, &commit().await?, false)
                 .await?;
         }
-        Ok(())
     };
     let dispatch = async {
         let _drained = drained.drop_guard_ref();
@@ -120,6 +123,7 @@ async fn consume(context: &Arc<Context>) -> Result<()> {
         }
     };
     tokio::try_join!(dispatch, keep_committing)?;
+    journal.acknowledge(&commits).await?;
     marker
         .advance(term, &finished, &commit().await?, true)
         .await?;

@@ -11,14 +11,14 @@ use std::collections::HashMap;
 pub struct Expected {
     pub body: u64,
     /// Its acknowledgement may have been sent. Those of one batch go in the order of delivery.
-    pub finished: bool,
+    pub in_doubt: bool,
 }
 
 /// The indexes of the entries that will not come again. Where that cannot be told, an entry counts
 /// as delivered again. `is_whole` is false if the window has no room for all of them.
 pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) -> Vec<usize> {
-    let finished: Vec<usize> = (0..expected.len())
-        .filter(|&at| expected[at].finished)
+    let in_doubt: Vec<usize> = (0..expected.len())
+        .filter(|&at| expected[at].in_doubt)
         .collect();
     // For each body: how many are expected, and how many came.
     let mut counts: HashMap<u64, (usize, usize)> = HashMap::new();
@@ -31,11 +31,11 @@ pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) 
     if counts.values().all(|(expected, came)| came >= expected) {
         return Vec::new();
     }
-    if is_whole && let Some(count) = arrived(expected, &finished, redelivered) {
-        return finished[..count].to_vec();
+    if is_whole && let Some(count) = arrived(expected, &in_doubt, redelivered) {
+        return in_doubt[..count].to_vec();
     }
-    // The order has changed, or commands were purged. Of equal ones the finished are taken for
-    // gone, or one that is unsent could be given a finished one's identity.
+    // The order has changed, or commands were purged. Of equal ones those in doubt are taken for
+    // gone, or one that is unsent could be given a sent one's identity.
     let is_missing = |at: &usize| match counts.get_mut(&expected[*at].body) {
         Some((expected, came)) if (1..*expected).contains(came) => {
             *expected -= 1;
@@ -43,23 +43,23 @@ pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) 
         }
         _ => false,
     };
-    finished.into_iter().filter(is_missing).collect()
+    in_doubt.into_iter().filter(is_missing).collect()
 }
 
 /// How many of the batch's acknowledgements must have arrived to leave this sequence.
-fn arrived(expected: &[Expected], finished: &[usize], redelivered: &[u64]) -> Option<usize> {
+fn arrived(expected: &[Expected], in_doubt: &[usize], redelivered: &[u64]) -> Option<usize> {
     let fits = |&count: &usize| {
         let length = expected.len() - count;
         let left = (expected.iter().enumerate())
-            .filter(|(at, entry)| !entry.finished || *at > finished[count - 1])
+            .filter(|(at, entry)| !entry.in_doubt || *at > in_doubt[count - 1])
             .map(|(_, entry)| &entry.body);
         (redelivered.get(..length)).is_some_and(|start| left.eq(start))
     };
     // A batch nearly always arrives whole. If it can end inside a run of equal commands, more of
     // them were on their way.
-    let body = |index: usize| finished.get(index).map(|&at| expected[at].body);
+    let body = |index: usize| in_doubt.get(index).map(|&at| expected[at].body);
     let (inside_a_run, others): (Vec<_>, Vec<_>) =
-        (1..=finished.len()).partition(|&count| body(count - 1) == body(count));
+        (1..=in_doubt.len()).partition(|&count| body(count - 1) == body(count));
     others.into_iter().chain(inside_a_run).find(fits)
 }
 
@@ -69,11 +69,11 @@ mod tests {
 
     use super::*;
 
-    /// A letter is a body, and a capital one is finished.
+    /// A letter is a body, and a capital one is in doubt.
     fn gone(journal: &str, redelivered: &str, is_whole: bool) -> Vec<usize> {
         let entry = |letter: u8| Expected {
             body: letter.to_ascii_lowercase().into(),
-            finished: letter.is_ascii_uppercase(),
+            in_doubt: letter.is_ascii_uppercase(),
         };
         let expected: Vec<_> = journal.bytes().map(entry).collect();
         let redelivered: Vec<_> = redelivered.bytes().map(u64::from).collect();
@@ -110,13 +110,13 @@ mod tests {
 
         #[test]
         fn different_commands_are_recognised_wherever_a_batch_is_cut(
-            finished: Vec<bool>,
+            in_doubt: Vec<bool>,
             cut: usize,
             unsaved in 0..5u64,
         ) {
-            let entry = |(body, &finished)| Expected { body, finished };
-            let expected: Vec<_> = (10..).zip(&finished).map(entry).collect();
-            let mut gone: Vec<_> = (0..finished.len()).filter(|&at| finished[at]).collect();
+            let entry = |(body, &in_doubt)| Expected { body, in_doubt };
+            let expected: Vec<_> = (10..).zip(&in_doubt).map(entry).collect();
+            let mut gone: Vec<_> = (0..in_doubt.len()).filter(|&at| in_doubt[at]).collect();
             gone.truncate(cut % (gone.len() + 1));
             let left = (0..expected.len()).filter(|at| !gone.contains(at));
             let redelivered: Vec<_> = left.map(|at| expected[at].body).chain(0..unsaved).collect();
@@ -128,10 +128,10 @@ mod tests {
             journal in prop::collection::vec((0..3u64, any::<bool>()), 0..30),
             has_arrived: bool,
         ) {
-            let entry = |&(body, finished)| Expected { body, finished };
+            let entry = |&(body, in_doubt)| Expected { body, in_doubt };
             let expected: Vec<_> = journal.iter().map(entry).collect();
             let (gone, left): (Vec<_>, Vec<_>) =
-                (0..expected.len()).partition(|&at| has_arrived && expected[at].finished);
+                (0..expected.len()).partition(|&at| has_arrived && expected[at].in_doubt);
             let redelivered: Vec<_> = left.iter().map(|&at| expected[at].body).collect();
             prop_assert_eq!(acknowledged(&expected, &redelivered, true), gone);
         }
