@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 #[derive(Debug, Deserialize, JsonSchema)]
 #[schemars(title = "Command", deny_unknown_fields)]
 pub struct Fields {
-    /// What to do. The default is `send`.
+    /// What to do. The default is `send`. Typing and `read` are best effort.
     #[schemars(extend("enum" = ["send", "react", "unreact", "typing", "stop_typing", "read", "request", null]))]
     pub action: Option<String>,
     /// The agent's configured name, or its id. Needed when the bridge serves several.
@@ -48,7 +48,7 @@ pub struct Fields {
     pub method: Option<String>,
     /// `request`: the path and query at Relay. It must match `outbound.allow`.
     pub path: Option<String>,
-    /// `request`: the JSON body.
+    /// `request`: the JSON body. It may bring its own key, in `message.idempotency_key`.
     #[schemars(with = "Option<Value>")]
     pub body: Option<Box<RawValue>>,
     /// Commands with the same key make one message. Derive it from the event that is answered.

@@ -1,5 +1,6 @@
 //! The outcome of a command. The JSON Schema in `config/` is generated from these types.
 
+use bytes::Bytes;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,16 @@ pub struct CommandResult {
     pub error: Option<Failure>,
     #[schemars(with = "String", extend("format" = "date-time"))]
     pub time: Timestamp,
+}
+
+impl CommandResult {
+    /// Allocates once: a buffer that grew to fit would double, and a response may be megabytes.
+    pub fn to_bytes(&self) -> Bytes {
+        let response = self.response.as_ref().map_or(0, |json| json.get().len());
+        let mut json = Vec::with_capacity(response + 512);
+        serde_json::to_writer(&mut json, self).expect("a result is valid JSON");
+        json.into()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -55,7 +66,8 @@ pub struct Labels {
 /// Why a command failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {
-    /// One of the bridge's codes, or Relay's own.
+    /// One of the bridge's codes, or Relay's own. After `in_doubt` or `expired`, Relay may have
+    /// performed the command.
     pub code: String,
     /// For a person. It may quote the command, so the bridge never logs it.
     pub message: String,

@@ -12,7 +12,6 @@ use crate::admin::traces::Span;
 use crate::broker::{BrokerError, Destination, Message, Receipt, Result};
 use crate::command::{CommandResult, Failure, Status, TICKET_HEADER};
 use crate::dead_letter::{self, DeadLetter, brief};
-use crate::json;
 use crate::relay::AnswerRoom;
 use crate::roster::Member;
 use crate::term::Term;
@@ -77,7 +76,7 @@ impl Conclusion {
         Message {
             id: Some(job.identity.id()),
             order_key: self.result.labels.conversation_id.clone(),
-            body: json::to_bytes(&self.result),
+            body: self.result.to_bytes(),
             ..Message::default()
         }
         .with(PLACE_HEADER, job.place.map(Place::write))

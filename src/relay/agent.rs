@@ -143,7 +143,7 @@ impl Agent {
             Action::Send(_) => answer.json::<Sent>()?.into(),
             _ if answer.body.is_empty() => Outcome::default(),
             _ => Outcome {
-                response: Some(answer.json()?).filter(|_| room.is_some()),
+                response: Some(answer.into_json()?).filter(|_| room.is_some()),
                 room,
                 ..Outcome::default()
             },

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use reqwest::{RequestBuilder, Response};
 use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use url::Url;
 use url::form_urlencoded::Serializer;
 
@@ -212,9 +213,20 @@ impl Answer {
 
     /// A success that is not the JSON expected, such as a proxy's login page, is no success.
     pub fn json<'a, T: Deserialize<'a>>(&'a self) -> Result<T, RelayError> {
-        serde_json::from_slice(&self.body).map_err(|_| RelayError::Foreign {
-            status: self.status,
-            retry_after: None,
-        })
+        serde_json::from_slice(&self.body).map_err(|_| not_json(self.status))
+    }
+
+    /// The whole body as JSON, without a copy.
+    pub fn into_json(self) -> Result<Box<RawValue>, RelayError> {
+        let text = String::from_utf8(self.body.into()).ok();
+        let json = text.and_then(|text| RawValue::from_string(text).ok());
+        json.ok_or_else(|| not_json(self.status))
+    }
+}
+
+fn not_json(status: StatusCode) -> RelayError {
+    RelayError::Foreign {
+        status,
+        retry_after: None,
     }
 }
