@@ -119,7 +119,8 @@ impl<'a> Dispatcher<'a> {
     fn admit(&mut self, arrival: Arrival) {
         let (delivery, handle) = (&arrival.delivery, arrival.handle);
         let place = Place::of(delivery);
-        if arrival.has_result || place.is_some_and(|place| self.finished.has_result(place)) {
+        let is_finished = |place| self.finished.has_result(place, arrival.identity);
+        if arrival.has_result || place.is_some_and(is_finished) {
             return (self.context.journal).finish(self.commits, handle, Receipt::already_stored());
         }
         let since = delivery.stored.time.unwrap_or_else(Timestamp::now);

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 use tracing::warn;
 
-use super::identity::Place;
+use super::identity::{Identity, Place};
 use crate::broker::Destination::{Commands, Results};
 use crate::broker::{Bookmark, Detail, Mark, Moment, Result};
 use crate::term::Term;
@@ -35,8 +35,9 @@ pub struct Finished(Mutex<Known>);
 
 #[derive(Default)]
 struct Known {
-    /// Have a result, and may be delivered again.
-    inherited: HashSet<Place>,
+    /// Have a result, and may be delivered again. A place would not do: producers choose Kafka's
+    /// timestamps, so a new command can get a lost one's.
+    inherited: HashSet<Identity>,
     /// Commands before this mark and this time were finished, and their results have expired.
     expired: Option<(Mark, Timestamp)>,
     /// Past every command that may have a result.
@@ -78,7 +79,8 @@ impl Finished {
                 .contains(&place.position.offset)
             {
                 known.reach.pass(place.position);
-                known.inherited.insert(place);
+                let identity = result.message.id.and_then(|id| Identity::try_from(id).ok());
+                known.inherited.extend(identity);
             }
         });
         read.await?;
@@ -102,10 +104,10 @@ impl Finished {
     }
 
     /// Notes a delivery, and says whether it has, or had, a result already.
-    pub fn has_result(&self, place: Place) -> bool {
+    pub fn has_result(&self, place: Place, identity: Identity) -> bool {
         let mut known = self.0.lock();
         known.reach.pass(place.position);
-        known.inherited.remove(&place)
+        known.inherited.remove(&identity)
             || known.expired.as_ref().is_some_and(|(floor, time)| {
                 place.position.offset < floor.offset(place.position.partition)
                     && (1..time.as_millisecond()).contains(&place.unix_ms)

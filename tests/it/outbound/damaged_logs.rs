@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
+use rdkafka::producer::FutureRecord;
 use relay_bridge::config::BrokerConfig;
 use relay_bridge::sim::{Conversation, Effect};
 use serde_json::json;
@@ -207,6 +208,31 @@ async fn results_that_took_the_place_of_lost_ones_are_read_back() {
     rig.results(5 + 4).await;
     rig.wait_holding(0).await;
     assert_eq!(rig.results(0).await.len(), 5 + 4);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Kafka"]
+async fn a_new_command_with_a_lost_ones_offset_and_timestamp_is_sent() {
+    let mut rig = Rig::start(Kind::Kafka).await;
+    let (ana, now) = (rig.agent.conversation("ana"), jiff::Timestamp::now());
+    let config = BrokerConfig::from_url(&rig.broker.url, &rig.broker.prefix).unwrap();
+    let (client, topic) = (Client::of(&config), &config.names.outbound);
+    let publish = async |words: &str| {
+        let command = text(&ana, words).to_string();
+        let record = FutureRecord::to(topic).payload(command.as_str());
+        client.send(record.timestamp(now.as_millisecond())).await;
+    };
+    publish("kept").await;
+    publish("lost").await;
+    rig.results(2).await;
+    rig.bridge.terminate().await;
+    client.delete(topic).await;
+    client.create(topic, 1, &[]).await;
+    publish("kept").await;
+    publish("new").await;
+    rig.bridge.restart();
+    rig.results(3).await;
+    assert_eq!(texts(&ana), ["kept", "lost", "new"]);
 }
 
 async fn removed_commands_are_shown(kind: Kind) {
