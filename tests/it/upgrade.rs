@@ -33,7 +33,7 @@ async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
     let mut traffic = Traffic::new(TestBroker::shared(kind).await, transport);
     // The release sends a command once on RabbitMQ only if it has an id.
     traffic.anonymous_commands = kind != Kind::RabbitMq;
-    let (old, new) = (traffic.setup().binary(released), traffic.setup());
+    let (old, new) = (traffic.setup().binary(released), traffic.current_setup());
     let mut replicas = [old.lead().await, old.start()];
     traffic.deliver_to(&replicas);
 

@@ -1,5 +1,7 @@
 //! Which faults strike on which transport, in what order, and under how much load.
 
+use std::collections::BTreeSet;
+
 use clap::ValueEnum;
 use fastrand::Rng;
 
@@ -63,26 +65,26 @@ impl Plan {
 fn short_run(kind: Kind) -> Vec<Leg> {
     let legs: &[(Transport, &[Fault])] = match kind {
         Kind::Kafka => &[
-            (Socket, &[HoldBrokerLink]),
+            (Socket, &[HoldBrokerLink, OtherConsumer]),
             (Cursor, &[SilenceBrokerLinks]),
-            (After, &[]),
-            (Webhook, &[]),
+            (After, &[ExpireEvents]),
+            (Webhook, &[DropWebhooks]),
         ],
         Kind::Nats => &[
-            (Socket, &[KillOneNode]),
-            (Cursor, &[]),
+            (Socket, &[KillOneNode, ExpireEvents]),
+            (Cursor, &[HoldRelayLink]),
             (Webhook, &[HoldBrokerLink]),
         ],
         Kind::RabbitMq => &[
-            (Socket, &[HoldBrokerLink]),
+            (Socket, &[HoldBrokerLink, ExpireEvents]),
             (After, &[KillBroker, CutBrokerLinks]),
-            (Webhook, &[FreezeBroker]),
+            (Webhook, &[FreezeBroker, DropWebhooks]),
         ],
         Kind::Sqlite => &[
-            (Socket, &[DropSockets, SilenceRelayLinks]),
-            (Cursor, &[RelayErrors]),
+            (Socket, &[DropSockets, SilenceRelayLinks, OtherConsumer]),
+            (Cursor, &[ExpireEvents, RelayErrors, OtherConsumer]),
             (After, &[FreezeLeader, CutRelayLinks]),
-            (Webhook, &[KillStandby, TerminateLeader]),
+            (Webhook, &[DropWebhooks, KillStandby, TerminateLeader]),
         ],
     };
     let legs = legs.iter();
@@ -102,4 +104,12 @@ fn shuffled(mut faults: Vec<Fault>, count: usize, random: &mut Rng) -> Vec<Fault
 fn number(name: &str) -> Option<usize> {
     let value = std::env::var(name).ok()?.parse();
     Some(value.unwrap_or_else(|_| panic!("{name} is not a number")))
+}
+
+#[test]
+fn the_short_run_has_every_fault() {
+    let legs = [Kind::Kafka, Kind::Nats, Kind::RabbitMq, Kind::Sqlite].map(short_run);
+    let faults = legs.iter().flatten().flat_map(|(_, faults)| faults);
+    let all = BTreeSet::from_iter(Fault::value_variants());
+    assert_eq!(BTreeSet::from_iter(faults), all);
 }

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 
 use super::checker::{Checker, Fate};
 use super::verdict::Verdict;
-use crate::support::{Bridge, Record, Setup, TestBroker, Topic, eventually};
+use crate::support::{Bridge, PATIENCE, Record, Setup, TestBroker, Topic, eventually};
 
 const AGENTS: usize = 3;
 const CONVERSATIONS: usize = 200;
@@ -66,7 +66,7 @@ impl Traffic {
             heartbeat_interval: Duration::from_secs(2),
             heartbeat_timeout: Duration::from_secs(6),
             webhook_concurrency: 32,
-            time_scale: 0.15,
+            time_scale: RETRY_WINDOW.as_secs_f64() / 1800.0,
             ..Options::quiet(generation)
         };
         let sim = Sim::start(options).unwrap();
@@ -78,7 +78,7 @@ impl Traffic {
         Self {
             people: people.collect(),
             checker: Checker::new(transport != Transport::Webhook),
-            anonymous_commands: broker.kind != crate::support::Kind::RabbitMq,
+            anonymous_commands: true,
             commands: 0,
             sim,
             transport,
@@ -100,6 +100,12 @@ impl Traffic {
             }
         }
         setup
+    }
+
+    /// Settings for this build, which is told how briefly this Relay retries.
+    pub fn current_setup(&self) -> Setup {
+        let window = humantime::format_duration(RETRY_WINDOW);
+        self.setup().set("webhook.retry_window", window)
     }
 
     /// Spreads webhooks over the replicas, if that is the transport.
@@ -194,8 +200,8 @@ impl Traffic {
         let mut events = Topic::open(&self.broker, "events").await;
         let leader = self.wait_until_quiet(replicas).await;
         self.note_fates();
-        // Only a later look at Relay's history finds a dropped webhook.
-        let deadline = Instant::now() + RETRY_WINDOW * 6;
+        // The check that finds what Relay has dropped may be still to come.
+        let deadline = Instant::now() + PATIENCE;
         while self.checker.verdict().events.lost > 0 && Instant::now() < deadline {
             read(&mut events, |body| self.checker.stored(body)).await;
             sleep(Duration::from_millis(200)).await;
@@ -214,19 +220,28 @@ impl Traffic {
         self.checker.verdict()
     }
 
-    /// A webhook's 2xx may rest on the inbox, and a send's result follows the send.
+    /// A webhook's 2xx may rest on the inbox, a send's result follows the send, and a history
+    /// check may yet backfill what it should not.
     async fn wait_until_quiet(&self, replicas: &[Bridge; 2]) -> usize {
-        let mut before = None;
-        loop {
-            let leader = self.settle(replicas).await;
-            let status = replicas[leader].status().await;
-            let now = Some([&status["instance"], &status["totals"]].map(ToString::to_string));
-            if now == before && status["commands_waiting"] == 0 {
-                return leader;
-            }
-            before = now;
-            sleep(Duration::from_secs(3)).await;
+        let checks_never_end = self.transport == Transport::Webhook;
+        if checks_never_end {
+            sleep(RETRY_WINDOW * 2).await;
         }
+        let mut before = None;
+        eventually("the bridge to fall quiet", RECOVERS_WITHIN, async || {
+            let leader = self.settle(replicas).await;
+            let mut status = replicas[leader].status().await;
+            if checks_never_end {
+                status["totals"]["history_requests"].take();
+            }
+            let now = [&status["instance"], &status["totals"]].map(ToString::to_string);
+            if before.replace(now.clone()) == Some(now) && status["commands_waiting"] == 0 {
+                return Ok(leader);
+            }
+            sleep(Duration::from_secs(3)).await;
+            Err(status)
+        })
+        .await
     }
 
     fn note_fates(&mut self) {

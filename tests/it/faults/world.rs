@@ -27,7 +27,7 @@ impl<'a> World<'a> {
         let relay_links = [Proxy::to(relay_port).await, Proxy::to(relay_port).await];
         let [first, second] = [0, 1].map(|replica| {
             let relay_url = format!("http://127.0.0.1:{}", relay_links[replica].port());
-            (traffic.setup())
+            (traffic.current_setup())
                 .set("broker.url", &broker_urls[replica])
                 .env("RELAY_API_URL", relay_url)
         });
