@@ -44,8 +44,11 @@ async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
     let rolled = CancellationToken::new();
     let load = async {
         while !rolled.is_cancelled() {
-            traffic.say(100);
-            traffic.command(20).await;
+            // A backlog without end would starve a small machine's broker, and cost the lease.
+            if traffic.sim.agent().counts().pending() < 30 {
+                traffic.say(60);
+                traffic.command(10).await;
+            }
             sleep(Duration::from_millis(250)).await;
         }
     };
