@@ -16,7 +16,7 @@ const ANSWERS_AT_ONCE: usize = 32;
 /// An answer up to this size waits for no other.
 const SMALL_BYTES: usize = 64 * 1024;
 /// Storing an answer takes several times its size. A larger one is read alone.
-const LARGE_BYTES_AT_ONCE: usize = 8 * 1024 * 1024;
+const LARGE_BYTES_AT_ONCE: usize = 4 * 1024 * 1024;
 
 pub struct AnswerBudget {
     answers: Arc<Semaphore>,

@@ -158,17 +158,6 @@ async fn a_request_that_keeps_failing_frees_its_conversation() {
     assert_eq!(rig.results(2).await[0]["error"]["code"], "3006");
 }
 
-fn peak_mebibytes(bridge: &Bridge) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", bridge.process.pid())).unwrap();
-    let (_, peak) = status.split_once("VmHWM:").unwrap();
-    peak.split_whitespace()
-        .next()
-        .unwrap()
-        .parse::<usize>()
-        .unwrap()
-        / 1024
-}
-
 /// Over the broker's size limit, the result is `too_large`.
 async fn large_answers_stay_within_the_memory_budget(kind: Kind) {
     let count = if is_full_size() { 1000 } else { 100 };
@@ -195,7 +184,7 @@ async fn large_answers_stay_within_the_memory_budget(kind: Kind) {
             .is_some_and(|left| left <= count as u64 / 2)
     })
     .await;
-    let before = peak_mebibytes(&rig.bridge);
+    let before = rig.bridge.process.peak_memory_mib();
     rig.bridge.kill();
     rig.bridge.restart();
     rig.commands.publish([&text(&person, "later")]).await;
@@ -205,7 +194,7 @@ async fn large_answers_stay_within_the_memory_budget(kind: Kind) {
     })
     .await;
 
-    let after = peak_mebibytes(&rig.bridge);
+    let after = rig.bridge.process.peak_memory_mib();
     println!("{kind:?}: {before} MiB, {after} after a kill; the reply overtook {overtaken:?}");
     assert!(before.max(after) < 156, "inbound needs the rest of 256 MiB");
 }
