@@ -36,7 +36,7 @@ pub struct Feed {
     pub route: Arc<Route>,
     pub source: String,
     pub signals: Signals,
-    member: Arc<Member>,
+    pub member: Arc<Member>,
     /// Whether the source has worked since its last failure.
     connected: AtomicBool,
 }

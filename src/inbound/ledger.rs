@@ -64,6 +64,8 @@ impl Ledger {
             Some(mark) => mark.within(&end),
             None => ledger.capped(Moment::Start, &end).await?,
         };
+        // If the log has gone back, new events would soon make the old mark look right again.
+        ledger.save_mark(&checkpoint).await?;
         let mut events = 0;
         if let Some(moment) = ledger.repeats_reach_back_to() {
             events += ledger.read_ids(moment, &checkpoint).await?;
@@ -192,6 +194,16 @@ impl Ledger {
         saved.and_then(|saved| saved.ok()).ok_or(Halted)
     }
 
+    /// Waits until the writes that have begun are over.
+    pub async fn writes_so_far(&self) {
+        let begun = std::mem::take(&mut self.memory().writes);
+        begun.close();
+        // The next caller waits for these too.
+        let earlier = begun.clone();
+        (self.memory().writes).spawn(async move { earlier.wait().await });
+        begun.wait().await;
+    }
+
     /// Makes a checkpoint a little after each change, until the term is stopped.
     pub async fn keep_checkpointing(&self) -> Result<()> {
         let due = || async {
@@ -212,12 +224,9 @@ impl Ledger {
 
     /// Never twice at once, and never cancelled while the term goes on.
     pub async fn checkpoint(&self) -> Result<()> {
-        let Term { session, state, .. } = &*self.term;
-        let mark = session.mark(Events, Moment::End).await?;
+        let mark = self.term.session.mark(Events, Moment::End).await?;
         // An event may lie before the mark while its confirmation is still on the way.
-        let begun = std::mem::take(&mut self.memory().writes);
-        begun.close();
-        begun.wait().await;
+        self.writes_so_far().await;
 
         let unsaved = self.memory().take_unsaved();
         stream::iter(unsaved)
@@ -225,8 +234,13 @@ impl Ledger {
             .buffer_unordered(SAVES_AT_ONCE)
             .try_collect::<()>()
             .await?;
-        if state.get(MARK)?.unwrap_or_else(Mark::default) != mark {
-            state.put(MARK, &mark).await?;
+        self.save_mark(&mark).await
+    }
+
+    async fn save_mark(&self, mark: &Mark) -> Result<()> {
+        let state = &self.term.state;
+        if state.get(MARK)?.unwrap_or_else(Mark::default) != *mark {
+            state.put(MARK, mark).await?;
         }
         Ok(())
     }

@@ -76,6 +76,8 @@ pub async fn run(term: Arc<Term>, open: impl FnOnce(Intake)) -> Result<()> {
     };
     let mut writer = JoinSet::new();
     writer.spawn(writer::run(term.clone(), ledger.clone(), offered));
+    let capacity = intake.capacity.clone();
+    writer.spawn(async move { match capacity.keep_adjusting().await {} });
     let mut sources = JoinSet::new();
     sources.spawn(inbox::drain(intake.clone()));
     for member in &term.roster.members {

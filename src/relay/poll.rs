@@ -74,7 +74,8 @@ pub async fn run(
     loop {
         let (started, poll) = (Instant::now(), poller.poll(hold, limit));
         let answer = async {
-            let turn = OptionFuture::from(hold.is_zero().then(|| capacity.request_turn())).await;
+            let turn =
+                OptionFuture::from(hold.is_zero().then(|| capacity.request_turn(limit))).await;
             sink.still_leads()?;
             Ok::<_, Halted>((client.call(&poll).await, turn))
         };
@@ -159,11 +160,12 @@ impl Poller<'_> {
             self.sink.report(hole).await?;
         }
         let count = events.len();
-        if count == 0 {
-            self.sink.caught_up();
-        } else {
+        if count > 0 {
             let _room = self.sink.capacity().reserve(count, answer.body.len()).await;
             offer_all(self.sink, events).await?;
+        }
+        if count == 0 || latest.is_some() && latest == next.parse().ok() {
+            self.sink.caught_up();
         }
         let moved = next != self.position;
         if moved || !saved && latest == Some(0) {

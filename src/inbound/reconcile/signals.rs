@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use crate::config::Transport;
 use crate::inbound::feed::Feed;
 use crate::inbound::recent::elapsed;
-use crate::source::Halted;
+use crate::source::{Halted, Sink};
 
 /// Relay has raised a message's event by this long after the message.
 const EVENT_RAISED_WITHIN: Duration = Duration::from_secs(6);
@@ -68,18 +68,21 @@ pub async fn wait_for_delivery(feed: &Feed, until: Timestamp) -> Result<(), Halt
                 let began_at = agent.coverage().webhooks_began_at;
                 let since_then = began_at.map(|at| elapsed(at, Timestamp::now()));
                 let waited = since_then.map(|waited| waited.max(started.elapsed()));
-                shared.inbox_is_drained() && waited.is_none_or(|it| it >= shared.retry_window)
+                waited.is_none_or(|it| it >= shared.retry_window)
             } else {
-                let stream_time = agent.recent.stream_time().filter(|_| agent.streaming);
+                // Webhooks beside a poll run ahead of it.
+                let in_order = agent.streaming && feed.member.config.webhook_secrets.is_none();
+                let stream_time = agent.recent.stream_time().filter(|_| in_order);
                 *signals.caught_up_at.borrow() >= Some(started + EVENT_RAISED_WITHIN)
                     || stream_time.is_some_and(|time| elapsed(until, time) >= PASSED_AFTER)
             };
-            source_has_passed && agent.parked == 0
+            source_has_passed && agent.parked == 0 && shared.inbox_is_drained()
         };
         if delivered {
             signals.stop_awaiting();
-            // Earlier events may still be on their way to the broker, and a checkpoint awaits them.
-            return feed.intake.ledger.saved().await;
+            // Earlier events may still be on their way to the broker.
+            feed.intake.ledger.writes_so_far().await;
+            return feed.still_leads();
         }
         signals.awaits_catch_up.send_replace(true);
         sleep(LOOK_EVERY).await;

@@ -46,7 +46,7 @@ pub async fn run(
     stop: &CancellationToken,
 ) -> Result<(), SourceError> {
     let open = async {
-        let _turn = sink.capacity().request_turn().await;
+        let _turn = sink.capacity().request_turn(0).await;
         Box::pin(handshake::open(client)).await
     };
     let Some(socket) = stop.run_until_cancelled(open).await else {

@@ -6,6 +6,7 @@ use relay_bridge::sim::{Effect, Event, Fault, Options, Route};
 use serde_json::json;
 
 use super::stage::{Stage, assert_backfilled, assert_gap, options, wait_log, wait_total};
+use crate::support::tools::wrong_clock;
 use crate::support::{Bridge, Kind, PATIENCE, eventually, on_every_broker};
 
 fn ago(minutes: i64) -> Timestamp {
@@ -153,6 +154,26 @@ async fn twenty_are_backfilled(stage: &Stage, bridge: &mut Bridge) {
     bridge.restart();
     wait_total(bridge, "messages_backfilled", 20).await;
     assert_gap(&stage.assert_exact().await, "webhook_silence", &missed);
+}
+
+#[tokio::test]
+async fn one_start_with_the_clock_a_day_ahead_hides_nothing() {
+    let mut stage = Stage::embedded(Current).await;
+    stage.setup = (stage.setup.webhooks()).set("webhook.retry_window", "3s");
+    let clock = wrong_clock(86_400).await;
+    let mut ahead = stage
+        .setup
+        .clone()
+        .env("LD_PRELOAD", clock.display())
+        .lead()
+        .await;
+    let covered = async || saved_time(&stage, "since").is_some();
+    eventually("the first start", PATIENCE, covered).await;
+    assert!(ahead.terminate().await.success());
+    let (mut bridge, _) = stage.hooked().await;
+    stage.pass(3).await;
+    assert!(bridge.terminate().await.success());
+    twenty_are_backfilled(&stage, &mut bridge).await;
 }
 
 #[tokio::test]

@@ -2,7 +2,6 @@
 //! shows it at work.
 
 use std::collections::HashMap;
-use std::process::Command;
 
 use futures_util::future::join_all;
 use jiff::{SignedDuration, Timestamp};
@@ -19,7 +18,7 @@ use tokio::time::sleep;
 use super::client::Client;
 use crate::contract::rig::*;
 use crate::inbound::stage::Stage;
-use crate::support::tools::{in_checkout, stdout_of, unblocked};
+use crate::support::tools::wrong_clock;
 use crate::support::{Kind, PATIENCE, eventually};
 
 const TYPE: &str = "message.timestamp.type";
@@ -169,18 +168,7 @@ async fn a_late_value_does_not_stay_the_last_of_its_key() {
 #[ignore = "needs Kafka"]
 async fn a_clock_that_is_a_day_off_stops_nothing_and_stamps_nothing() {
     let run = async |offset: i64| {
-        let folder = tempfile::tempdir().unwrap();
-        let library = folder.path().join("wrong-clock.so");
-        let mut compile = Command::new("cc");
-        compile.args([
-            "-shared",
-            "-fPIC",
-            &format!("-DCLOCK_OFFSET={offset}"),
-            "-o",
-        ]);
-        compile.args([&library, &in_checkout("tests/fixtures/wrong-clock.c")]);
-        unblocked(move || stdout_of(&mut compile)).await;
-
+        let library = wrong_clock(offset).await;
         let stage = Stage::on(Kind::Kafka, Current).await;
         let config = BrokerConfig::from_url(&stage.broker.url, &stage.broker.prefix).unwrap();
         let client = Client::of(&config);

@@ -83,3 +83,20 @@ pub(super) fn lock_file(name: &str) -> File {
 pub(super) fn try_lock(name: &str) -> Option<File> {
     Some(lock_file(name)).filter(|file| file.try_lock().is_ok())
 }
+
+/// A library for `LD_PRELOAD` that puts a process's clock this many seconds ahead.
+pub async fn wrong_clock(offset: i64) -> tempfile::TempPath {
+    let library = tempfile::NamedTempFile::with_suffix(".so")
+        .unwrap()
+        .into_temp_path();
+    let mut compile = Command::new("cc");
+    compile.args([
+        "-shared",
+        "-fPIC",
+        &format!("-DCLOCK_OFFSET={offset}"),
+        "-o",
+    ]);
+    compile.args([&*library, &in_checkout("tests/fixtures/wrong-clock.c")]);
+    unblocked(move || stdout_of(&mut compile)).await;
+    library
+}
