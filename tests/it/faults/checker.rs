@@ -166,6 +166,13 @@ impl Checker {
         }
     }
 
+    /// Whether a message that Relay did not deliver has yet to be found.
+    pub fn awaits_backfill(&self) -> bool {
+        let mut messages = self.messages.iter().zip(&self.events.copies);
+        messages
+            .any(|(message, live)| message.fate != Fate::Delivered && live + message.backfills == 0)
+    }
+
     pub fn verdict(&self) -> Verdict {
         let messages = self.messages.iter().zip(&self.events.copies);
         let copies = messages.map(|(message, &live)| match message.fate {

@@ -202,7 +202,7 @@ impl Traffic {
         self.note_fates();
         // The check that finds what Relay has dropped may be still to come.
         let deadline = Instant::now() + PATIENCE;
-        while self.checker.verdict().events.lost > 0 && Instant::now() < deadline {
+        while self.checker.awaits_backfill() && Instant::now() < deadline {
             read(&mut events, |body| self.checker.stored(body)).await;
             sleep(Duration::from_millis(200)).await;
         }
