@@ -97,7 +97,7 @@ components:
                 required: [reason, from, until, unreadable_chats]
                 properties:
                   reason:
-                    enum: [full_sync, cursor_expired, sequence_hole, webhook_silence]
+                    enum: [full_sync, cursor_expired, sequence_hole, other_consumer, webhook_silence]
                   from:
                     type: [string, "null"]
                     format: date-time

@@ -75,9 +75,12 @@ pub async fn run(term: Arc<Term>, open: impl FnOnce(Intake)) -> Result<()> {
         offers,
     };
     let mut writer = JoinSet::new();
-    writer.spawn(writer::run(term.clone(), ledger.clone(), offered));
-    let capacity = intake.capacity.clone();
-    writer.spawn(async move { match capacity.keep_adjusting().await {} });
+    writer.spawn(writer::run(
+        term.clone(),
+        ledger.clone(),
+        intake.capacity.clone(),
+        offered,
+    ));
     let mut sources = JoinSet::new();
     sources.spawn(inbox::drain(intake.clone()));
     for member in &term.roster.members {

@@ -21,7 +21,7 @@ use crate::admin::traces::{Kind, Parent};
 use crate::broker::{Attributes, BrokerError, Destination, Message, Receipt, Result};
 use crate::event::{Event, NotAnEvent};
 use crate::lanes::Lanes;
-use crate::source::Ack;
+use crate::source::{Ack, Capacity};
 use crate::term::Term;
 
 pub struct Offer {
@@ -80,6 +80,7 @@ struct Writer {
 pub async fn run(
     term: Arc<Term>,
     ledger: Arc<Ledger>,
+    capacity: Arc<Capacity>,
     mut offers: mpsc::UnboundedReceiver<Offer>,
 ) -> Result<()> {
     let mut writer = Writer {
@@ -108,7 +109,7 @@ pub async fn run(
             // Once it has ended, nothing is parked again.
             recalled = &mut recall, if !writer.parked.is_empty() => {
                 recalled?;
-                writes.extend(writer.unpark().into_iter().map(|write| start(&term, write)));
+                writes.extend(writer.unpark().into_iter().map(|write| start(&term, &capacity, write)));
                 None
             }
             Some(Offer { event, route, ack, by_hand }) = offers.recv() => match event {
@@ -120,7 +121,7 @@ pub async fn run(
             },
             else => return Ok(()),
         };
-        writes.extend(ready.map(|write| start(&term, write)));
+        writes.extend(ready.map(|write| start(&term, &capacity, write)));
     }
 }
 
@@ -255,7 +256,11 @@ impl Writer {
 }
 
 /// Publishes at once, and not when first polled, which keeps the order of the calls.
-fn start(term: &Term, write: Write) -> impl Future<Output = (Ticket, Result<Stored>)> {
+fn start(
+    term: &Term,
+    capacity: &Capacity,
+    write: Write,
+) -> impl Future<Output = (Ticket, Result<Stored>)> {
     let Write { event, ticket } = write;
     let parent = event
         .trace_id
@@ -272,9 +277,9 @@ fn start(term: &Term, write: Write) -> impl Future<Output = (Ticket, Result<Stor
     async move {
         let stored = match published.await {
             Ok(receipt) => {
-                term.metrics
-                    .broker_ack_seconds
-                    .observe(started.elapsed().as_secs_f64());
+                let took = started.elapsed();
+                capacity.note_write(took);
+                term.metrics.broker_ack_seconds.observe(took.as_secs_f64());
                 if let Some(created_at) = created_at {
                     let age = Timestamp::now().duration_since(created_at).as_secs_f64();
                     term.metrics.event_age_seconds.observe(age);

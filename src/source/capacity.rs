@@ -3,22 +3,19 @@
 //! Without a shared limit, a backlog at each of thousands of agents would fill memory, and queue
 //! ahead of the lease's renewal. What has no room waits at Relay or in the kernel.
 
-use std::convert::Infallible;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::task::yield_now;
-use tokio::time::{Instant, sleep};
 
 /// The limit on open events moves between these.
 const LEAST_EVENTS: usize = 128;
 const MOST_EVENTS: usize = 2048;
 /// A larger event counts as several.
 const BYTES_PER_EVENT: usize = 8 * 1024;
-const ADJUST_EVERY: Duration = Duration::from_millis(100);
-/// A renewal of the lease waits for the thread several times, and has about two seconds.
-const LONGEST_LAG: Duration = Duration::from_millis(300);
+/// A renewal of the lease waits as long as an event does, and has about two seconds.
+const QUICK_WRITE: Duration = Duration::from_millis(500);
+const SLOW_WRITE: Duration = Duration::from_secs(1);
 
 const REQUESTS: usize = 128;
 /// A poll for more events counts as several requests.
@@ -30,7 +27,7 @@ pub struct Capacity {
     events: Semaphore,
     /// Permits in use that a lowered limit will not take back.
     excess: AtomicUsize,
-    was_full: AtomicBool,
+    limit: AtomicUsize,
     requests: Semaphore,
     agents: usize,
 }
@@ -46,7 +43,7 @@ impl Capacity {
         Self {
             events: Semaphore::new(LEAST_EVENTS),
             excess: AtomicUsize::new(0),
-            was_full: AtomicBool::new(false),
+            limit: AtomicUsize::new(LEAST_EVENTS),
             requests: Semaphore::new(REQUESTS),
             agents,
         }
@@ -60,11 +57,8 @@ impl Capacity {
 
     /// Callers get their room in turn.
     pub async fn reserve(&self, events: usize, bytes: usize) -> Reservation<'_> {
-        let permits = permits(events, bytes);
-        if self.events.available_permits() < permits as usize {
-            self.was_full.store(true, Relaxed);
-        }
-        self.reservation(self.events.acquire_many(permits).await.ok())
+        let permit = self.events.acquire_many(permits(events, bytes)).await;
+        self.reservation(permit.ok())
     }
 
     fn reservation<'a>(&'a self, permit: Option<SemaphorePermit<'a>>) -> Reservation<'a> {
@@ -72,23 +66,17 @@ impl Capacity {
         Reservation { permit, excess }
     }
 
-    /// Doubles the limit while it is reached and the thread keeps up, and halves it while the
-    /// thread lags, as under a tight CPU limit. Run it as a task, so that it queues with the rest.
-    pub async fn keep_adjusting(&self) -> Infallible {
-        let mut limit = LEAST_EVENTS;
-        loop {
-            let due = Instant::now() + ADJUST_EVERY;
-            sleep(ADJUST_EVERY).await;
-            yield_now().await;
-            let (lag, was_full) = (due.elapsed(), self.was_full.swap(false, Relaxed));
-            if lag > LONGEST_LAG && limit > LEAST_EVENTS {
-                limit /= 2;
-                let in_use = limit - self.events.forget_permits(limit);
-                self.excess.fetch_add(in_use, Relaxed);
-            } else if lag < LONGEST_LAG / 2 && was_full && limit < MOST_EVENTS {
-                self.events.add_permits(limit);
-                limit *= 2;
-            }
+    /// The broker has confirmed a write after this long. A slow one lowers the limit, whether the
+    /// CPU, the link or the broker was the cause. A quick one raises it, if it is reached.
+    pub fn note_write(&self, took: Duration) {
+        let limit = self.limit.load(Relaxed);
+        if took > SLOW_WRITE && limit > LEAST_EVENTS {
+            self.limit.store(limit - 1, Relaxed);
+            self.excess.fetch_add(1, Relaxed);
+        } else if took < QUICK_WRITE && limit < MOST_EVENTS && self.events.available_permits() == 0
+        {
+            self.limit.store(limit + 1, Relaxed);
+            self.events.add_permits(1);
         }
     }
 
@@ -123,29 +111,24 @@ fn permits(events: usize, bytes: usize) -> u32 {
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
-
     use super::*;
 
     fn fill(capacity: &Capacity) -> Vec<Reservation<'_>> {
-        std::iter::from_fn(|| capacity.reserve(1, 0).now_or_never()).collect()
+        std::iter::from_fn(|| capacity.try_reserve(0)).collect()
     }
 
-    #[tokio::test(start_paused = true)]
-    async fn the_limit_grows_with_demand_and_shrinks_while_the_thread_lags() {
-        let capacity: &Capacity = Box::leak(Box::new(Capacity::new(1)));
-        tokio::spawn(capacity.keep_adjusting());
-        let mut limits = Vec::new();
-        for lags in [[false; 6], [true; 6]].concat() {
-            let open = tokio::task::unconstrained(async { fill(capacity) }).await;
-            limits.push(open.len());
-            match lags {
-                true => tokio::time::advance(Duration::from_secs(1)).await,
-                false => sleep(ADJUST_EVERY).await,
+    #[test]
+    fn the_limit_grows_with_demand_and_shrinks_while_writes_are_slow() {
+        let capacity = Capacity::new(1);
+        let round = |milliseconds| {
+            let (open, mut more) = (fill(&capacity), Vec::new());
+            for _ in &open {
+                capacity.note_write(Duration::from_millis(milliseconds));
+                more.extend(fill(&capacity));
             }
-            sleep(Duration::from_millis(1)).await;
-        }
-        assert_eq!(limits[..6], [128, 256, 512, 1024, 2048, 2048]);
-        assert_eq!(limits[6..], [2048, 1024, 512, 256, 128, 128]);
+            open.len()
+        };
+        assert_eq!([5; 6].map(round), [128, 256, 512, 1024, 2048, 2048]);
+        assert_eq!([700, 3000, 3000, 700].map(round), [2048, 2048, 128, 128]);
     }
 }
