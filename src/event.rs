@@ -150,7 +150,7 @@ impl Event {
             .data
             .object();
         let times = [data.message.object::<Timed>().created_at, data.sent_at];
-        times.into_iter().find_map(Loose::read).or(self.time())
+        times.into_iter().find_map(Loose::read)
     }
 }
 

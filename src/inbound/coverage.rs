@@ -1,5 +1,6 @@
 //! How far one agent's stored messages are known to match Relay's history.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -36,6 +37,8 @@ pub struct Doubt {
     pub noticed_at: Option<Timestamp>,
     /// Whether the gap event is stored.
     pub announced: bool,
+    /// Hashes of the chats that an announced gap has yet to fill, because they keep failing.
+    pub failing_chats: BTreeSet<u32>,
     /// A new leader starts over.
     #[serde(skip)]
     pub stage: Stage,
@@ -48,8 +51,6 @@ pub enum Stage {
     Checking,
     /// Every chat has had its turn. Some may have to be read again.
     Checked,
-    /// Only chats that keep failing are left.
-    Retrying,
 }
 
 /// The `reason` of a gap event.
@@ -88,6 +89,11 @@ impl Reason {
 }
 
 impl Doubt {
+    /// Whether the bot has been told of a gap that this doubt keeps open.
+    pub fn is_known(&self) -> bool {
+        self.announced || !self.failing_chats.is_empty()
+    }
+
     pub fn suspected(reason: Reason) -> Self {
         Self::new(reason, uuid::Uuid::new_v4().to_string(), false)
     }
@@ -99,29 +105,28 @@ impl Doubt {
             certain,
             noticed_at: None,
             announced: false,
+            failing_chats: BTreeSet::new(),
             stage: Stage::Raised,
         }
     }
 }
 
 impl Coverage {
-    /// A suspicion during another gap's recovery is part of that gap.
-    pub fn raise(&mut self, new: Doubt) {
-        match &mut self.doubt {
-            Some(open) if open.name == new.name => {
+    /// A suspicion during another gap's recovery is part of that gap, unless only chats that keep
+    /// failing are left of it.
+    pub fn raise(&mut self, mut new: Doubt) {
+        if let Some(open) = &mut self.doubt {
+            let only_retries = open.announced && !open.failing_chats.is_empty();
+            if open.name == new.name || !new.certain && !only_retries {
                 open.certain |= new.certain;
                 open.stage = Stage::Raised;
+                return;
             }
-            Some(open) if !new.certain && open.stage != Stage::Retrying => {
-                open.stage = Stage::Raised;
-            }
-            open => {
-                let noticed_at = open.take().and_then(|open| open.noticed_at);
-                // Without `since`, that time bounds what is owed, and the first gap is still open.
-                let noticed_at = noticed_at.filter(|_| self.since.is_none());
-                *open = Some(Doubt { noticed_at, ..new });
-            }
+            new.failing_chats = std::mem::take(&mut open.failing_chats);
+            // Without `since`, that time bounds what is owed, and the first gap is still open.
+            new.noticed_at = open.noticed_at.filter(|_| self.since.is_none());
         }
+        self.doubt = Some(new);
     }
 
     /// Whether a doubt still needs every chat read.
@@ -172,8 +177,15 @@ mod tests {
 
     #[test]
     fn a_chat_that_keeps_failing_does_not_hide_the_next_gap() {
-        let mut coverage = in_doubt(Stage::Retrying);
+        let mut coverage = in_doubt(Stage::Checked);
+        let doubt = coverage.doubt.as_mut().unwrap();
+        (doubt.announced, doubt.failing_chats) = (true, [7].into());
+        let mut coverage: Coverage = serde_json::from_value(serde_json::json!(coverage)).unwrap();
         coverage.raise(Doubt::suspected(Reason::OtherConsumer));
-        assert_eq!(coverage.doubt.unwrap().reason, Reason::OtherConsumer);
+        let doubt = coverage.doubt.unwrap();
+        assert_eq!(
+            (doubt.reason, doubt.failing_chats),
+            (Reason::OtherConsumer, [7].into())
+        );
     }
 }

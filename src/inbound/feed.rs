@@ -36,13 +36,15 @@ pub struct Feed {
     pub route: Arc<Route>,
     pub source: String,
     pub signals: Signals,
+    /// When the term began, or the token came.
+    pub began: Instant,
     pub member: Arc<Member>,
     /// Whether the source has worked since its last failure.
     connected: AtomicBool,
 }
 
 /// Runs until the term ends. A new token starts the feed anew, since it may be another agent's.
-pub async fn run(intake: Intake, member: Arc<Member>) {
+pub async fn run(intake: Intake, member: Arc<Member>, mut began: Instant) {
     let stop = intake.term.stop.child_token();
     while let Some((agent, replaced)) = stop.run_until_cancelled(member.identified()).await {
         let feed = Feed {
@@ -50,6 +52,7 @@ pub async fn run(intake: Intake, member: Arc<Member>) {
             source: source_of(&agent.id),
             route: Route::of(&member),
             signals: Signals::default(),
+            began,
             member: member.clone(),
             connected: AtomicBool::new(false),
             agent,
@@ -58,6 +61,7 @@ pub async fn run(intake: Intake, member: Arc<Member>) {
             _ = feed.keep_going() => return,
             () = replaced => feed.memory().streaming = false,
         }
+        began = Instant::now();
     }
 }
 
@@ -141,7 +145,7 @@ impl Feed {
         MutexGuard::map(self.intake.ledger.memory(), |all| all.change(&self.source))
     }
 
-    fn raise(&self, doubt: Doubt) {
+    pub fn raise(&self, doubt: Doubt) {
         self.change().coverage().raise(doubt);
         self.signals.doubt_raised();
     }
@@ -228,12 +232,19 @@ impl Sink for Feed {
                 format!("cursor_expired:{cursor}"),
                 true,
             ),
-            Gap::Hole { after, certain } => (
+            Gap::Hole {
+                after,
+                through,
+                certain,
+            } => (
                 Reason::SequenceHole,
-                format!("sequence_hole:{after}"),
+                format!("sequence_hole:{after}-{through}"),
                 certain,
             ),
         };
+        if !certain && self.memory().is_new() {
+            return Ok(());
+        }
         self.raise(Doubt::new(reason, name, certain));
         if !certain {
             return Ok(());

@@ -59,7 +59,7 @@ async fn keep_saving(
             waiting.lock().remove(&source);
             return Ok(());
         };
-        ledger.save_message_ids(&source).await?;
+        ledger.save_before_acknowledging(&source).await?;
         (acks.into_iter()).for_each(|(ack, receipt)| ack.settle(receipt));
     }
 }

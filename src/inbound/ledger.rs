@@ -246,26 +246,42 @@ impl Ledger {
     }
 
     async fn save_agent(&self, source: Arc<str>) -> Result<()> {
+        let saving = self.memory().agent(&source).saving.clone();
+        let _saving = saving.lock().await;
         self.save_message_ids(&source).await?;
-        let (record, since) = {
-            let mut memory = self.memory();
-            let agent = memory.agent(&source);
-            (state::encode(&agent.recent), agent.coverage().since)
-        };
-        let key = agent_key(RECENT, &source);
-        self.term.state.save(&key, record).await?;
-        // Only now: a successor needs the ids from the saved time on.
-        if let Some(since) = since {
-            self.memory().agent(&source).ids.remove_before(since);
+        self.save_record(&source).await
+    }
+
+    /// Saves what a successor must know of the agent's events so far, and cannot read back. Never
+    /// cancelled while the term goes on.
+    pub async fn save_before_acknowledging(&self, source: &str) -> Result<()> {
+        let saving = self.memory().agent(source).saving.clone();
+        let _saving = saving.lock().await;
+        self.save_message_ids(source).await?;
+        if self.memory().agent(source).start_is_unsaved {
+            self.save_record(source).await?;
         }
         Ok(())
     }
 
-    /// Returns once the broker has every id that the agent has now. Never cancelled while the
-    /// term goes on.
-    pub async fn save_message_ids(&self, source: &str) -> Result<()> {
-        let saving = self.memory().agent(source).saving_ids.clone();
-        let _saving = saving.lock().await;
+    async fn save_record(&self, source: &str) -> Result<()> {
+        let (record, since) = {
+            let mut memory = self.memory();
+            let agent = memory.agent(source);
+            (state::encode(&agent.recent), agent.coverage().since)
+        };
+        (self.term.state.save(&agent_key(RECENT, source), record)).await?;
+        if let Some(since) = since {
+            let mut memory = self.memory();
+            let agent = memory.agent(source);
+            agent.start_is_unsaved = false;
+            // Only now: a successor needs the ids from the saved time on.
+            agent.ids.remove_before(since);
+        }
+        Ok(())
+    }
+
+    async fn save_message_ids(&self, source: &str) -> Result<()> {
         let (others, first) = self.memory().agent(source).ids.take_unsaved(source);
         for pages in [others, first.into_iter().collect()] {
             stream::iter(pages)

@@ -40,8 +40,11 @@ pub struct Memory {
 pub struct AgentMemory {
     pub recent: Recent,
     pub ids: MessageIds,
-    /// Held while the ids are saved.
-    pub saving_ids: Arc<tokio::sync::Mutex<()>>,
+    /// The coverage has just begun. Until the broker has that, a successor could not tell older
+    /// history from missed messages.
+    pub start_is_unsaved: bool,
+    /// Held while the record or the ids are saved.
+    pub saving: Arc<tokio::sync::Mutex<()>>,
     /// A socket or poll is connected, so events come in order and with no holes.
     pub streaming: bool,
     /// The record came from version 0.1.0, which kept no ids of backfilled messages.
@@ -55,7 +58,8 @@ impl AgentMemory {
         Self {
             recent: Recent::new(source),
             ids: MessageIds::default(),
-            saving_ids: Arc::default(),
+            start_is_unsaved: false,
+            saving: Arc::default(),
             streaming: false,
             migrated: false,
             parked: 0,
@@ -66,10 +70,10 @@ impl AgentMemory {
         self.recent.coverage()
     }
 
-    /// Whether no earlier leader has taken events for this agent.
+    /// Whether no earlier leader has acknowledged an event for this agent.
     pub fn is_new(&mut self) -> bool {
         let coverage = self.recent.coverage();
-        coverage.since.is_none() && coverage.acked_through.is_none() && self.ids.len() == 0
+        coverage.since.is_none() && coverage.acked_through.is_none()
     }
 
     /// At a first start, nothing is owed from before `time`.
@@ -77,6 +81,7 @@ impl AgentMemory {
         let coverage = self.recent.coverage();
         if coverage.since.is_none() && coverage.doubt.is_none() {
             coverage.since = time();
+            self.start_is_unsaved = coverage.since.is_some();
         }
     }
 }
@@ -86,6 +91,8 @@ pub struct Trace {
     pub source: Arc<str>,
     pub entry: Entry,
     pub message: Option<MessageId>,
+    /// It is among the agent's first events ever.
+    pub starts_coverage: bool,
     /// Comes out of turn, as a backfilled or redriven event does. It is not among those that Relay
     /// may replay, and must not push them off the agent's list.
     late: bool,
@@ -146,6 +153,7 @@ impl Memory {
         Trace {
             source: known.map_or_else(|| source.into(), |(source, _)| source.clone()),
             message: entry.message_id(event.conversation.as_deref()),
+            starts_coverage: false,
             late: event.event_type == event::BACKFILLED,
             entry: match event.event_type.as_str() {
                 event::GAP => entry.without_time(),

@@ -32,7 +32,7 @@ impl MessageId {
     }
 }
 
-fn chat_hash(chat: &str) -> u32 {
+pub fn chat_hash(chat: &str) -> u32 {
     Fingerprint::of_message(chat).0 as u32
 }
 

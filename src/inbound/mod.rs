@@ -59,7 +59,7 @@ impl Intake {
 /// Reads the broker back, gives `open` the intake for webhooks, and runs every agent's source
 /// until the term is stopped.
 pub async fn run(term: Arc<Term>, open: impl FnOnce(Intake)) -> Result<()> {
-    let history = Arc::new(reconcile::Shared::new(term.config.webhook.retry_window));
+    let began = tokio::time::Instant::now();
     let taking_over = term
         .stop
         .run_until_cancelled(Ledger::take_over(term.clone()));
@@ -71,7 +71,7 @@ pub async fn run(term: Arc<Term>, open: impl FnOnce(Intake)) -> Result<()> {
         term: term.clone(),
         ledger: ledger.clone(),
         capacity: Arc::new(Capacity::new(term.roster.members.len())),
-        history,
+        history: Arc::new(reconcile::Shared::new(term.config.webhook.retry_window)),
         offers,
     };
     let mut writer = JoinSet::new();
@@ -84,7 +84,7 @@ pub async fn run(term: Arc<Term>, open: impl FnOnce(Intake)) -> Result<()> {
     let mut sources = JoinSet::new();
     sources.spawn(inbox::drain(intake.clone()));
     for member in &term.roster.members {
-        sources.spawn(feed::run(intake.clone(), member.clone()).map(Ok));
+        sources.spawn(feed::run(intake.clone(), member.clone(), began).map(Ok));
     }
     open(intake.clone());
 

@@ -166,7 +166,13 @@ impl Writer {
         admitted.collect()
     }
 
-    fn admit(&mut self, event: Event, trace: Trace, route: Arc<Route>, ack: Ack) -> Option<Write> {
+    fn admit(
+        &mut self,
+        event: Event,
+        mut trace: Trace,
+        route: Arc<Route>,
+        ack: Ack,
+    ) -> Option<Write> {
         let mut memory = self.ledger.memory();
         if let Some(repeats) = self.repeats.get_mut(&trace.entry.event) {
             route.metrics.events_duplicate.inc();
@@ -175,8 +181,9 @@ impl Writer {
         }
         let agent = memory.agent(&trace.source);
         if agent.streaming && !trace.is_late() {
-            agent.start_coverage(|| event.message_time());
+            agent.start_coverage(|| event.message_time().or(event.time()));
         }
+        trace.starts_coverage = agent.start_is_unsaved;
         // An excluded event is remembered too, or a check would count its message as missed.
         let (repeat, excluded) = (memory.holds(&trace), self.excludes(&event.event_type));
         if repeat || excluded {
@@ -248,9 +255,9 @@ impl Writer {
     fn acknowledge(&mut self, trace: &Trace, ack: Ack, receipt: Option<Receipt>, published: bool) {
         self.ledger.note_change();
         let reads_back = published && self.term.session.broker().log().is_some();
-        match trace.message {
-            Some(_) if !reads_back => self.id_saver.settle_later(&trace.source, ack, receipt),
-            _ => ack.settle(receipt),
+        match trace.starts_coverage || trace.message.is_some() && !reads_back {
+            true => self.id_saver.settle_later(&trace.source, ack, receipt),
+            false => ack.settle(receipt),
         }
     }
 }

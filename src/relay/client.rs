@@ -158,6 +158,12 @@ impl Client {
         Box::pin(Answer::read(response)).await
     }
 
+    /// Keeps a large answer off the connections that thousands of polls are held on: over HTTP/1.1,
+    /// each keeps a buffer as large as its largest answer.
+    pub async fn call_for_much(&self, call: &Call) -> Result<Answer, RelayError> {
+        Answer::read(self.request(&self.relay.0.http1, call).send().await?).await
+    }
+
     /// Reads the answer only when `room` allows. That takes a connection of its own: over HTTP/2,
     /// answers that wait would use up the flow-control window that sends share.
     pub async fn call_in(&self, call: &Call, room: &mut AnswerRoom) -> Result<Answer, RelayError> {

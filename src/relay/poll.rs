@@ -6,11 +6,11 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::OptionFuture;
 use http::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 use serde_json::value::RawValue;
+use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -23,8 +23,7 @@ use crate::source::{Gap, Halted, Resume, Sink, SourceError, offer_all};
 
 const PAGE: usize = 100;
 const HOLD: Duration = Duration::from_secs(25);
-/// While a history check waits for an empty page.
-const SHORT_HOLD: Duration = Duration::from_secs(1);
+const SHORT_POLLS_PER_SECOND: usize = 50;
 /// Keeps a Relay that does not hold empty polls from being asked in a tight loop.
 const BETWEEN_EMPTY_POLLS: Duration = Duration::from_millis(250);
 /// A Relay that hangs must not hold up the handover: the successor's first poll acknowledges too.
@@ -50,6 +49,8 @@ struct Poller<'a> {
     style: Style,
     sink: &'a dyn Sink,
     position: String,
+    /// Held from a poll for a backlog until its page is stored, or there is a long wait.
+    turn: Option<SemaphorePermit<'a>>,
 }
 
 pub async fn run(
@@ -64,37 +65,46 @@ pub async fn run(
         style,
         sink,
         position,
+        turn: None,
     };
     let (capacity, awaits_catch_up) = (sink.capacity(), sink.awaits_catch_up());
     // Held polls may all answer at once, so with many agents each asks for little.
     let short_page = capacity.share().min(PAGE);
+    // While a history check waits for an empty page. All agents may, so they share a rate.
+    let short_hold =
+        Duration::from_secs(capacity.agents().div_ceil(SHORT_POLLS_PER_SECOND) as u64).min(HOLD);
     // The first poll is not held, so that an idle agent is seen to work at once.
     let (mut hold, mut limit) = (Duration::ZERO, short_page);
     let mut unacknowledged = false;
     loop {
         let (started, poll) = (Instant::now(), poller.poll(hold, limit));
         let answer = async {
-            let turn =
-                OptionFuture::from(hold.is_zero().then(|| capacity.request_turn(limit))).await;
+            if hold.is_zero() {
+                poller.turn = capacity.request_turn(limit).await;
+            }
             sink.still_leads()?;
-            Ok::<_, Halted>((client.call(&poll).await, turn))
+            Ok::<_, Halted>(match limit > short_page {
+                true => Box::pin(client.call_for_much(&poll)).await,
+                false => client.call(&poll).await,
+            })
         };
-        let Some((answer, _turn)) = stop.run_until_cancelled(answer).await.transpose()? else {
+        let Some(answer) = stop.run_until_cancelled(answer).await.transpose()? else {
             break;
         };
         let (moved, events) = match answer {
-            Ok(answer) => poller.store(&answer, hold.is_zero()).await?,
-            Err(RelayError::Refused(refusal)) => {
-                poller.recover(refusal).await.map(|()| (true, 0))?
-            }
+            Ok(answer) => Box::pin(poller.store(&answer, hold.is_zero())).await?,
+            Err(RelayError::Refused(refusal)) => Box::pin(poller.recover(refusal))
+                .await
+                .map(|()| (true, 0))?,
             Err(error) => return Err(error.into()),
         };
+        poller.turn = None;
         if !moved && !hold.is_zero() {
             sleep_until(started + BETWEEN_EMPTY_POLLS).await;
         }
         (hold, limit) = match () {
             () if events >= limit || moved && hold.is_zero() => (Duration::ZERO, PAGE),
-            () if *awaits_catch_up.borrow() => (SHORT_HOLD, short_page),
+            () if *awaits_catch_up.borrow() => (short_hold, short_page),
             () => (HOLD, short_page),
         };
         unacknowledged = moved;
@@ -154,10 +164,9 @@ impl Poller<'_> {
         let slice = |event: &&RawValue| answer.body.slice_ref(event.get().as_bytes());
         let events: Vec<Bytes> = page.events.iter().map(slice).collect();
         let saved = self.sink.position()?.is_some();
-        let hole = self.hole_before(events.first(), latest.filter(|_| catching_up));
-        // What expired before the first start is no gap.
-        if let Some(hole) = hole.filter(|_| saved) {
-            self.sink.report(hole).await?;
+        let latest_at_start = latest.filter(|_| catching_up);
+        if let Some(hole) = self.hole_before(events.first(), latest_at_start, saved) {
+            self.report(hole).await?;
         }
         let count = events.len();
         if count > 0 {
@@ -179,25 +188,32 @@ impl Poller<'_> {
             .is_some_and(|(position, end): (u64, _)| position > end)
     }
 
-    /// `after` drops old events without a word.
-    fn hole_before(&self, first: Option<&Bytes>, latest: Option<u64>) -> Option<Gap> {
+    async fn report(&mut self, gap: Gap) -> Result<(), Halted> {
+        self.turn = None;
+        self.sink.report(gap).await
+    }
+
+    /// `after` drops old events without a word. With no `saved` position, they may be from before
+    /// the first start.
+    fn hole_before(&self, first: Option<&Bytes>, latest: Option<u64>, saved: bool) -> Option<Gap> {
         #[derive(Deserialize)]
         struct Numbered {
             sequence: u64,
         }
 
-        let position: u64 = self.position.parse().ok()?;
-        let skips = match first {
-            _ if self.style != Style::After => false,
+        let after: u64 = self.position.parse().ok()?;
+        let through = match first {
+            _ if self.style != Style::After => return None,
             Some(first) => {
                 let Numbered { sequence } = serde_json::from_slice(first).ok()?;
-                sequence.saturating_sub(position) > 1
+                sequence.saturating_sub(1)
             }
-            None => latest? > position,
+            None => latest?,
         };
-        skips.then(|| Gap::Hole {
-            after: self.position.clone(),
-            certain: first.is_some(),
+        (through > after).then_some(Gap::Hole {
+            after,
+            through,
+            certain: saved && first.is_some(),
         })
     }
 
@@ -207,6 +223,7 @@ impl Poller<'_> {
             to = position,
             "the poll was ahead of Relay's log"
         );
+        self.turn = None;
         self.sink.expect_old_events().await?;
         self.move_to(position.to_string()).await
     }
@@ -245,7 +262,7 @@ impl Poller<'_> {
         let cursor = format!("{expired}-{}", offered.unwrap_or_default());
         let key = format!("reconcile-{}", digest::hex(&[&cursor]));
         self.connected();
-        self.sink.report(Gap::CursorExpired { cursor }).await?;
+        self.report(Gap::CursorExpired { cursor }).await?;
         let body = json!({"expired_cursor": expired, "history_reconciled": true});
         let call = Call::post(&["v1", "events", "reconcile"], &body).keyed(key);
         let resume = match (self.client.call(&call).await, offered) {

@@ -86,6 +86,10 @@ impl Capacity {
         self.requests.acquire_many(turns).await.ok()
     }
 
+    pub fn agents(&self) -> usize {
+        self.agents
+    }
+
     /// How many events one agent's held poll may ask for.
     pub fn share(&self) -> usize {
         (POLLED_EVENTS / self.agents.max(1)).max(1)

@@ -71,8 +71,13 @@ pub enum Gap {
     FullSync { through: u64 },
     /// The poll's cursor is older than Relay's retention.
     CursorExpired { cursor: String },
-    /// The sequences after this one are missing. That is `certain` if a later event has come.
-    Hole { after: String, certain: bool },
+    /// These sequences are missing. That is `certain` if the bridge has had events before them, and
+    /// one after them has come.
+    Hole {
+        after: u64,
+        through: u64,
+        certain: bool,
+    },
 }
 
 #[derive(Debug, thiserror::Error)]

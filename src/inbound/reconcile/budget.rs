@@ -25,7 +25,6 @@ const INBOX_IDLE_AFTER: Duration = Duration::from_secs(3);
 pub struct Shared {
     /// How long Relay retries a webhook.
     pub retry_window: Duration,
-    pub term_began: Instant,
     pub checks: Semaphore,
     pub large_chats: Semaphore,
     pub held_bytes: Semaphore,
@@ -39,7 +38,6 @@ impl Shared {
     pub fn new(retry_window: Duration) -> Self {
         Self {
             retry_window,
-            term_began: Instant::now(),
             checks: Semaphore::new(CHECKS_AT_ONCE),
             large_chats: Semaphore::new(LARGE_CHATS_AT_ONCE),
             held_bytes: Semaphore::new(HELD_BYTES),

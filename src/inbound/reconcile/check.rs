@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
+use tracing::warn;
 
 use super::budget::Budget;
 use super::compare::{Comparison, Start};
@@ -41,7 +42,12 @@ enum Outcome {
     Failed(RelayError),
 }
 
-pub async fn check(feed: &Feed, scope: Scope) -> Result<Checked, SourceError> {
+/// If Relay refuses every chat, that may pass, so with `retries_refusals` they count as unread.
+pub async fn check(
+    feed: &Feed,
+    scope: Scope,
+    retries_refusals: bool,
+) -> Result<Checked, SourceError> {
     let shared = &feed.intake.history;
     let budget = Budget::paced(shared, &feed.route.metrics.history_requests);
     let history = feed.agent.history().throttled(&budget);
@@ -52,14 +58,17 @@ pub async fn check(feed: &Feed, scope: Scope) -> Result<Checked, SourceError> {
     let now = relay_time(feed, history).await?;
     let doubt = feed.memory().coverage().doubt.clone();
     // A routine check is no part of a gap whose only trouble is a chat that keeps failing.
-    let doubt = doubt.filter(|it| it.stage != Stage::Retrying || matches!(scope, Scope::Unread(_)));
+    let doubt = doubt.filter(|it| it.stage != Stage::Checked || matches!(scope, Scope::Unread(_)));
     let (delay, reason) = match (feed.agent.transport, &doubt) {
         (Transport::Webhook, _) => (shared.retry_window, Reason::WebhookSilence),
         (_, Some(_)) => (Duration::ZERO, Reason::OtherConsumer),
         (_, None) => (CLOCK_MARGIN, Reason::OtherConsumer),
     };
     let until = now.checked_sub(delay).unwrap_or(now);
-    wait_for_delivery(feed, until).await?;
+    let is_suspicion = doubt
+        .as_ref()
+        .is_some_and(|it| !it.certain && it.stage != Stage::Checked);
+    wait_for_delivery(feed, until, is_suspicion).await?;
 
     let _turn = shared.checks.acquire().await;
     let start = start_of(feed, now);
@@ -91,23 +100,35 @@ pub async fn check(feed: &Feed, scope: Scope) -> Result<Checked, SourceError> {
     );
     let fills = stream::iter(chats).map(|chat| fill(comparison, &gap, chat));
     let mut fills = fills.buffer_unordered(CHATS_AT_ONCE);
-    let (mut unread, mut unreadable, mut last_error) = (Vec::new(), Vec::new(), None);
+    let (mut unread, mut unreadable, mut refused) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut last_error, mut any_read) = (None, false);
     while let Some((chat, outcome)) = fills.try_next().await? {
         match outcome {
-            Outcome::Done => {}
+            Outcome::Done => any_read = true,
             Outcome::HasMore => unread.push(chat),
             Outcome::Failed(error) => {
                 unreadable.push(chat.id.clone());
-                if error.kind() != ErrorKind::ThisMessage {
-                    unread.push(chat);
-                    last_error = Some(error);
+                match error.kind() {
+                    ErrorKind::ThisMessage => refused.push(chat),
+                    _ => unread.push(chat),
                 }
+                last_error = Some(error);
             }
         }
     }
     if is_first_pass && gap.is_a_gap() {
         gap.name_unreadable(&unreadable).await?;
     }
+    if retries_refusals && !any_read {
+        unread.append(&mut refused);
+    } else if let Some(first) = refused.first() {
+        let (agent, chats, first) = (&feed.route.agent, refused.len(), &first.id);
+        warn!(
+            agent,
+            chats, first, "Relay will not show the history of some chats; they go unchecked"
+        );
+    }
+    let last_error = last_error.filter(|_| !unread.is_empty());
     Ok(Checked {
         until,
         unread,
@@ -124,7 +145,7 @@ async fn fill(
         Ok(missing) => missing,
         Err(error) => return Ok((chat, Outcome::Failed(error))),
     };
-    gap.backfill(missing.events.make_contiguous()).await?;
+    gap.fill(&chat.id, missing.events.make_contiguous()).await?;
     let outcome = match missing.has_more {
         true => Outcome::HasMore,
         false => Outcome::Done,

@@ -10,6 +10,7 @@ use crate::digest;
 use crate::event::{GAP, OwnEvent};
 use crate::inbound::coverage::Doubt;
 use crate::inbound::feed::Feed;
+use crate::inbound::message_ids::chat_hash;
 use crate::source::{Halted, Sink, offer_all};
 
 const BATCH: usize = 100;
@@ -93,11 +94,20 @@ impl<'a> GapWriter<'a> {
         self.feed.offer(event.into_body()).await
     }
 
-    /// Publishes backfill events in their order, after the gap event.
+    /// Publishes a chat's backfill events after the gap event, which may be an earlier gap's.
+    pub async fn fill(&self, chat: &str, events: &[Bytes]) -> Result<(), Halted> {
+        let is_failing = |doubt: &Doubt| doubt.failing_chats.contains(&chat_hash(chat));
+        let told = (self.feed.memory().coverage().doubt.as_ref()).is_some_and(is_failing);
+        if !events.is_empty() && !told {
+            self.announce(&[]).await?;
+        }
+        self.backfill(events).await
+    }
+
+    /// Publishes backfill events in their order.
     pub async fn backfill(&self, events: &[Bytes]) -> Result<(), Halted> {
         let feed = self.feed;
         for batch in events.chunks(BATCH) {
-            self.announce(&[]).await?;
             if feed.memory().migrated {
                 feed.intake.ledger.recall().await?;
             }

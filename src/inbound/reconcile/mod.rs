@@ -28,9 +28,13 @@ pub use self::signals::Signals;
 use self::signals::wait_for_delivery;
 use super::coverage::{Doubt, Reason, Stage};
 use super::feed::Feed;
+use super::message_ids::chat_hash;
 use crate::config::Transport;
 use crate::relay::{Chat, RelayError, Retries};
 use crate::source::{Halted, SourceError};
+
+/// Keeps the agent's record far below the size limit of a state value.
+const MOST_FAILING_CHATS: usize = 5000;
 
 struct Reconciler<'a> {
     feed: &'a Feed,
@@ -59,6 +63,9 @@ async fn keep_checking(feed: &Feed) -> Result<Infallible, Halted> {
     let by_webhook = feed.agent.transport == Transport::Webhook;
     let retry_window = by_webhook.then_some(feed.intake.history.retry_window);
     let schedule = Schedule::new(feed.memory().coverage(), retry_window, Timestamp::now());
+    // What an earlier feed had left to read has gone with it.
+    let open = feed.memory().coverage().doubt.clone();
+    open.into_iter().for_each(|doubt| feed.raise(doubt));
     let mut reconciler = Reconciler {
         feed,
         schedule,
@@ -88,9 +95,9 @@ async fn keep_checking(feed: &Feed) -> Result<Infallible, Halted> {
 }
 
 /// At a first start the bot is owed what comes from now on: with webhooks from the start of the
-/// term, and otherwise from the first message or else from when no event was waiting.
+/// feed, and otherwise from the first message or else from when no event was waiting.
 async fn start_coverage(feed: &Feed) {
-    let mut began = feed.intake.history.term_began;
+    let mut began = feed.began;
     if feed.agent.transport != Transport::Webhook {
         let mut caught_up = feed.signals.caught_up_at.subscribe();
         caught_up.wait_for(Option::is_some).await.ok();
@@ -128,14 +135,16 @@ impl Reconciler<'_> {
                 () = feed.signals.doubt.notified() => {}
             }
         };
-        let crowded = || feed.intake.ledger.memory().holds_many_ids(&feed.source);
+        // While a chat is unread, a check of all the others frees no ids.
+        let crowded =
+            || self.unread.is_empty() && feed.intake.ledger.memory().holds_many_ids(&feed.source);
         let (due, scope) = match due {
             Due::Active if !crowded() => (due, Scope::Active),
             Due::Active | Due::All => (Due::All, Scope::All),
             Due::Unread => (due, Scope::Unread(self.unread.values().cloned().collect())),
         };
         let started = Instant::now();
-        match Box::pin(check(feed, scope)).await {
+        match Box::pin(check(feed, scope, self.schedule.retries_refusals())).await {
             Ok(checked) => Ok(Step::Checked(due, started, Ok(checked))),
             Err(SourceError::Relay(error)) => Ok(Step::Checked(due, started, Err(error))),
             Err(SourceError::Halted(halted)) => Err(halted),
@@ -170,7 +179,14 @@ impl Reconciler<'_> {
                 coverage.advance_doubt(Stage::Checking, Stage::Checked);
                 self.verifies = Some(checked.until);
             }
-            Due::Unread => coverage.advance_doubt(Stage::Checked, Stage::Retrying),
+            Due::Unread => {
+                if let Some(doubt) = coverage.doubt.as_mut().filter(|doubt| doubt.is_known())
+                    && !checked.unread.is_empty()
+                {
+                    let failing = checked.unread.iter().take(MOST_FAILING_CHATS);
+                    doubt.failing_chats = failing.map(|chat| chat_hash(&chat.id)).collect();
+                }
+            }
             Due::Active => {}
         }
         if due != Due::Unread {
@@ -214,7 +230,7 @@ impl Reconciler<'_> {
         if let Some(until) = self.verifies.take_if(|_| is_whole) {
             let mut agent = self.feed.change();
             let coverage = agent.coverage();
-            let announced = coverage.doubt.as_ref().is_some_and(|it| it.announced);
+            let announced = coverage.doubt.as_ref().is_some_and(Doubt::is_known);
             coverage.verified(until);
             if announced && coverage.doubt.is_none() {
                 info!(agent = self.feed.route.agent, "the gap is filled");
@@ -264,11 +280,14 @@ impl Reconciler<'_> {
             newest = times.fold(newest, Timestamp::max);
             tokio::task::yield_now().await;
         }
-        wait_for_delivery(feed, newest).await?;
+        wait_for_delivery(feed, newest, false).await?;
         let stored = feed.memory().ids.snapshot(newest);
         let doubt = feed.memory().coverage().doubt.clone();
         let doubt = doubt.unwrap_or_else(|| Doubt::suspected(Reason::FullSync));
         let gap = GapWriter::new(feed, doubt, newest);
+        if gap.is_a_gap() {
+            gap.announce(&[]).await?;
+        }
         for number in 0..self.held.pages() {
             let mut events = self.held.page(number)?;
             events.retain(|event| {

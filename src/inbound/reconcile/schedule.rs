@@ -15,6 +15,7 @@ const BETWEEN_DOUBTS: Duration = Duration::from_secs(30);
 /// A failure is retried after this share of the time that it has lasted, within these bounds.
 const RETRY_SHARE: u32 = 60;
 const RETRY_BOUNDS: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(600));
+const REFUSALS_RETRIED_FOR: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Due {
@@ -88,6 +89,11 @@ impl Schedule {
         let since = self.failing.map_or(now, |(since, _)| since);
         let wait = ((now - since) / RETRY_SHARE).clamp(RETRY_BOUNDS.0, RETRY_BOUNDS.1);
         self.failing.replace((since, now + wait)).is_none()
+    }
+
+    /// Whether reads have not yet failed for so long that a refusal must be meant.
+    pub fn retries_refusals(&self) -> bool {
+        (self.failing).is_none_or(|(since, _)| since.elapsed() < REFUSALS_RETRIED_FOR)
     }
 
     /// Holds every check back until the next retry.

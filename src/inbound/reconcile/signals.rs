@@ -14,6 +14,9 @@ use crate::source::{Halted, Sink};
 
 /// Relay has raised a message's event by this long after the message.
 const EVENT_RAISED_WITHIN: Duration = Duration::from_secs(6);
+/// A quiet socket looks the same as a pause in Relay's delivery. Unless Relay has reported a gap,
+/// the pause is the likelier one.
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A stream that is never idle has passed a message once its events are this much later.
 const PASSED_AFTER: Duration = Duration::from_secs(15);
 const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -58,9 +61,18 @@ impl Signals {
 
 /// Waits until Relay has delivered what it ever will of the messages before `until`, which is no
 /// more than a second ahead. A message that is not stored by then has been missed.
-pub async fn wait_for_delivery(feed: &Feed, until: Timestamp) -> Result<(), Halted> {
+pub async fn wait_for_delivery(
+    feed: &Feed,
+    until: Timestamp,
+    is_suspicion: bool,
+) -> Result<(), Halted> {
     let (signals, shared) = (&feed.signals, &feed.intake.history);
     let started = Instant::now();
+    let idle_at = started
+        + match is_suspicion && feed.agent.transport == Transport::Websocket {
+            true => LONGEST_PAUSE,
+            false => EVENT_RAISED_WITHIN,
+        };
     loop {
         let delivered = {
             let mut agent = feed.memory();
@@ -73,13 +85,14 @@ pub async fn wait_for_delivery(feed: &Feed, until: Timestamp) -> Result<(), Halt
                 // Webhooks beside a poll run ahead of it.
                 let in_order = agent.streaming && feed.member.config.webhook_secrets.is_none();
                 let stream_time = agent.recent.stream_time().filter(|_| in_order);
-                *signals.caught_up_at.borrow() >= Some(started + EVENT_RAISED_WITHIN)
+                *signals.caught_up_at.borrow() >= Some(idle_at)
                     || stream_time.is_some_and(|time| elapsed(until, time) >= PASSED_AFTER)
             };
             source_has_passed && agent.parked == 0 && shared.inbox_is_drained()
         };
         if delivered {
             signals.stop_awaiting();
+            feed.memory().coverage().webhooks_began_at = None;
             // Earlier events may still be on their way to the broker.
             feed.intake.ledger.writes_so_far().await;
             return feed.still_leads();

@@ -1,6 +1,6 @@
 //! Reading history for a gap that Relay has reported, while live events wait.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::SemaphorePermit;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::budget::{Budget, REQUESTS_AT_ONCE};
 use super::check::{relay_time, start_of};
@@ -33,6 +33,8 @@ pub struct Survey<'a> {
     pub unread: Vec<Chat>,
     /// The ids of the chats that Relay has refused, or has failed to show.
     pub unreadable: HashSet<String>,
+    /// Since when each chat that is being read has been.
+    reading: HashMap<String, Instant>,
 }
 
 pub async fn survey(feed: &Feed) -> Survey<'_> {
@@ -40,6 +42,9 @@ pub async fn survey(feed: &Feed) -> Survey<'_> {
     let read = timeout(LIVE_EVENTS_WAIT_FOR, read(feed, &survey, &done));
     read.await.ok();
     let (mut survey, done): (Survey, HashSet<String>) = (survey.into_inner(), done.into_inner());
+    let hanging =
+        (survey.reading.drain()).filter(|(_, since)| since.elapsed() > LIVE_EVENTS_WAIT_FOR / 2);
+    survey.unreadable.extend(hanging.map(|(id, _)| id));
     survey.unread.retain(|chat| !done.contains(&chat.id));
     survey
 }
@@ -68,8 +73,14 @@ async fn read<'a>(feed: &'a Feed, survey: &Mutex<Survey<'a>>, done: &Mutex<HashS
     survey.lock().unread.clone_from(&chats);
 
     let read_chat = |chat: Chat| async move {
-        survey.lock().unreadable.insert(chat.id.clone());
-        let is_done = match comparison.missing(&chat).await {
+        let (started, id) = (Instant::now(), chat.id.clone());
+        survey.lock().reading.insert(id.clone(), started);
+        let missing = comparison.missing(&chat).await;
+        survey.lock().reading.remove(&id);
+        if missing.is_err() {
+            survey.lock().unreadable.insert(id);
+        }
+        let is_done = match missing {
             Ok(missing) => {
                 survey.lock().unreadable.remove(&chat.id);
                 survey.lock().add(feed, missing)

@@ -14,10 +14,11 @@ use crate::relay::client::{Answer, Call, Client, MAX_ANSWER_BYTES};
 
 pub type Socket = WebSocketStream<reqwest::Upgraded>;
 
-/// Each of a thousand agents has one.
-const READ_BUFFER_BYTES: usize = 16 * 1024;
+/// All agents' read buffers together, within the bounds for one.
+const READ_BUFFERS_BYTES: usize = 16 * 1024 * 1024;
+const READ_BUFFER_BOUNDS: (usize, usize) = (4 * 1024, 16 * 1024);
 
-pub async fn open(client: &Client) -> Result<Socket, RelayError> {
+pub async fn open(client: &Client, agents: usize) -> Result<Socket, RelayError> {
     let key = generate_key();
     // No `subscribed_events`: Relay would delete the queued events of every other type.
     let request = client
@@ -41,8 +42,9 @@ pub async fn open(client: &Client) -> Result<Socket, RelayError> {
             });
         }
     }
+    let (least, most) = READ_BUFFER_BOUNDS;
     let config = WebSocketConfig::default()
-        .read_buffer_size(READ_BUFFER_BYTES)
+        .read_buffer_size((READ_BUFFERS_BYTES / agents.max(1)).clamp(least, most))
         .max_message_size(Some(MAX_ANSWER_BYTES))
         .max_frame_size(Some(MAX_ANSWER_BYTES));
     let stream = response.upgrade().await?;

@@ -47,7 +47,7 @@ pub async fn run(
 ) -> Result<(), SourceError> {
     let open = async {
         let _turn = sink.capacity().request_turn(0).await;
-        Box::pin(handshake::open(client)).await
+        Box::pin(handshake::open(client, sink.capacity().agents())).await
     };
     let Some(socket) = stop.run_until_cancelled(open).await else {
         return Ok(());

@@ -109,6 +109,31 @@ async fn a_log_that_has_expired_to_its_last_event_is_one_hole() {
 }
 
 #[tokio::test]
+async fn holes_after_a_first_start_on_an_expired_log_are_each_told() {
+    let stage = Stage::embedded(After).await;
+    let long_ago = Timestamp::now() - SignedDuration::from_hours(200);
+    stage.agent.conversation("ana").say_at("earlier", long_ago);
+    stage.agent.expire_pending();
+    let mut bridge = stage.setup.lead().await;
+    eventually("the first start", PATIENCE, async || {
+        (stage.saved("recent")).is_some_and(|saved| saved["value"]["coverage"]["since"].is_string())
+    })
+    .await;
+    for gaps in 1..=2 {
+        assert!(bridge.terminate().await.success());
+        let missed = stage.expire(5);
+        bridge.restart();
+        let filled = async || bridge.log().matches("the gap is filled").count() == gaps;
+        eventually("the backfill", PATIENCE, filled).await;
+        assert_gap(
+            &stage.assert_exact().await[(gaps - 1) * 6..],
+            "sequence_hole",
+            &missed,
+        );
+    }
+}
+
+#[tokio::test]
 async fn nothing_is_backfilled_from_before_the_agent_joined() {
     let stage = Stage::embedded(Current).await;
     let mut missed = expire(&stage, 3, 0).await;

@@ -76,6 +76,35 @@ async fn a_first_start_is_no_gap_and_neither_is_a_check_that_finds_nothing() {
 }
 
 #[tokio::test]
+async fn a_crash_just_after_a_first_start_backfills_no_older_history() {
+    let stage = Stage::embedded(Cursor).await;
+    stage.say(200);
+    stage.agent.acknowledge_elsewhere();
+    stage.say(3);
+    let mut bridge = stage.setup.lead().await;
+    stage.acknowledged().await;
+    bridge.kill();
+    bridge.restart();
+    checked(&stage).await;
+    assert_no_gap(&stage, &bridge).await;
+}
+
+#[tokio::test]
+async fn a_pause_in_the_sockets_delivery_is_no_gap() {
+    let stage = Stage::embedded(Current).await;
+    let mut bridge = stage.store_and_stop(1).await;
+    stage.agent.emit("reaction.added", &json!({}));
+    stage.agent.acknowledge_elsewhere();
+    stage.agent.hold_events(true);
+    stage.say(20);
+    bridge.restart();
+    stage.until(|counts| counts.heartbeats > 12).await;
+    stage.agent.hold_events(false);
+    checked(&stage).await;
+    assert_no_gap(&stage, &bridge).await;
+}
+
+#[tokio::test]
 async fn excluded_and_refused_messages_do_not_count_as_missed_after_a_crash() {
     let stage = Stage::embedded(Current).await;
     let setup = stage.setup.clone().set("events.exclude", "message.*");

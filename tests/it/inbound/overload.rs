@@ -44,6 +44,8 @@ async fn stays_in_its_memory(generation: Generation) {
     let (setup, _file) = stage.with_all_agents();
     let bridge = setup.start();
     drained(&stage).await;
+    // Idle agents hold their connections and checks too.
+    sleep(Duration::from_secs(if full_size() { 60 } else { 0 })).await;
     let peak = bridge.process.peak_memory_mib();
     println!("{generation:?}: {agents} agents took {peak} MiB");
     assert!(peak < 256, "{peak} MiB");

@@ -1,10 +1,10 @@
 //! Gaps during which Relay will not show some of its history.
 
 use relay_bridge::sim::Generation::{Current, Cursor};
-use relay_bridge::sim::{Effect, Fault, Route};
+use relay_bridge::sim::{Effect, Event, Fault, Options, Route};
 use serde_json::json;
 
-use super::stage::{Stage, assert_gap, wait_log, wait_total};
+use super::stage::{Stage, assert_backfilled, assert_gap, options, wait_log, wait_total};
 use crate::support::{PATIENCE, eventually};
 
 #[tokio::test]
@@ -73,4 +73,91 @@ async fn events_flow_while_no_history_can_be_read_and_the_gap_is_filled_afterwar
         assert_gap(&stage.filled(&bridge).await, "full_sync", &missed);
     };
     tokio::join!(run(true), run(false));
+}
+
+/// Another consumer takes five messages of two chats. The third chat may be failing.
+fn taken_elsewhere(stage: &Stage) -> Vec<Event> {
+    (0..5).for_each(|number| {
+        drop(
+            stage
+                .agent
+                .conversation(&format!("p{}", number % 2))
+                .say("hi"),
+        )
+    });
+    stage.agent.acknowledge_elsewhere()
+}
+
+#[tokio::test]
+async fn a_refusal_of_every_chat_is_retried() {
+    let stage = Stage::embedded(Cursor).await;
+    let mut bridge = stage.store_and_stop(3).await;
+    let taken = taken_elsewhere(&stage);
+    let fault = (stage.sim).inject(Fault::new(Route::History, Effect::status(403)));
+    bridge.restart();
+    wait_log(&bridge, "history cannot be read").await;
+    fault.clear();
+    assert_gap(&stage.filled(&bridge).await, "other_consumer", &taken);
+}
+
+#[tokio::test]
+async fn a_failing_chat_hides_no_later_gap_and_outlasts_a_restart_and_a_new_token() {
+    let mut stage = Stage::embedded(Cursor).await;
+    let token = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&token, stage.agent.token()).unwrap();
+    stage.setup =
+        (stage.setup.env("RELAY_AGENT_TOKEN", "")).set("relay.token_file", token.path().display());
+    let mut bridge = stage.store_and_stop(3).await;
+    let broken = stage.agent.conversation("broken");
+    let fault = Fault::new(Route::History, Effect::status(500)).conversation(&broken);
+    let fault = stage.sim.inject(fault);
+    broken.say("hi");
+    let mut missed = Vec::new();
+    for _ in 0..2 {
+        missed.extend(taken_elsewhere(&stage));
+        bridge.restart();
+        wait_total(&bridge, "gaps", 1).await;
+        eventually("a failed retry", PATIENCE, async || {
+            stage.saved("recent").unwrap()["value"]["coverage"]["doubt"]["failing_chats"]
+                != json!([])
+                && bridge.status().await["totals"]["messages_backfilled"] == 5
+        })
+        .await;
+        assert!(bridge.terminate().await.success());
+    }
+    let before = fault.hits();
+    bridge.restart();
+    eventually("another failure", PATIENCE, async || {
+        fault.hits() > before + 1
+    })
+    .await;
+    std::fs::write(&token, stage.agent.rotate_token()).unwrap();
+    let accepted = async || bridge.log().matches("Relay accepts the token").count() == 5;
+    eventually("the new token", PATIENCE, accepted).await;
+    fault.clear();
+
+    let mut own = stage.filled(&bridge).await;
+    own.retain(|event| event["event_type"] != "bridge.gap");
+    assert_backfilled(&own, &missed);
+    assert_eq!(bridge.status().await["totals"]["gaps"], 0);
+}
+
+#[tokio::test]
+async fn agents_that_wait_for_history_hold_up_no_other_agents_poll() {
+    let many = Options {
+        agents: 40,
+        ..options(Cursor)
+    };
+    let stage = Stage::with(many).await;
+    let agents = stage.sim.agents();
+    for agent in &agents[1..] {
+        agent.conversation("ana").say("hi");
+        agent.expire_pending();
+    }
+    let hang = stage.sim.inject(Fault::new(Route::History, Effect::Hang));
+    let (setup, _file) = stage.with_all_agents();
+    let _bridge = setup.start();
+    eventually("every gap", PATIENCE, async || hang.hits() >= 39).await;
+    stage.pass(1).await;
+    assert!(agents.iter().all(|agent| agent.counts().resyncs == 0));
 }
