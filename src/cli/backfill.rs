@@ -76,29 +76,33 @@ struct Backfill<'a> {
 
 pub async fn run(args: Args) -> Outcome {
     let (agents, settings) = Agents::load(&args.flags, args.agent.as_deref())?;
-    connect::with_session(&settings.broker()?, async |session| {
-        let state = State::load(session).await;
-        (state.map_err(|error| connect::failure(&error))?).admit(&agents.origin)?;
-        let backfill = Backfill {
-            agents: &agents,
-            session,
-            since: args.since,
-            reads: Semaphore::new(READS_AT_ONCE),
-            room: Semaphore::new(ROOM_IN_MESSAGES),
-        };
-        let mut outcome = Ok(());
-        for config in &agents.configs {
-            let summary = backfill.summarize(config).await?;
-            match args.json {
-                true => output::json(&summary)?,
-                false => output::line(OneLine(&summary.sentence()))?,
+    connect::with_session(
+        &settings.broker()?,
+        connect::Purpose::Other,
+        async |session| {
+            let state = State::load(session).await;
+            (state.map_err(|error| connect::failure(&error))?).admit(&agents.origin)?;
+            let backfill = Backfill {
+                agents: &agents,
+                session,
+                since: args.since,
+                reads: Semaphore::new(READS_AT_ONCE),
+                room: Semaphore::new(ROOM_IN_MESSAGES),
+            };
+            let mut outcome = Ok(());
+            for config in &agents.configs {
+                let summary = backfill.summarize(config).await?;
+                match args.json {
+                    true => output::json(&summary)?,
+                    false => output::line(OneLine(&summary.sentence()))?,
+                }
+                if summary.error.is_some() {
+                    outcome = Err(Failure::Reported);
+                }
             }
-            if summary.error.is_some() {
-                outcome = Err(Failure::Reported);
-            }
-        }
-        outcome
-    })
+            outcome
+        },
+    )
     .await
 }
 

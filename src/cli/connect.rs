@@ -4,11 +4,19 @@ use super::Failure;
 use crate::broker::{self, BrokerError, Result, Session};
 use crate::config::BrokerConfig;
 
+/// What a tool does in its session.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    PublishCommands,
+    Other,
+}
+
 /// Opens a prepared session, which the caller closes. It creates nothing: under a mistyped
 /// prefix, a tool would wait for ever on destinations that no bridge serves.
-pub async fn open(config: &BrokerConfig) -> Result<Session> {
+pub async fn open(config: &BrokerConfig, purpose: Purpose) -> Result<Session> {
     let config = BrokerConfig {
         create: false,
+        needs_command_route: purpose == Purpose::PublishCommands,
         ..config.clone()
     };
     let session = Session::new(broker::connect(&config).await?);
@@ -29,9 +37,12 @@ pub async fn open(config: &BrokerConfig) -> Result<Session> {
 /// Runs `work` in a session, and closes that whatever the outcome.
 pub async fn with_session<T>(
     config: &BrokerConfig,
+    purpose: Purpose,
     work: impl AsyncFnOnce(&Session) -> std::result::Result<T, Failure>,
 ) -> std::result::Result<T, Failure> {
-    let session = open(config).await.map_err(|error| failure(&error))?;
+    let session = open(config, purpose)
+        .await
+        .map_err(|error| failure(&error))?;
     let outcome = work(&session).await;
     session.broker().close().await;
     outcome

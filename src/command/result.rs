@@ -74,6 +74,15 @@ pub struct Failure {
 }
 
 impl Failure {
+    pub const EXPIRED: &str = "expired";
+    pub const SUPERSEDED: &str = "superseded";
+
+    /// Whether it says only that a best-effort `action` was no longer wanted, which is no fault.
+    pub fn is_dropped(&self, action: Option<&str>) -> bool {
+        matches!(action, Some("typing" | "stop_typing" | "read"))
+            && [Self::EXPIRED, Self::SUPERSEDED].contains(&self.code.as_str())
+    }
+
     /// Cuts the message short: one that quotes a large command could make a result too large to store.
     pub fn new(code: impl Into<String>, message: impl Into<String>) -> Self {
         Self {

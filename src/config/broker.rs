@@ -40,6 +40,8 @@ pub struct BrokerConfig {
     pub prefix: String,
     pub names: Names,
     pub create: bool,
+    /// False for a tool that publishes no command, and so need not care whether one would arrive.
+    pub needs_command_route: bool,
     /// With `[[agents]]`, two agents may get the same `event_id`.
     pub several_agents: bool,
     pub kafka: KafkaConfig,

@@ -42,6 +42,7 @@ pub(super) fn broker(reader: &mut Reader) -> Option<BrokerConfig> {
         }
     }
     let mut config = BrokerConfig {
+        needs_command_route: true,
         kind: url.kind,
         servers: url.servers.clone(),
         path: url.path.clone(),

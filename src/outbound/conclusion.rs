@@ -6,7 +6,6 @@ use tracing::warn;
 
 use super::finished::PLACE_HEADER;
 use super::identity::Place;
-use super::indicator::Indicator;
 use super::job::Job;
 use crate::admin::traces::Span;
 use crate::broker::{BrokerError, Destination, Message, Receipt, Result};
@@ -32,15 +31,11 @@ impl Conclusion {
     pub async fn store(mut self: Box<Self>, term: &Term, job: &Job) -> Result<Receipt> {
         let member = self.member.take();
         let metrics = (member.as_ref()).map_or(&term.metrics.no_agent, |member| &member.metrics);
-        let is_typing = matches!(
-            self.result.labels.action.as_deref(),
-            Some("typing" | "stop_typing")
-        );
-        let is_kept = |failure: &&Failure| {
-            !(is_typing || job.indicator.is_some() && Indicator::is_dropped(failure))
-        };
+        let action = self.result.labels.action.as_deref();
+        let is_dropped = (self.result.error.as_ref()).is_some_and(|it| it.is_dropped(action));
+        let is_kept = !is_dropped && !matches!(action, Some("typing" | "stop_typing"));
         let (receipt, copy) = loop {
-            if let Some(failure) = self.result.error.as_ref().filter(is_kept) {
+            if let Some(failure) = self.result.error.as_ref().filter(|_| is_kept) {
                 Box::pin(self.bury(term, job, failure)).await?;
                 metrics.commands_dead_lettered.inc();
             }
@@ -57,10 +52,11 @@ impl Conclusion {
                 Err(error) => return Err(error),
             }
         };
-        match self.result.status {
-            Status::Sent => metrics.commands_sent.inc(),
-            Status::Failed => metrics.commands_failed.inc(),
-        };
+        if self.result.status == Status::Sent {
+            metrics.commands_sent.inc();
+        } else if !is_dropped {
+            metrics.commands_failed.inc();
+        }
         if let Some((to, copy)) = copy {
             // The sender chose the address, and one that is slow must not hold up the lane.
             let (session, room) = (term.session.clone(), self.answer_room.take());

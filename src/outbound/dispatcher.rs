@@ -17,7 +17,7 @@ use super::Context;
 use super::conclusion::Conclusion;
 use super::finished::Finished;
 use super::identity::Place;
-use super::indicator::{Indicator, Indicators};
+use super::indicator::Indicators;
 use super::intake::{Arrival, Arrivals};
 use super::job::Job;
 use crate::broker::{Commits, Receipt, Result};
@@ -133,6 +133,7 @@ impl<'a> Dispatcher<'a> {
 
         let mut job = Box::new(Job::new(arrival, indicator));
         job.is_in_doubt = may_be_repeat && self.context.attempts.inherit(&job);
+        job.may_be_finished = place.is_some_and(|place| self.finished.may_have_had_result(place));
         self.open_bytes += job.body.len();
         if let Some(job) = enter(&mut self.performing, lane.as_ref(), job) {
             self.perform(lane, job);
@@ -158,6 +159,10 @@ impl<'a> Dispatcher<'a> {
         match step {
             Step::Performed(performed) => {
                 let lane = performed.lane.clone();
+                if let Some(lane) = &lane {
+                    let status = performed.conclusion.result.status;
+                    (self.indicators).note_performed(lane, &performed.job, status);
+                }
                 match enter(&mut self.storing, lane.as_ref(), performed) {
                     Some(performed) => self.conclude(performed),
                     // The lane now waits for its last result.
@@ -203,15 +208,15 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn perform_next(&mut self, lane: Option<&Lane>) -> bool {
-        while let Some(next) = lane.and_then(|lane| self.performing.leave(lane)) {
-            // It will not reach Relay, so the lane need not wait for its result.
-            if !next
-                .indicator
-                .as_deref()
-                .is_some_and(Indicator::is_obsolete)
-            {
+        while let Some(mut next) = lane.and_then(|lane| self.performing.leave(lane)) {
+            let is_obsolete = next.indicator.as_mut().is_some_and(|indicator| {
+                self.indicators.start_turn(indicator);
+                indicator.is_obsolete()
+            });
+            if !is_obsolete {
                 return self.perform(lane.cloned(), next);
             }
+            // It will not reach Relay, so the lane need not wait for its result.
             self.perform(None, next);
         }
         false

@@ -38,7 +38,7 @@ struct Known {
     /// Have a result, and may be delivered again. A place would not do: producers choose Kafka's
     /// timestamps, so a new command can get a lost one's.
     inherited: HashSet<Identity>,
-    /// Commands before this mark and this time were finished, and their results have expired.
+    /// Commands before this mark and this time may be finished ones whose results have expired.
     expired: Option<(Mark, Timestamp)>,
     /// Past every command that may have a result.
     reach: Mark,
@@ -103,15 +103,19 @@ impl Finished {
         Ok((Self(Mutex::new(known)), marker))
     }
 
-    /// Notes a delivery, and says whether it has, or had, a result already.
+    /// Notes a delivery, and says whether it has a result already.
     pub fn has_result(&self, place: Place, identity: Identity) -> bool {
         let mut known = self.0.lock();
         known.reach.pass(place.position);
         known.inherited.remove(&identity)
-            || known.expired.as_ref().is_some_and(|(floor, time)| {
-                place.position.offset < floor.offset(place.position.partition)
-                    && (1..time.as_millisecond()).contains(&place.unix_ms)
-            })
+    }
+
+    /// A new command can look the same, so this is no reason to pass one over.
+    pub fn may_have_had_result(&self, place: Place) -> bool {
+        self.0.lock().expired.as_ref().is_some_and(|(floor, time)| {
+            place.position.offset < floor.offset(place.position.partition)
+                && (1..time.as_millisecond()).contains(&place.unix_ms)
+        })
     }
 }
 

@@ -118,8 +118,7 @@ impl<'a> Intake<'a> {
                 biased;
                 delivery = deliveries.next() => delivery?,
                 () = sleep_until(expected_until), if may_expire => {
-                    let unseen = self.expected.drain().flat_map(|(_, entries)| entries);
-                    unseen.for_each(|(slot, _)| self.journal.table.remove(slot));
+                    self.expect_no_more();
                     continue;
                 }
             };
@@ -128,10 +127,20 @@ impl<'a> Intake<'a> {
                 self.recover(&mut burst, &mut deliveries).await?;
             }
             for delivery in burst {
+                // Redeliveries come first. An entry left over could be taken for this command's.
+                if !delivery.redelivered && self.journal.fits_window && !self.expected.is_empty() {
+                    self.expect_no_more();
+                }
                 let arrival = Box::new(self.identify(delivery));
                 arrivals.send((self.last_entered, arrival)).ok();
             }
         }
+    }
+
+    fn expect_no_more(&mut self) {
+        let unseen = self.expected.drain().flat_map(|(_, entries)| entries);
+        unseen.for_each(|(slot, _)| self.journal.table.remove(slot));
+        self.last_entered = self.journal.table.revision();
     }
 
     /// Reads the redeliveries into `burst`, and removes the entries that they show to be gone.

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use tokio::time::sleep;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 
 use super::Context;
 use super::conclusion::Conclusion;
@@ -32,6 +33,9 @@ pub struct Job {
     pub indicator: Option<Box<Indicator>>,
     /// An earlier leader began its request, which must not be repeated.
     pub is_in_doubt: bool,
+    /// An earlier leader may have finished it, though no result is left to say so.
+    pub may_be_finished: bool,
+    stalled_for: Mutex<Duration>,
     pub reply_to: Option<Box<ReplyTo>>,
     pub body: Bytes,
     headers: Box<[(Cow<'static, str>, String)]>,
@@ -46,6 +50,8 @@ impl Job {
             place: Place::of(&delivery),
             indicator: indicator.map(Box::new),
             is_in_doubt: false,
+            may_be_finished: false,
+            stalled_for: Mutex::default(),
             reply_to: delivery.stored.reply_to.map(Box::new),
             body: delivery.stored.message.body,
             headers: delivery.stored.message.headers.into(),
@@ -55,6 +61,15 @@ impl Job {
     pub fn header(&self, name: &str) -> Option<&str> {
         let (_, value) = self.headers.iter().find(|(key, _)| key == name)?;
         is_usable(value).then_some(value)
+    }
+
+    /// How long it has waited for Relay to work. Pacing and rate limits are no part of that.
+    pub fn stalled_for(&self) -> Duration {
+        *self.stalled_for.lock()
+    }
+
+    pub fn note_stall(&self, since: Instant) {
+        *self.stalled_for.lock() += since.elapsed();
     }
 
     /// Returns `None` if the term ended first.
@@ -71,7 +86,9 @@ impl Job {
         let given_key = (labels.idempotency_key.as_deref()).or_else(|| self.header(KEY_HEADER));
         let key = given_key.map_or_else(|| self.identity.key(), str::to_owned);
 
+        let asked_at = Instant::now();
         let member = member(term, labels.agent.as_deref()).await;
+        self.note_stall(asked_at);
         let mut outcome = Outcome::default();
         let performed = match (&command, &member) {
             _ if self.is_in_doubt => {

@@ -58,7 +58,10 @@ impl Sender {
         let is_request = matches!(action, Action::Request(_));
         let (mut done, mut retrying, mut reported) = (0, None, None);
         loop {
-            let (agent, replaced) = task.deadline(done).limit(self.identified(term)).await??;
+            let asked_at = Instant::now();
+            let identified = task.deadline(done).limit(self.identified(term)).await;
+            task.job.note_stall(asked_at);
+            let (agent, replaced) = identified??;
             let plan = agent.plan(action, task.key)?;
             let error = loop {
                 let Some(call) = plan.get(done) else {
@@ -87,14 +90,20 @@ impl Sender {
             }
             self.count_retry(&error);
             // Best effort: an indicator that fails is no reason to take the agent out of service.
-            if task.job.indicator.is_none() {
+            if let Some(indicator) = &task.job.indicator {
+                indicator.retry_after(wait)?;
+            } else {
                 (reported.get_or_insert_with(|| self.health.retrying())).note_failure(&error);
             }
             if error.kind() == ErrorKind::ThisSetup {
                 self.check_blocked(term)?;
             }
-            let pause = tokio::time::timeout(wait, replaced);
-            task.deadline(done).limit(pause).await?.ok();
+            let (paused_at, pause) = (Instant::now(), tokio::time::timeout(wait, replaced));
+            let paused = task.deadline(done).limit(pause).await;
+            if error.status() != Some(StatusCode::TOO_MANY_REQUESTS) {
+                task.job.note_stall(paused_at);
+            }
+            paused?.ok();
         }
     }
 
@@ -133,6 +142,10 @@ impl Sender {
     ) -> Result<Result<Outcome, RelayError>, Unsent> {
         let (Task { context, job, .. }, action) = (task, &task.command.action);
         let term = &*context.term;
+        if job.may_be_finished && !call.is_repeatable() {
+            let cause = "the commands' log has gone back, and the results of that time are gone";
+            return Err(Failure::in_doubt(cause).into());
+        }
         let admitted = async {
             // First, so that requests that wait for room hold nothing that a send needs.
             let room = matches!(action, Action::Request(_)).then(|| {
@@ -183,12 +196,10 @@ impl Sender {
             .observe(started.elapsed().as_secs_f64());
         match &answer {
             Ok(_) => self.note_success(action),
-            Err(error) => span.fail(
-                error
-                    .status()
-                    .as_ref()
-                    .map_or("connection", StatusCode::as_str),
-            ),
+            Err(error) => {
+                job.note_stall(started);
+                span.fail((error.status().as_ref()).map_or("connection", StatusCode::as_str));
+            }
         }
         match answer {
             Err(error) if !call.is_repeatable() => {

@@ -71,7 +71,7 @@ impl Deadline<'_> {
                 sleep(left).await;
             }
             Failure::new(
-                "expired",
+                Failure::EXPIRED,
                 format!("Relay had not confirmed it by {expires_at}"),
             )
         }));

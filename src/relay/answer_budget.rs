@@ -1,7 +1,7 @@
 //! Bounds the memory that the answers to `request` commands take, until their results are stored.
 //!
-//! A large answer stays in its socket until there is room for all of it. It waits once, while it
-//! holds none of the bytes, so no two answers can wait for each other.
+//! An answer stays in its socket until it is its turn, and a large one until there is room for all
+//! of it. It waits while it holds none of the bytes, so no two answers can wait for each other.
 
 use std::sync::Arc;
 
@@ -12,6 +12,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::RelayError;
 use super::client::{MAX_ANSWER_BYTES, in_time};
 
+/// Each has a connection to itself, and little else until its answer is read.
+const REQUESTS_AT_ONCE: usize = 512;
 const ANSWERS_AT_ONCE: usize = 32;
 /// An answer up to this size waits for no other.
 const SMALL_BYTES: usize = 64 * 1024;
@@ -19,6 +21,7 @@ const SMALL_BYTES: usize = 64 * 1024;
 const LARGE_BYTES_AT_ONCE: usize = 4 * 1024 * 1024;
 
 pub struct AnswerBudget {
+    requests: Arc<Semaphore>,
     answers: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
 }
@@ -26,14 +29,19 @@ pub struct AnswerBudget {
 /// One answer's share of the budget. Drop it with the answer.
 pub struct AnswerRoom {
     largest: usize,
+    /// A connection keeps the buffer of its largest answer, so only a few may be used again.
+    pub(super) keeps_connection: bool,
+    answers: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
-    _answer: Option<OwnedSemaphorePermit>,
+    _request: Option<OwnedSemaphorePermit>,
+    turn: Option<OwnedSemaphorePermit>,
     reserved: Option<OwnedSemaphorePermit>,
 }
 
 impl Default for AnswerBudget {
     fn default() -> Self {
         Self {
+            requests: Arc::new(Semaphore::new(REQUESTS_AT_ONCE)),
             answers: Arc::new(Semaphore::new(ANSWERS_AT_ONCE)),
             bytes: Arc::new(Semaphore::new(LARGE_BYTES_AT_ONCE)),
         }
@@ -43,10 +51,15 @@ impl Default for AnswerBudget {
 impl AnswerBudget {
     /// Waits until one more request may be made. An answer over `largest` will not be read.
     pub async fn room(&self, largest: usize) -> AnswerRoom {
+        let request = self.requests.clone().acquire_owned().await.ok();
+        let in_progress = REQUESTS_AT_ONCE - self.requests.available_permits();
         AnswerRoom {
             largest: largest.min(MAX_ANSWER_BYTES),
             bytes: self.bytes.clone(),
-            _answer: self.answers.clone().acquire_owned().await.ok(),
+            answers: self.answers.clone(),
+            keeps_connection: in_progress <= ANSWERS_AT_ONCE,
+            _request: request,
+            turn: None,
             reserved: None,
         }
     }
@@ -60,6 +73,7 @@ impl AnswerRoom {
             Some(Ok(length)) if length <= self.largest => length,
             Some(_) => return Err(too_large),
         };
+        self.turn = self.answers.clone().acquire_owned().await.ok();
         let mut body = Vec::new();
         if !in_time(read_up_to(response, &mut body, SMALL_BYTES.min(most))).await? {
             let bytes = most.min(LARGE_BYTES_AT_ONCE) as u32;

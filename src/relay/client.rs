@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{AUTHORIZATION, CONTENT_TYPE, DATE};
+use http::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, DATE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use jiff::Timestamp;
@@ -167,7 +167,10 @@ impl Client {
     /// Reads the answer only when `room` allows. That takes a connection of its own: over HTTP/2,
     /// answers that wait would use up the flow-control window that sends share.
     pub async fn call_in(&self, call: &Call, room: &mut AnswerRoom) -> Result<Answer, RelayError> {
-        let request = self.request(&self.relay.0.http1, call);
+        let mut request = self.request(&self.relay.0.http1, call);
+        if !room.keeps_connection {
+            request = request.header(CONNECTION, "close");
+        }
         let mut response = in_time(request.timeout(TIMEOUT_WITH_WAIT).send()).await?;
         let body = room.read(&mut response).await?;
         Answer::new(response.status(), response.headers(), body)

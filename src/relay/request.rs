@@ -1,10 +1,9 @@
 //! A `request` command as a call: which routes are closed, and which can be repeated.
 
-use http::Method;
 use serde::Deserialize;
 
 use super::client::Call;
-use super::generation::{Api, Key, PostRoute};
+use super::generation::{Api, Key, WriteRoute};
 use crate::command::{Failure, Id, Request};
 use crate::json::Loose;
 
@@ -47,12 +46,11 @@ pub fn call(api: &dyn Api, request: &Request, key: &Key) -> Result<Call, Failure
         .is_some();
     // Relay refuses a header that differs from the body's key.
     call.idempotency_key = (!has_own_key).then(|| key.header(0, 8));
-    let route = (request.method == Method::POST).then(|| api.post_route(&route));
-    call.repeatable = match route.unwrap_or(PostRoute::Unkeyed) {
-        PostRoute::Keyed => true,
-        PostRoute::KeyedByMessageId => keys.message_id.text().is_some(),
-        PostRoute::Unkeyed => false,
-        PostRoute::Upload => {
+    call.repeatable = match api.write_route(request.method.as_str(), &route) {
+        WriteRoute::Repeatable | WriteRoute::Keyed => true,
+        WriteRoute::KeyedByMessageId => keys.message_id.text().is_some(),
+        WriteRoute::Unkeyed => false,
+        WriteRoute::Upload => {
             return Err(Failure::unsupported(
                 "on this generation of the API the body of an upload is the file itself, \
                  which a command cannot carry; send a media part with a `url`",

@@ -43,6 +43,9 @@ pub async fn provision(session: &Session, topology: &Topology) -> Result<Finding
             (session.direct_exchanges.lock()).insert(name.clone(), patterns);
         }
         if *name == session.config.names.outbound {
+            if !session.config.needs_command_route {
+                continue;
+            }
             if settings.is_direct() && session.config.create {
                 exchange::bind_usual_keys(session).await?;
             }
@@ -50,7 +53,8 @@ pub async fn provision(session: &Session, topology: &Topology) -> Result<Finding
         }
         (findings.problems).extend(settings.judge(session, topology, name)?);
     }
-    if findings.commands.is_none() || !session.config.create {
+    if session.config.needs_command_route && (findings.commands.is_none() || !session.config.create)
+    {
         exchange::probe_commands(session).await?;
     }
     for (queue, arguments) in topology.queues.iter().zip(found) {

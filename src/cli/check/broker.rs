@@ -33,7 +33,7 @@ pub async fn steps(config: &BrokerConfig, origin: Option<&str>) -> Vec<Step> {
         Err(error) => steps.push(Step::new("destinations", Err(error.problem()))),
     }
     if let Some(origin) = origin {
-        steps.push(match connect::open(config).await {
+        steps.push(match connect::open(config, connect::Purpose::Other).await {
             Ok(session) => {
                 let step = prefix(&session, origin).await;
                 session.broker().close().await;

@@ -29,9 +29,13 @@ pub async fn run(clearing: Clearing, mut change: Change) -> Outcome {
         return Err(Failure::Usage(why.to_owned()));
     }
     let config = change.common.flags.load()?.broker()?;
+    let purpose = match (clearing, change.dry_run) {
+        (Clearing::Redrive, false) => connect::Purpose::PublishCommands,
+        _ => connect::Purpose::Other,
+    };
     let mut tally = Tally::default();
     let outcome = Printer::run(change.common.json, async |printer| {
-        connect::with_session(&config, async |session| {
+        connect::with_session(&config, purpose, async |session| {
             change.common.selection.resolve(session).await?;
             tally.clear(clearing, &change, session, printer).await
         })

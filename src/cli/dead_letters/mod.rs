@@ -75,7 +75,7 @@ async fn look(mut common: Common, with_body: bool) -> Outcome {
     let config = common.flags.load()?.broker()?;
     let mut count = 0;
     Printer::run(common.json, async |printer| {
-        connect::with_session(&config, async |session| {
+        connect::with_session(&config, connect::Purpose::Other, async |session| {
             common.selection.resolve(session).await?;
             let mut shelf = Shelf::open(session).await?;
             while let Some(letter) = shelf.next_of(&common.selection).await? {
@@ -103,7 +103,7 @@ async fn print_original(mut common: Common) -> Outcome {
     if common.selection.ids.len() > 1 {
         return Err(Failure::Usage("`--raw` takes one id".to_owned()));
     }
-    let letter = connect::with_session(&config, async |session| {
+    let letter = connect::with_session(&config, connect::Purpose::Other, async |session| {
         common.selection.resolve(session).await?;
         Shelf::open(session).await?.next_of(&common.selection).await
     });

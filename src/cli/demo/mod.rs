@@ -58,10 +58,14 @@ pub async fn run(args: Args) -> Outcome {
         let _stop = stop.drop_guard_ref();
         let show = async {
             wait_until_leading(&health).await?;
-            connect::with_session(&config.broker, async |session| {
-                narrator::introduce(&args, &config.broker, status_page)?;
-                Play::new(&args, &config.broker, &sim, session).run().await
-            })
+            connect::with_session(
+                &config.broker,
+                connect::Purpose::PublishCommands,
+                async |session| {
+                    narrator::introduce(&args, &config.broker, status_page)?;
+                    Play::new(&args, &config.broker, &sim, session).run().await
+                },
+            )
             .await
         };
         (interrupted.run_until_cancelled(show).await).unwrap_or(Ok(()))

@@ -163,7 +163,9 @@ impl<'a> Batch<'a> {
             let why = "a result is in a format that this release does not read";
             return Err(Failure::Running(why.to_owned()));
         };
-        self.any_failed |= verdict.status == Status::Failed;
+        let action = verdict.action.as_deref();
+        let is_dropped = (verdict.error.as_ref()).is_some_and(|it| it.is_dropped(action));
+        self.any_failed |= verdict.status == Status::Failed && !is_dropped;
         let line = match (self.args.json, self.from_stdin) {
             (true, _) => json,
             (false, true) => format!("{DIM}line {number}{DIM:#}  {}", verdict.line()),

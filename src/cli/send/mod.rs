@@ -23,7 +23,8 @@ Examples:
   relay-bridge tail --json | ./my-bot | relay-bridge send
 
 With no field of a command among the flags, it reads one JSON command per line from stdin.
-The exit status is 1 if any command failed or got no result.";
+The exit status is 1 if any command failed or got no result. A typing or read command that
+expired or was superseded does not count.";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -102,10 +103,14 @@ pub async fn run(args: Args) -> Outcome {
         remark("Reading one JSON command per line; Ctrl-D ends. `--help` shows the flags.");
     }
     let outcome = Printer::run(args.json, async |printer| {
-        connect::with_session(&config, async |session| {
-            let batch = Batch::new(&args, &config, session, printer, from_stdin);
-            batch.run(lines).await
-        })
+        connect::with_session(
+            &config,
+            connect::Purpose::PublishCommands,
+            async |session| {
+                let batch = Batch::new(&args, &config, session, printer, from_stdin);
+                batch.run(lines).await
+            },
+        )
         .await
     });
     match outcome.await {

@@ -31,7 +31,7 @@ impl Follower {
         from: Moment,
     ) -> Outcome<Self> {
         let open = async {
-            let session = connect::open(config).await?;
+            let session = connect::open(config, connect::Purpose::Other).await?;
             let mut mark = session.mark(destination, from).await?;
             Ok(Self {
                 messages: read_on(&session, destination, &mut mark).await?,
@@ -86,7 +86,7 @@ impl Follower {
     }
 
     async fn resume(&mut self) -> Result<()> {
-        self.session = connect::open(&self.config).await?;
+        self.session = connect::open(&self.config, connect::Purpose::Other).await?;
         self.messages = read_on(&self.session, self.destination, &mut self.mark).await?;
         Ok(())
     }

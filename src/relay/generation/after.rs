@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{
-    Api, Key, MessageBody, Parts, PostRoute, Rates, TextPart, Traits, cursor, react, tapback,
+    Api, Key, MessageBody, Parts, Rates, TextPart, Traits, WriteRoute, cursor, react, tapback,
 };
 use crate::command::{Action, Failure, Reaction, Send};
 use crate::config::Generation;
@@ -82,13 +82,12 @@ impl Api for After {
         cursor::rates(action)
     }
 
-    fn post_route(&self, path: &[&str]) -> PostRoute {
-        match path {
-            ["v1", "messages"] | [_, "chats" | "conversations", _, "messages"] => {
-                PostRoute::KeyedByMessageId
+    fn write_route(&self, method: &str, path: &[&str]) -> WriteRoute {
+        match (method, path) {
+            ("POST", ["v1", "messages"] | [_, "chats" | "conversations", _, "messages"]) => {
+                WriteRoute::KeyedByMessageId
             }
-            ["v1", "attachments"] => PostRoute::Upload,
-            _ => PostRoute::Unkeyed,
+            _ => cursor::write_route(method, path),
         }
     }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{
-    Api, Identity, Key, MessageBody, Parts, PostRoute, Rate, Rates, TextPart, Traits, react,
+    Api, Identity, Key, MessageBody, Parts, Rate, Rates, TextPart, Traits, WriteRoute, react,
     tapback,
 };
 use crate::command::{Action, Failure, Reaction, Recipient, Send};
@@ -83,11 +83,18 @@ impl Api for Current {
         }
     }
 
-    fn post_route(&self, path: &[&str]) -> PostRoute {
-        match path {
-            ["v1", "messages" | "chats"]
-            | ["v1", "chats", _, "messages" | "share_contact_card"] => PostRoute::Keyed,
-            _ => PostRoute::Unkeyed,
+    fn write_route(&self, method: &str, path: &[&str]) -> WriteRoute {
+        match (method, path) {
+            ("POST", ["v1", "messages" | "chats"])
+            | ("POST", ["v1", "chats", _, "messages" | "share_contact_card"]) => WriteRoute::Keyed,
+            ("PUT" | "DELETE", ["v1", "chats", _, "activity"])
+            | ("POST" | "DELETE", ["v1", "chats", _, "typing"])
+            | ("POST", ["v1", "chats", _, "read"] | ["v1", "messages", _, "reactions"]) => {
+                WriteRoute::Repeatable
+            }
+            // A repeat only leaves an upload URL unused.
+            ("POST", ["v1", "attachments"]) => WriteRoute::Repeatable,
+            _ => WriteRoute::Unkeyed,
         }
     }
 

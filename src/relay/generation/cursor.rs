@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Api, Identity, Key, MessageBody, Parts, PostRoute, Rate, Rates, TextPart, Traits};
+use super::{Api, Identity, Key, MessageBody, Parts, Rate, Rates, TextPart, Traits, WriteRoute};
 use super::{react, without_nulls};
 use crate::command::{Action, Failure, Reaction, Recipient, Send};
 use crate::config::{Generation, Transport};
@@ -73,11 +73,10 @@ impl Api for Cursor {
         rates(action)
     }
 
-    fn post_route(&self, path: &[&str]) -> PostRoute {
-        match path {
-            ["v1", "messages"] => PostRoute::Keyed,
-            ["v1", "attachments"] => PostRoute::Upload,
-            _ => PostRoute::Unkeyed,
+    fn write_route(&self, method: &str, path: &[&str]) -> WriteRoute {
+        match (method, path) {
+            ("POST", ["v1", "messages"]) => WriteRoute::Keyed,
+            _ => write_route(method, path),
         }
     }
 
@@ -87,6 +86,24 @@ impl Api for Cursor {
 }
 
 // The rest is also the `after` generation's.
+
+/// For any route but a send's.
+pub fn write_route(method: &str, path: &[&str]) -> WriteRoute {
+    match (method, path) {
+        ("POST", ["v1", "messages", _, "reactions"]) => WriteRoute::Repeatable,
+        (
+            "POST",
+            [
+                "v1",
+                "chats" | "conversations",
+                _,
+                "typing" | "read" | "delivered" | "responding",
+            ],
+        ) => WriteRoute::Repeatable,
+        ("POST", ["v1", "attachments"]) => WriteRoute::Upload,
+        _ => WriteRoute::Unkeyed,
+    }
+}
 
 pub fn existing_conversation(send: &Send) -> Result<&str, Failure> {
     match &send.recipient {

@@ -33,14 +33,16 @@ pub trait Api: std::marker::Send + Sync {
 
     fn rates(&self, action: &Action) -> Rates;
 
-    /// What a `request` command must know of a POST to `path`, which is in lower case.
-    fn post_route(&self, path: &[&str]) -> PostRoute;
+    /// What a `request` command must know of a write to `path`, which is in lower case.
+    fn write_route(&self, method: &str, path: &[&str]) -> WriteRoute;
 
     /// A page of a chat's messages, newest first.
     fn messages(&self, chat: &str, from: Option<&str>) -> Call;
 }
 
-pub enum PostRoute {
+pub enum WriteRoute {
+    /// Performing it twice does no harm.
+    Repeatable,
     /// Relay performs it once per idempotency key.
     Keyed,
     /// Relay performs it once per `message_id`, if the body has one.

@@ -8,9 +8,9 @@ use std::time::Duration;
 use rdkafka::producer::FutureRecord;
 use relay_bridge::config::BrokerConfig;
 use relay_bridge::sim::{Conversation, Effect};
-use serde_json::json;
 
-use super::rig::{Rig, text, texts, wait_hits, with};
+use super::requests::{allowing_every_write, voice_memo};
+use super::rig::{Rig, text, texts, wait_hits};
 use crate::contract::losses::remove_first;
 use crate::kafka::client::Client;
 use crate::support::servers::Signal;
@@ -138,11 +138,10 @@ async fn nats_streams_of_commands_are_restored_from_a_backup() {
     let (rig, people) = &mut expired;
     rig.reconnect().await;
     rig.bridge.restart();
-    let first = rig.performed(with(
-        text(&people[0], "new"),
-        json!({"correlation_id": "new"}),
-    ));
-    assert_eq!(first.await["correlation_id"], "new");
+    rig.deal(people, 10..11).await;
+    let results = rig.results(7 + 1).await;
+    assert!(results.iter().all(|result| result["status"] == "sent"));
+    assert_eq!(rig.agent.counts().sent, 11);
 }
 
 #[tokio::test]
@@ -233,6 +232,31 @@ async fn a_new_command_with_a_lost_ones_offset_and_timestamp_is_sent() {
     rig.bridge.restart();
     rig.results(3).await;
     assert_eq!(texts(&ana), ["kept", "lost", "new"]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs Kafka"]
+async fn commands_that_look_as_old_as_expired_results_each_get_a_result() {
+    let mut rig = allowing_every_write(Kind::Kafka).await;
+    let (people, ana) = (rig.people(1), rig.agent.conversation("ana"));
+    rig.deal(&people, 0..5).await;
+    rig.assert_dealt(&people, 5).await;
+    rig.bridge.terminate().await;
+    let config = BrokerConfig::from_url(&rig.broker.url, &rig.broker.prefix).unwrap();
+    let (client, topic) = (Client::of(&config), &config.names.outbound);
+    remove_first(Kind::Kafka, &rig.broker.url, &config.names.results, 5).await;
+    client.delete(topic).await;
+    client.create(topic, 1, &[]).await;
+    let a_minute_ago = jiff::Timestamp::now().as_millisecond() - 60_000;
+    let mut commands = vec![text(&ana, "new"); 8];
+    commands.insert(0, voice_memo(&ana));
+    for command in commands.iter().map(ToString::to_string) {
+        let record = FutureRecord::to(topic).payload(command.as_str());
+        client.send(record.timestamp(a_minute_ago)).await;
+    }
+    rig.bridge.restart();
+    assert_eq!(rig.results(5 + 9).await[5]["error"]["code"], "in_doubt");
+    assert_eq!(texts(&ana), ["new"; 8]);
 }
 
 async fn removed_commands_are_shown(kind: Kind) {

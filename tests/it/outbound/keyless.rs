@@ -5,7 +5,8 @@ use std::time::Duration;
 use relay_bridge::sim::{Conversation, Effect, Fault, Route};
 
 use super::rig::{Rig, UNANSWERED, text, texts, wait_hits, wait_text};
-use crate::support::Kind;
+use crate::rabbitmq::client::connect;
+use crate::support::{Kind, PATIENCE, eventually};
 
 /// A last command in each conversation shows that nothing more is coming.
 async fn assert_each_got(rig: &mut Rig, people: &[Conversation], words: &[&str]) {
@@ -71,6 +72,35 @@ async fn a_command_delivered_into_a_dead_link_is_not_taken_for_an_equal_one() {
     link.cut();
     link.heal();
     in_flight.clear();
+    rig.bridge.restart();
+    assert_each_got(&mut rig, &people, &["same"; 2]).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs RabbitMQ"]
+async fn a_purged_commands_entry_is_not_taken_for_a_later_equal_one() {
+    let mut rig = Rig::start(Kind::RabbitMq).await;
+    let people = rig.people(1);
+    let same = text(&people[0], "same");
+    let in_flight = rig.afflict(&people[0], UNANSWERED);
+    rig.commands.publish([&same]).await;
+    wait_text(&people[0], "same").await;
+    rig.bridge.kill();
+    in_flight.clear();
+    let client = connect(&rig.broker.url).await;
+    let queue = format!("{}.outbound", rig.broker.prefix);
+    eventually("the command to be purged", PATIENCE, async || {
+        let purged = client.queue_purge(queue.as_str().into(), Default::default());
+        purged.await.unwrap() == 1
+    })
+    .await;
+
+    let failing = rig.afflict(&people[0], Effect::status(503));
+    rig.bridge.restart();
+    rig.commands.publish([&same]).await;
+    wait_hits(&failing, 1).await;
+    assert!(rig.bridge.terminate().await.success());
+    failing.clear();
     rig.bridge.restart();
     assert_each_got(&mut rig, &people, &["same"; 2]).await;
 }

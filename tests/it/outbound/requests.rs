@@ -1,9 +1,9 @@
 //! `request` commands: repeated only where that is safe, and bounded in time and memory.
 
-use relay_bridge::sim::{Effect, Fault, Generation, Options, Route, Sim};
+use relay_bridge::sim::{Conversation, Effect, Fault, Generation, Injected, Options, Route, Sim};
 use serde_json::{Value, json};
 
-use super::rig::{Rig, UNANSWERED, text, texts, wait_hits, wait_text, with};
+use super::rig::{Rig, text, texts, wait_hits, wait_text, with};
 use super::volume::is_full_size;
 use crate::support::{Bridge, Kind, PATIENCE, Setup, TestBroker, eventually, on_every_broker};
 
@@ -16,42 +16,128 @@ fn post(path: &str, body: Value) -> Value {
     json!({"action": "request", "method": "POST", "path": path, "body": body})
 }
 
-/// Its route takes no key.
 fn upload(filename: &str) -> Value {
     let file = json!({"filename": filename, "content_type": "image/png", "size_bytes": 3});
-    with(
-        post("/v1/attachments", file),
-        json!({"correlation_id": filename}),
-    )
+    post("/v1/attachments", file)
 }
 
-fn attempts(rig: &Rig, filename: &str) -> usize {
+/// Its route takes no key.
+pub fn voice_memo(person: &Conversation) -> Value {
+    let path = format!("/v1/chats/{}/voicememo", person.id());
+    let request = post(&path, json!({"attachment_id": person.id()}));
+    with(request, json!({"conversation_id": person.id()}))
+}
+
+pub async fn allowing_every_write(kind: Kind) -> Rig {
+    allowing_every_write_on(kind, Generation::Current).await
+}
+
+async fn allowing_every_write_on(kind: Kind, generation: Generation) -> Rig {
+    let routes = "POST /v1/attachments, POST /v1/messages/*/*, POST /v1/conversations/*/*, \
+                  POST /v1/chats/*/*, PUT /v1/chats/*/*, DELETE /v1/chats/*/*";
+    let allow = |_: &Sim, setup: Setup| setup.set("outbound.allow", routes);
+    Rig::new(
+        TestBroker::shared(kind).await,
+        Options::quiet(generation),
+        allow,
+    )
+    .await
+}
+
+/// The first request about this person meets `effect`. The rest succeed, even on a route that the
+/// simulator lacks.
+fn at_first(rig: &Rig, name: &str, effect: Effect) -> (Conversation, Injected) {
+    let person = rig.agent.conversation(name);
+    let fault = |effect| Fault::new(Route::Any, effect).conversation(&person);
+    let first = rig.sim.inject(fault(effect).times(1));
+    rig.sim.inject(fault(Effect::body(202, "{}")));
+    (person, first)
+}
+
+/// How many requests had `words` in their body.
+fn attempts(rig: &Rig, words: &str) -> usize {
     let mut requests = rig.sim.requests();
-    requests.retain(|request| String::from_utf8_lossy(&request.body).contains(filename));
+    requests.retain(|request| String::from_utf8_lossy(&request.body).contains(words));
     requests.len()
 }
 
 #[tokio::test]
-async fn a_request_without_a_key_is_retried_only_after_proof_that_nothing_was_done() {
-    let mut rig = Rig::start(Kind::Sqlite).await;
-    let once = |effect| Fault::new(Route::Attachment, effect).times(1);
-    for (name, effect) in [
-        ("lost.png", Effect::LoseResponse),
-        ("failed.png", Effect::status(500)),
-        ("gateway.png", Effect::Html(504)),
+async fn a_request_that_is_safe_to_repeat_is_retried() {
+    let current = [
+        "PUT /v1/chats/ID/activity",
+        "DELETE /v1/chats/ID/activity",
+        "POST /v1/chats/ID/typing",
+        "DELETE /v1/chats/ID/typing",
+        "POST /v1/chats/ID/read",
+        "POST /v1/messages/ID/reactions",
+        "POST /v1/attachments",
+    ];
+    let earlier = [
+        "POST /v1/conversations/ID/typing",
+        "POST /v1/conversations/ID/read",
+        "POST /v1/conversations/ID/delivered",
+        "POST /v1/conversations/ID/responding",
+        "POST /v1/messages/ID/reactions",
+    ];
+    for (generation, routes) in [
+        (Generation::Current, &current[..]),
+        (Generation::Cursor, &earlier),
+        (Generation::After, &earlier),
     ] {
-        rig.sim.inject(once(effect));
-        assert_eq!(rig.refused(upload(name)).await, "in_doubt");
-        assert_eq!(attempts(&rig, name), 1);
+        let mut rig = allowing_every_write_on(Kind::Sqlite, generation).await;
+        rig.performed(text(&rig.agent.conversation("ana"), "hi"))
+            .await;
+        rig.sim.inject(Fault::new(Route::Any, Effect::status(503)));
+        for route in routes {
+            let (method, path) = route.split_once(' ').unwrap();
+            let request = with(post(path, json!({"is": route})), json!({"method": method}));
+            rig.commands.publish([&request]).await;
+        }
+        eventually("a second attempt at each", PATIENCE, async || {
+            routes.iter().all(|route| attempts(&rig, route) > 1)
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+async fn slow_requests_hold_up_no_other() {
+    let mut rig = Rig::start(Kind::Sqlite).await;
+    let (slow, other) = (rig.agent.conversation("bo"), rig.agent.conversation("ana"));
+    let get = |person: &Conversation| json!({"action": "request", "path": format!("/v1/chats/{}", person.id())});
+    (rig.sim).inject(Fault::new(Route::Chats, Effect::Hang).conversation(&slow));
+    rig.commands.publish(vec![&get(&slow); 100]).await;
+    rig.performed(get(&other)).await;
+    let retries = rig.bridge.get("/metrics").await.unwrap().1;
+    let mut retries = retries
+        .lines()
+        .filter(|line| line.contains("command_retries_total{"));
+    assert!(
+        retries.all(|line| line.ends_with(" 0")),
+        "a slow one timed out first"
+    );
+}
+
+#[tokio::test]
+async fn a_request_without_a_key_is_retried_only_after_proof_that_nothing_was_done() {
+    let mut rig = allowing_every_write(Kind::Sqlite).await;
+    for (name, effect) in [
+        ("lost", Effect::LoseResponse),
+        ("failed", Effect::status(500)),
+        ("gateway", Effect::Html(504)),
+    ] {
+        let (person, _) = at_first(&rig, name, effect);
+        assert_eq!(rig.refused(voice_memo(&person)).await, "in_doubt");
+        assert_eq!(attempts(&rig, person.id()), 1);
     }
 
-    rig.sim.inject(once(Effect::status(429)));
-    rig.performed(upload("limited.png")).await;
-    assert_eq!(attempts(&rig, "limited.png"), 2);
+    let (person, _) = at_first(&rig, "limited", Effect::status(429));
+    rig.performed(voice_memo(&person)).await;
+    assert_eq!(attempts(&rig, person.id()), 2);
 
     rig.sim.go_down().await.unwrap();
     rig.bridge.wait_not_ready("").await;
-    rig.commands.publish([&upload("unreachable.png")]).await;
+    rig.commands.publish([&voice_memo(&person)]).await;
     eventually("a retry", PATIENCE, async || {
         let (_, metrics) = rig.bridge.get("/metrics").await.unwrap();
         let mut retries = metrics
@@ -65,35 +151,33 @@ async fn a_request_without_a_key_is_retried_only_after_proof_that_nothing_was_do
 }
 
 async fn a_successor_repeats_only_a_request_that_was_refused(kind: Kind) {
-    let mut rig = Rig::start(kind).await;
-    let limit = Fault::new(Route::Attachment, Effect::retry_after(429, 25));
-    let limited = rig.sim.inject(limit.times(1));
-    rig.commands.publish([&upload("limited.png")]).await;
-    wait_hits(&limited, 1).await;
+    let mut rig = allowing_every_write(kind).await;
+    let (limited, refusal) = at_first(&rig, "limited", Effect::retry_after(429, 25));
+    rig.commands.publish([&voice_memo(&limited)]).await;
+    wait_hits(&refusal, 1).await;
     // It is counted once the broker knows that nothing was done.
     eventually("the refusal", PATIENCE, async || {
         let (_, metrics) = rig.bridge.get("/metrics").await.unwrap();
         (metrics.lines()).any(|line| line.contains("rate_limited_total{") && line.ends_with(" 1"))
     })
     .await;
-    let in_flight = rig.sim.inject(Fault::new(Route::Attachment, UNANSWERED));
-    rig.commands.publish([&upload("unanswered.png")]).await;
+    let (unanswered, in_flight) = at_first(&rig, "unanswered", Effect::Hang);
+    rig.commands.publish([&voice_memo(&unanswered)]).await;
     wait_hits(&in_flight, 1).await;
 
     rig.bridge.kill();
-    in_flight.clear();
     rig.bridge.restart();
     let results = rig.results(2).await;
-    let of = |name: &str| {
+    let of = |person: &Conversation| {
+        let mut results = results.iter();
         results
-            .iter()
-            .find(|it| it["correlation_id"] == name)
+            .find(|it| it["conversation_id"] == person.id())
             .unwrap()
     };
-    assert_eq!(of("limited.png")["status"], "sent");
-    assert_eq!(of("unanswered.png")["error"]["code"], "in_doubt");
-    assert_eq!(attempts(&rig, "unanswered.png"), 1);
-    rig.performed(upload("unanswered.png")).await;
+    assert_eq!(of(&limited)["status"], "sent");
+    assert_eq!(of(&unanswered)["error"]["code"], "in_doubt");
+    assert_eq!(attempts(&rig, unanswered.id()), 1);
+    rig.performed(voice_memo(&unanswered)).await;
 }
 
 #[tokio::test]

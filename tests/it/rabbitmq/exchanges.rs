@@ -62,6 +62,13 @@ async fn a_direct_exchange_for_commands_fails_run_and_check_and_the_usual_keys_w
         );
     }
 
+    // Only a tool that publishes commands minds.
+    for (tool, status) in [("dead-letters list", 0), ("dead-letters redrive --all", 1)] {
+        let mut tool = setup.command(&tool.split(' ').collect::<Vec<_>>());
+        let ended = unblocked(move || finish(&mut tool)).await;
+        assert_eq!(ended.0, status, "{ended:?}");
+    }
+
     let ana = sim.agent().conversation("ana");
     for key in ["", &commands] {
         let command = serde_json::json!({"conversation_id": ana.id(), "text": "kept"});

@@ -1,6 +1,6 @@
 //! What the RabbitMQ adapter promises beyond the contract.
 
-mod client;
+pub mod client;
 mod exchanges;
 mod faults;
 mod holding;

@@ -49,7 +49,9 @@ async fn failed_commands_are_listed_redriven_in_order_once_and_dropped(kind: Kin
 async fn planted(stage: &Stage, letters: &[DeadLetter]) -> Session {
     stage.setup.lead().await.terminate().await;
     let config = BrokerConfig::from_url(&stage.broker.url, &stage.broker.prefix).unwrap();
-    let session = connect::open(&config).await.unwrap();
+    let session = connect::open(&config, connect::Purpose::Other)
+        .await
+        .unwrap();
     for letter in letters {
         letter.publish(&session).await.unwrap();
     }
