@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use opentelemetry::trace::{
@@ -47,10 +48,7 @@ pub fn init() -> Result<(), Problem> {
     let provider = SdkTracerProvider::builder()
         .with_resource(resource.build())
         .with_id_generator(RelayIds)
-        .with_batch_exporter(Reporting {
-            exporter,
-            failing: false.into(),
-        })
+        .with_batch_exporter(Reporting(exporter))
         .build();
     let tracer = provider.tracer(NAME);
     TRACING.set((provider, tracer)).ok();
@@ -59,8 +57,11 @@ pub fn init() -> Result<(), Problem> {
 
 /// Sends the spans that are left, for at most a second.
 pub fn flush() {
-    if let Some((provider, _)) = TRACING.get() {
-        provider.shutdown_with_timeout(FLUSH_TIME).ok();
+    // The exporter's retries can outlast that time, and would then fail unheard.
+    if let Some((provider, _)) = TRACING.get()
+        && provider.shutdown_with_timeout(FLUSH_TIME).is_err()
+    {
+        report_export(false);
     }
 }
 
@@ -99,31 +100,30 @@ fn wanted() -> Result<bool, Problem> {
 }
 
 /// Logs an outage of the collector once, since the SDK's own logs are off.
-#[derive(Debug)]
-struct Reporting {
-    exporter: opentelemetry_otlp::SpanExporter,
-    failing: std::sync::atomic::AtomicBool,
+fn report_export(succeeded: bool) {
+    static FAILING: AtomicBool = AtomicBool::new(false);
+    match (FAILING.swap(!succeeded, Ordering::Relaxed), succeeded) {
+        (false, false) => warn!(
+            fix = "Check the collector, and that OTEL_EXPORTER_OTLP_ENDPOINT is its HTTP port",
+            "exporting traces has stopped"
+        ),
+        (true, true) => info!("exporting traces has recovered"),
+        _ => {}
+    }
 }
+
+#[derive(Debug)]
+struct Reporting(opentelemetry_otlp::SpanExporter);
 
 impl SpanExporter for Reporting {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
-        let result = self.exporter.export(batch).await;
-        let was_failing = self
-            .failing
-            .swap(result.is_err(), std::sync::atomic::Ordering::Relaxed);
-        match (was_failing, result.is_err()) {
-            (false, true) => warn!(
-                fix = "Check the collector, and that OTEL_EXPORTER_OTLP_ENDPOINT is its HTTP port",
-                "exporting traces has stopped"
-            ),
-            (true, false) => info!("exporting traces has recovered"),
-            _ => {}
-        }
+        let result = self.0.export(batch).await;
+        report_export(result.is_ok());
         result
     }
 
     fn set_resource(&mut self, resource: &Resource) {
-        self.exporter.set_resource(resource);
+        self.0.set_resource(resource);
     }
 }
 
