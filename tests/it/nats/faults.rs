@@ -269,19 +269,25 @@ async fn every_confirmed_event_outlives_the_streams_leader_once() {
 #[ignore = "needs NATS"]
 async fn a_replicated_queue_is_read_in_many_batches() {
     let cluster = Cluster::start(Kind::Nats).await;
-    let rig = Rig::on(TestBroker::at(Kind::Nats, cluster.url()));
-    let session = eventually("a session", PATIENCE, async || open(&rig.config).await).await;
     // The first batch ends on its count, the later ones on their size.
     let sizes = Vec::from_iter(std::iter::repeat_n(1, 5000).chain([300_000; 20]));
-    let writes = sizes.iter().map(|size| {
-        let message = Message {
-            body: vec![b' '; *size].into(),
-            ..Message::default()
-        };
-        session.publish(Commands, message)
-    });
-    let writes = futures_util::stream::iter(writes).buffered(100);
-    soon(writes.try_collect::<Vec<_>>()).await.unwrap();
+    // A new cluster may still be electing leaders. A failed write is in doubt, so each attempt has
+    // a prefix of its own.
+    let (_rig, session) = eventually("a full queue", PATIENCE, async || {
+        let rig = Rig::on(TestBroker::at(Kind::Nats, cluster.url()));
+        let session = open(&rig.config).await?;
+        let writes = sizes.iter().map(|size| {
+            let message = Message {
+                body: vec![b' '; *size].into(),
+                ..Message::default()
+            };
+            session.publish(Commands, message)
+        });
+        let writes = futures_util::stream::iter(writes).buffered(100);
+        soon(writes.try_collect::<Vec<_>>()).await?;
+        Ok::<_, BrokerError>((rig, session))
+    })
+    .await;
 
     let mut commands = session.consume(Commands, 10_000).await.unwrap();
     let deliveries = take(&mut commands.deliveries, sizes.len()).await;
