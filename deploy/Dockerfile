@@ -14,10 +14,10 @@ RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \
  && cargo build --release --locked --bin relay-bridge \
  && cp target/release/relay-bridge /relay-bridge
 
-# glibc, libgcc, OpenSSL, zlib and CA certificates, and no shell. Debian 12's has no zlib.
+# This base has glibc, libgcc, OpenSSL, zlib and CA certificates, and no shell. Debian 12's lacks zlib.
 FROM gcr.io/distroless/cc-debian13:nonroot
 COPY --from=build /relay-bridge /usr/local/bin/relay-bridge
-# A number, so that Kubernetes can tell that it is not root.
+# A numeric user, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
 ENV RELAY_BRIDGE_ADMIN__LISTEN=0.0.0.0:9464
 EXPOSE 8080 9464

@@ -32,7 +32,7 @@ x-simulated-relay: &simulated-relay
   RELAY_AGENT_TOKEN: rly_live_sim_1
   RELAY_BRIDGE_RELAY__ALLOW_HTTP: "true"
 
-# A bot waits for the bridge, which creates the destinations.
+# A bot waits for the bridge, which creates the topics, streams or queues.
 x-bot: &bot
   build:
     context: ../examples/python

@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use relay_bridge::{admin, cli};
+use relay_bridge::{cli, telemetry};
 
 /// glibc's allocator took a fifth of the time spent on an event.
 #[global_allocator]
@@ -15,7 +15,7 @@ struct FlushStderr(Duration);
 
 impl Drop for FlushStderr {
     fn drop(&mut self) {
-        admin::stderr::flush(self.0);
+        telemetry::stderr::flush(self.0);
     }
 }
 
@@ -26,12 +26,12 @@ fn main() -> ExitCode {
         cli::Command::Run(_) | cli::Command::Sim(_) => Duration::from_millis(500),
         _ => Duration::MAX,
     });
-    relay_bridge::choose_tls_provider();
+    relay_bridge::util::tls::choose_provider();
     // Each agent holds sockets. Where the limit cannot be raised, the old one may still do.
     rlimit::increase_nofile_limit(u64::MAX).ok();
 
     let outcome = run(command);
-    admin::traces::flush();
+    telemetry::traces::flush();
     outcome.map_or_else(cli::Failure::report, |()| ExitCode::SUCCESS)
 }
 

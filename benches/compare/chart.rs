@@ -2,10 +2,10 @@
 
 use std::fmt::Write;
 
-use crate::contender::Other;
-use crate::intake::{Row, Who};
+use crate::external::ExternalProgram;
+use crate::intake::{Contender, Row};
 use crate::support::Kind;
-use crate::way::{AT_64, Way};
+use crate::transport::{Transport, WEBHOOKS_64};
 
 const LINE: usize = 22;
 const BARS_START: f64 = 280.0;
@@ -17,9 +17,13 @@ pub fn draw(brokers: &[(Kind, Vec<Row>)]) -> String {
     for (kind, rows) in brokers {
         let mut rows: Vec<_> = rows
             .iter()
-            .filter(|row| [Way::Socket, AT_64].contains(&row.way))
+            .filter(|row| [Transport::Socket, WEBHOOKS_64].contains(&row.transport))
             .collect();
-        rows.sort_by(|a, b| b.figures.per_second.total_cmp(&a.figures.per_second));
+        rows.sort_by(|a, b| {
+            b.measurement
+                .per_second
+                .total_cmp(&a.measurement.per_second)
+        });
         y += LINE + 8;
         let title = format!("{kind:?}")
             .replace("Nats", "NATS")
@@ -27,12 +31,14 @@ pub fn draw(brokers: &[(Kind, Vec<Row>)]) -> String {
         writeln!(shapes, r#"<text x="16" y="{y}" font-weight="bold">{title}: events a second, 64 in flight</text>"#).unwrap();
         for row in &rows {
             y += LINE;
-            let (case, rate) = (&row.case, row.figures.per_second);
-            let width = rate / rows[0].figures.per_second * LONGEST_BAR;
-            let colour = match row.who {
-                Who::Bridge => "#2563eb",
-                Who::BareClient(_) | Who::Other(Other::BareHandler(_)) => "#cbd5e1",
-                Who::Other(_) => "#64748b",
+            let (case, rate) = (&row.case, row.measurement.per_second);
+            let width = rate / rows[0].measurement.per_second * LONGEST_BAR;
+            let colour = match row.contender {
+                Contender::Bridge => "#2563eb",
+                Contender::BareClient(_) | Contender::External(ExternalProgram::BareHandler(_)) => {
+                    "#cbd5e1"
+                }
+                Contender::External(_) => "#64748b",
             };
             let (top, label, figure) = (y - 13, BARS_START - 8.0, BARS_START + width + 6.0);
             writeln!(

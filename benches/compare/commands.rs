@@ -6,10 +6,10 @@ use std::time::Duration;
 use relay_bridge::sim::{Effect, Fault, Route};
 use serde_json::json;
 
-use crate::measure::{Figures, code_mib, cpu_seconds, peak_mib};
-use crate::rig::Rig;
+use crate::harness::Harness;
+use crate::measure::{Measurement, code_mib, cpu_seconds, peak_mib};
 use crate::support::{Certificates, PATIENCE, Setup, Topic};
-use crate::way::{Way, relay};
+use crate::transport::{Transport, start_sim};
 
 const CONVERSATIONS: usize = 500;
 const RELAY_ANSWERS_IN: Duration = Duration::from_millis(50);
@@ -21,50 +21,50 @@ struct Case {
     keyed: bool,
 }
 
-const USUAL: Case = Case {
+const DEFAULT_CASE: Case = Case {
     backlog: 200_000,
     https: true,
     keyed: true,
 };
 
-pub async fn measure(rig: &Rig<'_>) {
-    rig.heading(
+pub async fn measure(harness: &Harness<'_>) {
+    harness.heading(
         "Commands out, of an ideal 10,000 a second",
-        &Figures::COLUMNS,
+        &Measurement::COLUMNS,
     );
     for (name, case) in [
         (
             "a backlog of 20,000",
             Case {
                 backlog: 20_000,
-                ..USUAL
+                ..DEFAULT_CASE
             },
         ),
-        ("a backlog of 200,000", USUAL),
+        ("a backlog of 200,000", DEFAULT_CASE),
         (
             "200,000 without keys",
             Case {
                 keyed: false,
-                ..USUAL
+                ..DEFAULT_CASE
             },
         ),
         (
             "200,000 over plain HTTP/1.1",
             Case {
                 https: false,
-                ..USUAL
+                ..DEFAULT_CASE
             },
         ),
     ] {
-        if rig.wants(name) {
-            work_off(rig, case).await.print(name);
+        if harness.wants(name) {
+            send_backlog(harness, case).await.print(name);
         }
     }
 }
 
-async fn work_off(rig: &Rig<'_>, case: Case) -> Figures {
+async fn send_backlog(harness: &Harness<'_>, case: Case) -> Measurement {
     let (backlog, certificates) = (case.backlog, Certificates::generate());
-    let (sim, broker) = (relay(Way::Socket), rig.fresh().await);
+    let (sim, broker) = (start_sim(Transport::Socket), harness.new_prefix().await);
     let agent = sim.agent();
     sim.inject(Fault::new(Route::Send, Effect::Delay(RELAY_ANSWERS_IN)));
     let chats: Vec<_> = (0..CONVERSATIONS)
@@ -87,7 +87,7 @@ async fn work_off(rig: &Rig<'_>, case: Case) -> Figures {
         false => setup.start(),
     };
     let sent = agent.wait_sent(backlog, PATIENCE).await.unwrap();
-    let figures = Figures {
+    let measurement = Measurement {
         per_second: backlog as f64
             / (sent[backlog - 1].received - sent[0].received + RELAY_ANSWERS_IN).as_secs_f64(),
         cpu_micros: cpu_seconds(&bridge.process) * 1e6 / backlog as f64,
@@ -111,5 +111,5 @@ async fn work_off(rig: &Rig<'_>, case: Case) -> Figures {
         .await
         .unwrap();
     assert_eq!((agent.counts().sent, results), (backlog, backlog));
-    figures
+    measurement
 }

@@ -2,31 +2,34 @@
 
 use std::time::{Duration, Instant};
 
-use crate::bare::Headers;
-use crate::contender::Other;
-use crate::events::{Events, USUAL};
+use crate::baselines::Headers;
+use crate::events::{DEFAULT_SHAPE, Events};
+use crate::external::ExternalProgram;
+use crate::harness::Harness;
 use crate::load::{self, Connection};
 use crate::measure::quantile;
-use crate::rig::Rig;
 use crate::support::{Kind, Setup};
-use crate::way::{AT_64, relay};
+use crate::transport::{WEBHOOKS_64, start_sim};
 
 const WARM_UP: usize = 200;
 const SAMPLES: usize = 1000;
 
 /// The two take turns, so that whatever else the machine does falls on both.
-pub async fn compare(rig: &Rig<'_>) {
-    if rig.kind == Kind::Sqlite {
+pub async fn compare(harness: &Harness<'_>) {
+    if harness.kind == Kind::Sqlite {
         return;
     }
-    let (sim, brokers) = (relay(AT_64), [rig.fresh().await, rig.fresh().await]);
+    let (sim, brokers) = (
+        start_sim(WEBHOOKS_64),
+        [harness.new_prefix().await, harness.new_prefix().await],
+    );
     let bridge = Setup::new(&sim, &brokers[0]).webhooks().lead().await;
-    let bare = Other::BareHandler(Headers::None).start(&sim, &brokers[1]);
-    let mut events = Events::new(USUAL);
+    let bare = ExternalProgram::BareHandler(Headers::None).start(&sim, &brokers[1]);
+    let mut events = Events::new(DEFAULT_SHAPE);
     let requests = load::webhooks(events.make(WARM_UP + SAMPLES));
 
     let mut delays = [Vec::new(), Vec::new()];
-    load::alone(async {
+    load::on_one_thread(async {
         let mut connections = [
             Connection::open(bridge.webhook_port).await,
             Connection::open(bare.webhook_port).await,
@@ -46,7 +49,7 @@ pub async fn compare(rig: &Rig<'_>) {
         events.assert_stored(broker).await;
     }
 
-    rig.heading(
+    harness.heading(
         "Delay at 100 events a second",
         &["Case", "Median ms", "p99 ms"],
     );

@@ -8,29 +8,29 @@ use crate::support::{TestBroker, Topic};
 const ID_START: &str = r#""event_id":"01a0aaaa-0000-7000-8000-"#;
 
 #[derive(Clone, Copy)]
-pub struct Shape {
-    /// Under 650, the envelope is cut down to the fields that the bridge reads.
+pub struct EventShape {
+    /// Under 650 bytes, the envelope is cut down to the fields that the bridge reads.
     pub bytes: usize,
     pub conversations: usize,
 }
 
-pub const USUAL: Shape = Shape {
+pub const DEFAULT_SHAPE: EventShape = EventShape {
     bytes: 700,
     conversations: 200,
 };
 
 /// Numbers its events from zero.
 pub struct Events {
-    pub shape: Shape,
+    pub shape: EventShape,
     pub made: usize,
 }
 
 impl Events {
-    pub fn new(shape: Shape) -> Self {
+    pub fn new(shape: EventShape) -> Self {
         Self { shape, made: 0 }
     }
 
-    /// Ids and bodies.
+    /// The next `count` events, as ids and bodies.
     pub fn make(&mut self, count: usize) -> impl Iterator<Item = (String, Bytes)> + use<> {
         let (shape, first, now) = (self.shape, self.made, format!("{:.3}", Timestamp::now()));
         self.made += count;

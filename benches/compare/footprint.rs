@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use relay_bridge::sim::{Generation, Options, Sim};
 use tempfile::NamedTempFile;
 
-use crate::events::{Events, USUAL};
+use crate::events::{DEFAULT_SHAPE, Events};
+use crate::harness::Harness;
 use crate::measure::{cpu_seconds, peak_mib, quantile};
-use crate::rig::Rig;
 use crate::support::{Kind, PATIENCE, Setup, eventually};
-use crate::way::{AT_64, Way, relay};
+use crate::transport::{Transport, WEBHOOKS_64, start_sim};
 
 const AGENTS: usize = 1000;
 /// One heartbeat of every socket.
@@ -18,22 +18,22 @@ const IDLE_FOR: Duration = Duration::from_secs(30);
 const READ_BACK: usize = 1_000_000;
 const BATCH: usize = 50_000;
 
-pub async fn measure(rig: &Rig<'_>) {
-    rig.heading("Footprint", &["Case", "Figure"]);
-    if rig.wants("start") {
-        start(rig).await;
+pub async fn measure(harness: &Harness<'_>) {
+    harness.heading("Footprint", &["Case", "Figure"]);
+    if harness.wants("start") {
+        start(harness).await;
     }
-    if rig.wants("agents") {
-        many_agents(rig).await;
+    if harness.wants("agents") {
+        many_agents(harness).await;
     }
-    if rig.wants("takeover") && rig.kind != Kind::RabbitMq {
-        takeover(rig).await;
+    if harness.wants("takeover") && harness.kind != Kind::RabbitMq {
+        takeover(harness).await;
     }
 }
 
-async fn start(rig: &Rig<'_>) {
-    let (sim, mut seconds) = (relay(Way::Socket), Vec::new());
-    let broker = rig.fresh().await;
+async fn start(harness: &Harness<'_>) {
+    let (sim, mut seconds) = (start_sim(Transport::Socket), Vec::new());
+    let broker = harness.new_prefix().await;
     for opened in 1..=5 {
         let (started, mut bridge) = (Instant::now(), Setup::new(&sim, &broker).start());
         sim.agent()
@@ -49,12 +49,12 @@ async fn start(rig: &Rig<'_>) {
     );
 }
 
-async fn many_agents(rig: &Rig<'_>) {
+async fn many_agents(harness: &Harness<'_>) {
     let options = Options {
         agents: AGENTS,
         ..Options::quiet(Generation::Current)
     };
-    let (sim, broker) = (Sim::start(options).unwrap(), rig.fresh().await);
+    let (sim, broker) = (Sim::start(options).unwrap(), harness.new_prefix().await);
     let mut file = NamedTempFile::new().unwrap();
     for agent in sim.agents() {
         writeln!(
@@ -77,7 +77,7 @@ async fn many_agents(rig: &Rig<'_>) {
     for agent in sim.agents() {
         agent.wait_acknowledged(PATIENCE).await.unwrap();
     }
-    // The checkpoint that follows the events is not idleness.
+    // Waits out the checkpoint that follows the events, which must not count as idle CPU.
     tokio::time::sleep(Duration::from_secs(8)).await;
     let before = cpu_seconds(&bridge.process);
     tokio::time::sleep(IDLE_FOR).await;
@@ -87,14 +87,18 @@ async fn many_agents(rig: &Rig<'_>) {
 }
 
 /// With a webhook secret, a new leader reads the last hour back.
-async fn takeover(rig: &Rig<'_>) {
-    let (sim, broker, mut events) = (relay(Way::Socket), rig.fresh().await, Events::new(USUAL));
+async fn takeover(harness: &Harness<'_>) {
+    let (sim, broker, mut events) = (
+        start_sim(Transport::Socket),
+        harness.new_prefix().await,
+        Events::new(DEFAULT_SHAPE),
+    );
     let setup = Setup::new(&sim, &broker)
         .webhooks()
         .set("relay.transport", "websocket");
     let mut first = setup.lead().await;
     while events.made < READ_BACK {
-        Way::Socket
+        Transport::Socket
             .deliver(&sim, first.webhook_port, events.make(BATCH))
             .await;
     }
@@ -121,15 +125,19 @@ async fn takeover(rig: &Rig<'_>) {
 }
 
 /// Reads the events as it goes, which also keeps RabbitMQ's queue short.
-pub async fn endure(rig: &Rig<'_>) {
-    rig.heading("Webhooks at full load", &["Minutes", "Events", "Peak MiB"]);
-    let (sim, broker, mut events) = (relay(AT_64), rig.fresh().await, Events::new(USUAL));
+pub async fn measure_endurance(harness: &Harness<'_>) {
+    harness.heading("Webhooks at full load", &["Minutes", "Events", "Peak MiB"]);
+    let (sim, broker, mut events) = (
+        start_sim(WEBHOOKS_64),
+        harness.new_prefix().await,
+        Events::new(DEFAULT_SHAPE),
+    );
     let bridge = Setup::new(&sim, &broker).webhooks().lead().await;
     let (mut stored, mut topic) = (0, crate::support::Topic::open(&broker, "events").await);
     let started = Instant::now();
     for minutes in [1, 2, 5, 10] {
         while started.elapsed() < Duration::from_secs(minutes * 60) {
-            AT_64
+            WEBHOOKS_64
                 .deliver(&sim, bridge.webhook_port, events.make(BATCH))
                 .await;
             topic.stream(|_| stored += 1).await.unwrap();

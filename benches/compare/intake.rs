@@ -4,54 +4,56 @@ use std::time::Duration;
 
 use relay_bridge::sim::Sim;
 
-use crate::bare::{self, Headers};
-use crate::contender::{Other, Running};
-use crate::events::{Events, USUAL};
-use crate::measure::{Figures, Rounds};
-use crate::rig::Rig;
+use crate::baselines::{self, Headers};
+use crate::events::{DEFAULT_SHAPE, Events};
+use crate::external::{ExternalProgram, RunningProgram};
+use crate::harness::Harness;
+use crate::measure::{Measurement, Rounds};
 use crate::support::process::Process;
 use crate::support::{Bridge, Kind, Setup, TestBroker};
-use crate::way::{AT_64, AT_256, Way, relay};
+use crate::transport::{Transport, WEBHOOKS_64, WEBHOOKS_256, start_sim};
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Who {
+pub enum Contender {
     Bridge,
-    Other(Other),
+    External(ExternalProgram),
     BareClient(Headers),
 }
 
 pub struct Row {
     pub case: String,
-    pub who: Who,
-    pub way: Way,
-    pub figures: Figures,
+    pub contender: Contender,
+    pub transport: Transport,
+    pub measurement: Measurement,
 }
 
 enum Program {
     Bridge(Box<Bridge>),
-    Other(Running),
+    External(RunningProgram),
     BareClient(Headers),
 }
 
 /// One contender, running, with a Relay and destinations of its own.
-struct Entrant {
+struct RunningContender {
     program: Program,
-    way: Way,
+    transport: Transport,
     sim: Sim,
     broker: TestBroker,
 }
 
-impl Entrant {
-    async fn start(rig: &Rig<'_>, who: Who, way: Way) -> Self {
-        let (sim, broker) = (relay(way), rig.fresh().await);
-        let program = match who {
-            Who::Bridge => Program::Bridge(way.lead(Setup::new(&sim, &broker)).await.into()),
-            Who::Other(other) => Program::Other(other.start(&sim, &broker)),
-            Who::BareClient(headers) => Program::BareClient(headers),
+impl RunningContender {
+    async fn start(harness: &Harness<'_>, contender: Contender, transport: Transport) -> Self {
+        let (sim, broker) = (start_sim(transport), harness.new_prefix().await);
+        let program = match contender {
+            Contender::Bridge => {
+                Program::Bridge(transport.lead(Setup::new(&sim, &broker)).await.into())
+            }
+            Contender::External(other) => Program::External(other.start(&sim, &broker)),
+            Contender::BareClient(headers) => Program::BareClient(headers),
         };
         Self {
             program,
-            way,
+            transport,
             sim,
             broker,
         }
@@ -60,7 +62,7 @@ impl Entrant {
     fn process(&self) -> Option<&Process> {
         match &self.program {
             Program::Bridge(bridge) => Some(&bridge.process),
-            Program::Other(running) => Some(&running.process),
+            Program::External(program) => Some(&program.process),
             Program::BareClient(_) => None,
         }
     }
@@ -68,164 +70,191 @@ impl Entrant {
     async fn round(&self, events: &mut Events, count: usize) -> Duration {
         let port = match &self.program {
             Program::Bridge(bridge) => bridge.webhook_port,
-            Program::Other(running) => running.webhook_port,
+            Program::External(program) => program.webhook_port,
             Program::BareClient(headers) => {
-                return bare::round(&self.broker, *headers, self.way.in_flight(), events, count);
+                return baselines::round(
+                    &self.broker,
+                    *headers,
+                    self.transport.in_flight(),
+                    events,
+                    count,
+                );
             }
         };
-        self.way.deliver(&self.sim, port, events.make(count)).await
+        self.transport
+            .deliver(&self.sim, port, events.make(count))
+            .await
     }
 }
 
-fn cases(rig: &Rig<'_>) -> Vec<(Who, Way)> {
+fn cases(harness: &Harness<'_>) -> Vec<(Contender, Transport)> {
     let mut cases = vec![
-        (Who::Bridge, Way::Socket),
-        (Who::Other(Other::Sdk), Way::Socket),
-        (Who::Bridge, Way::Poll),
+        (Contender::Bridge, Transport::Socket),
+        (Contender::External(ExternalProgram::Sdk), Transport::Socket),
+        (Contender::Bridge, Transport::Poll),
     ];
-    for way in [AT_64, AT_256] {
+    for transport in [WEBHOOKS_64, WEBHOOKS_256] {
         let all = [
-            Who::Bridge,
-            Who::Other(Other::MqBridge),
-            Who::Other(Other::Camel),
-            Who::Other(Other::BareHandler(Headers::None)),
-            Who::Other(Other::BareHandler(Headers::AsTheBridge)),
-            Who::BareClient(Headers::None),
-            Who::BareClient(Headers::AsTheBridge),
+            Contender::Bridge,
+            Contender::External(ExternalProgram::MqBridge),
+            Contender::External(ExternalProgram::Camel),
+            Contender::External(ExternalProgram::BareHandler(Headers::None)),
+            Contender::External(ExternalProgram::BareHandler(Headers::AsTheBridge)),
+            Contender::BareClient(Headers::None),
+            Contender::BareClient(Headers::AsTheBridge),
         ];
-        cases.extend(all.map(|who| (who, way)));
+        cases.extend(all.map(|contender| (contender, transport)));
     }
-    cases.retain(|&(who, way)| {
-        let has_the_broker = match who {
-            Who::Bridge => true,
-            Who::Other(Other::Camel) => rig.kind == Kind::Kafka,
-            _ => rig.kind != Kind::Sqlite,
+    cases.retain(|&(contender, transport)| {
+        let has_the_broker = match contender {
+            Contender::Bridge => true,
+            Contender::External(ExternalProgram::Camel) => harness.kind == Kind::Kafka,
+            _ => harness.kind != Kind::Sqlite,
         };
-        has_the_broker && rig.wants(&name(who, way))
+        has_the_broker && harness.wants(&name(contender, transport))
     });
     cases
 }
 
 /// The contenders take turns in a random order, so that the machine's slow spells fall on all.
-pub async fn compare(rig: &Rig<'_>) -> Vec<Row> {
-    rig.heading("Events in", &Figures::COLUMNS);
-    let mut field = Vec::new();
-    for (who, way) in cases(rig) {
-        let (entrant, mut events) = (Entrant::start(rig, who, way).await, Events::new(USUAL));
-        let mut round = async |count| entrant.round(&mut events, count).await;
+pub async fn compare(harness: &Harness<'_>) -> Vec<Row> {
+    harness.heading("Events in", &Measurement::COLUMNS);
+    let mut contenders = Vec::new();
+    for (contender, transport) in cases(harness) {
+        let (running, mut events) = (
+            RunningContender::start(harness, contender, transport).await,
+            Events::new(DEFAULT_SHAPE),
+        );
+        let mut round = async |count| running.round(&mut events, count).await;
         // The first event also waits for the contender to start.
         round(1).await;
-        let least = match who {
-            Who::Other(other) => other.warm_up(),
+        let least = match contender {
+            Contender::External(other) => other.warm_up(),
             _ => Duration::ZERO,
         };
-        let rounds = Rounds::warmed_up(rig, least, round).await;
-        field.push((who, entrant, events, rounds));
+        let rounds = Rounds::warmed_up(harness, least, round).await;
+        contenders.push((contender, running, events, rounds));
     }
-    for _ in 0..rig.arguments.rounds {
-        let mut turns: Vec<_> = field.iter_mut().collect();
+    for _ in 0..harness.arguments.rounds {
+        let mut turns: Vec<_> = contenders.iter_mut().collect();
         fastrand::shuffle(&mut turns);
-        for (_, entrant, events, rounds) in turns {
-            let round = async |count| entrant.round(events, count).await;
-            rounds.add(entrant.process(), round).await;
+        for (_, running, events, rounds) in turns {
+            let round = async |count| running.round(events, count).await;
+            rounds.add(running.process(), round).await;
         }
     }
 
     let mut rows = Vec::new();
-    for (who, entrant, events, rounds) in field {
-        let (case, figures) = (name(who, entrant.way), rounds.figures(entrant.process()));
-        events.assert_stored(&entrant.broker).await;
-        figures.print(&case);
+    for (contender, running, events, rounds) in contenders {
+        let (case, measurement) = (
+            name(contender, running.transport),
+            rounds.measurement(running.process()),
+        );
+        events.assert_stored(&running.broker).await;
+        measurement.print(&case);
         rows.push(Row {
             case,
-            who,
-            way: entrant.way,
-            figures,
+            contender,
+            transport: running.transport,
+            measurement,
         });
     }
     print_ratios(&rows);
     rows
 }
 
-fn name(who: Who, way: Way) -> String {
-    let who = match who {
-        Who::Bridge => "relay-bridge".into(),
-        Who::Other(other) => other.name(),
-        Who::BareClient(headers) => {
+fn name(contender: Contender, transport: Transport) -> String {
+    let contender = match contender {
+        Contender::Bridge => "relay-bridge".into(),
+        Contender::External(other) => other.name(),
+        Contender::BareClient(headers) => {
             return format!(
                 "{}, {} in flight",
-                headers.on("bare client"),
-                way.in_flight()
+                headers.label("bare client"),
+                transport.in_flight()
             );
         }
     };
-    match way {
-        Way::Socket => format!("{who}, socket"),
-        Way::Poll => format!("{who}, long poll"),
-        Way::Webhook { connections } => format!("{who}, {connections} webhooks"),
+    match transport {
+        Transport::Socket => format!("{contender}, socket"),
+        Transport::Poll => format!("{contender}, long poll"),
+        Transport::Webhook { connections } => format!("{contender}, {connections} webhooks"),
     }
 }
 
 fn print_ratios(rows: &[Row]) {
-    let find = |who, way| {
+    let find = |contender, transport| {
         Some(
             rows.iter()
-                .find(|row| (row.who, row.way) == (who, way))?
-                .figures,
+                .find(|row| (row.contender, row.transport) == (contender, transport))?
+                .measurement,
         )
     };
-    let rate = |who, way| find(who, way).map(|figures| figures.per_second);
-    let best_peer = |ways: &[Way]| {
-        let peers = [Other::Sdk, Other::MqBridge, Other::Camel].map(Who::Other);
+    let rate =
+        |contender, transport| find(contender, transport).map(|measurement| measurement.per_second);
+    let best_peer = |transports: &[Transport]| {
+        let peers = [
+            ExternalProgram::Sdk,
+            ExternalProgram::MqBridge,
+            ExternalProgram::Camel,
+        ]
+        .map(Contender::External);
         let theirs = rows
             .iter()
-            .filter(|row| peers.contains(&row.who) && ways.contains(&row.way));
-        theirs.map(|row| row.figures.per_second).reduce(f64::max)
+            .filter(|row| peers.contains(&row.contender) && transports.contains(&row.transport));
+        theirs
+            .map(|row| row.measurement.per_second)
+            .reduce(f64::max)
     };
-    let cpu = |who| find(who, Way::Socket).map(|figures| figures.cpu_micros);
+    let cpu =
+        |contender| find(contender, Transport::Socket).map(|measurement| measurement.cpu_micros);
     let (socket, sdk, bare) = (
-        rate(Who::Bridge, Way::Socket),
-        Who::Other(Other::Sdk),
-        Who::Other(Other::BareHandler(Headers::None)),
+        rate(Contender::Bridge, Transport::Socket),
+        Contender::External(ExternalProgram::Sdk),
+        Contender::External(ExternalProgram::BareHandler(Headers::None)),
     );
     println!();
     for (ratio, ours, theirs) in [
         (
             "socket to the best peer at 64",
             socket,
-            best_peer(&[Way::Socket, AT_64]),
+            best_peer(&[Transport::Socket, WEBHOOKS_64]),
         ),
-        ("socket to the SDK", socket, rate(sdk, Way::Socket)),
+        ("socket to the SDK", socket, rate(sdk, Transport::Socket)),
         (
             "the SDK's CPU per event to the socket's",
             cpu(sdk),
-            cpu(Who::Bridge),
+            cpu(Contender::Bridge),
         ),
         (
             "socket to the bare client at 64",
             socket,
-            rate(Who::BareClient(Headers::None), AT_64),
+            rate(Contender::BareClient(Headers::None), WEBHOOKS_64),
         ),
-        ("long poll to socket", rate(Who::Bridge, Way::Poll), socket),
+        (
+            "long poll to socket",
+            rate(Contender::Bridge, Transport::Poll),
+            socket,
+        ),
         (
             "64 webhooks to the best peer",
-            rate(Who::Bridge, AT_64),
-            best_peer(&[AT_64]),
+            rate(Contender::Bridge, WEBHOOKS_64),
+            best_peer(&[WEBHOOKS_64]),
         ),
         (
             "64 webhooks to the bare handler",
-            rate(Who::Bridge, AT_64),
-            rate(bare, AT_64),
+            rate(Contender::Bridge, WEBHOOKS_64),
+            rate(bare, WEBHOOKS_64),
         ),
         (
             "256 webhooks to the best peer",
-            rate(Who::Bridge, AT_256),
-            best_peer(&[AT_256]),
+            rate(Contender::Bridge, WEBHOOKS_256),
+            best_peer(&[WEBHOOKS_256]),
         ),
         (
             "256 webhooks to the bare handler",
-            rate(Who::Bridge, AT_256),
-            rate(bare, AT_256),
+            rate(Contender::Bridge, WEBHOOKS_256),
+            rate(bare, WEBHOOKS_256),
         ),
     ] {
         if let Some((ours, theirs)) = ours.zip(theirs) {

@@ -77,11 +77,11 @@ fn is_whole(answer: &[u8]) -> bool {
 
 /// Keeps one request in flight on each connection, and repeats a refused one as Relay would.
 pub fn post_all(port: u16, connections: usize, requests: &[Vec<u8>]) -> Duration {
-    alone(post_on_each(port, connections, requests))
+    on_one_thread(post_on_each(port, connections, requests))
 }
 
 /// Runs `work` on a runtime of one thread, where a wake-up costs no system call.
-pub fn alone<T>(work: impl Future<Output = T>) -> T {
+pub fn on_one_thread<T>(work: impl Future<Output = T>) -> T {
     tokio::task::block_in_place(|| {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
@@ -109,7 +109,7 @@ async fn post_on_each(port: u16, connections: usize, requests: &[Vec<u8>]) -> Du
     started.elapsed()
 }
 
-/// Lets a backlog go, and times the socket or poll until Relay has every acknowledgement.
+/// Releases the held backlog, and times the socket or poll until Relay has every acknowledgement.
 pub async fn release(agent: &Agent) -> Duration {
     let started = Instant::now();
     agent.hold_events(false);

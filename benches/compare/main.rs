@@ -3,17 +3,18 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
 
-mod bare;
+mod baselines;
 mod chart;
 mod commands;
-mod contender;
 mod delay;
 mod events;
+mod external;
 mod footprint;
+mod harness;
 mod intake;
 mod load;
 mod measure;
-mod rig;
+mod other_cases;
 #[allow(
     dead_code,
     unused_imports,
@@ -23,17 +24,16 @@ mod rig;
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 mod tools;
-mod way;
-mod wide;
+mod transport;
 
 use clap::{Parser, ValueEnum};
 use tokio::runtime::Runtime;
 
-use crate::bare::Headers;
-use crate::rig::Rig;
+use crate::baselines::Headers;
+use crate::harness::Harness;
 use crate::support::Kind;
 
-/// The bridge's, so that the baselines have it too.
+/// The bridge's allocator, so that the baselines run with it too.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -70,8 +70,9 @@ enum Section {
     Commands,
     /// Start-up, a thousand agents, and a takeover's read-back
     Footprint,
-    /// The cases that nobody tuned for
-    Wide,
+    /// Other event sizes, tracing, a standby, and a distant or secured broker
+    #[value(name = "wide")]
+    OtherCases,
     /// The command-line tools, at 100,000 messages
     Tools,
     /// Peak memory after ten minutes at full load
@@ -84,18 +85,18 @@ enum Section {
 }
 
 fn main() {
-    relay_bridge::choose_tls_provider();
+    relay_bridge::util::tls::choose_provider();
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let arguments = Arguments::parse();
     match arguments.sections[..] {
-        [Section::BareHandler] => bare::serve(Headers::None),
-        [Section::BareHandlerWithHeaders] => bare::serve(Headers::AsTheBridge),
+        [Section::BareHandler] => baselines::serve(Headers::None),
+        [Section::BareHandlerWithHeaders] => baselines::serve(Headers::AsTheBridge),
         _ => Runtime::new().unwrap().block_on(run(&arguments)),
     }
 }
 
 async fn run(arguments: &Arguments) {
-    let mut bars = Vec::new();
+    let mut chart_rows = Vec::new();
     for name in &arguments.brokers {
         let kind = match name.as_str() {
             "kafka" => Kind::Kafka,
@@ -104,23 +105,23 @@ async fn run(arguments: &Arguments) {
             "sqlite" => Kind::Sqlite,
             _ => panic!("--brokers takes kafka, nats, rabbitmq and sqlite"),
         };
-        let rig = Rig::start(kind, arguments).await;
+        let harness = Harness::start(kind, arguments).await;
         for section in &arguments.sections {
             match section {
-                Section::Intake => bars.push((kind, intake::compare(&rig).await)),
-                Section::Delay => delay::compare(&rig).await,
-                Section::Commands => commands::measure(&rig).await,
-                Section::Footprint => footprint::measure(&rig).await,
-                Section::Wide => wide::measure(&rig).await,
-                Section::Tools => tools::measure(&rig).await,
-                Section::Endurance => footprint::endure(&rig).await,
+                Section::Intake => chart_rows.push((kind, intake::compare(&harness).await)),
+                Section::Delay => delay::compare(&harness).await,
+                Section::Commands => commands::measure(&harness).await,
+                Section::Footprint => footprint::measure(&harness).await,
+                Section::OtherCases => other_cases::measure(&harness).await,
+                Section::Tools => tools::measure(&harness).await,
+                Section::Endurance => footprint::measure_endurance(&harness).await,
                 Section::BareHandler | Section::BareHandlerWithHeaders => {}
             }
         }
     }
-    if !bars.is_empty() {
+    if !chart_rows.is_empty() {
         let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/performance.svg");
-        std::fs::write(path, chart::draw(&bars)).unwrap();
+        std::fs::write(path, chart::draw(&chart_rows)).unwrap();
         println!("\nThe chart is in {path}");
     }
 }

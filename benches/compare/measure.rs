@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use crate::rig::Rig;
+use crate::harness::Harness;
 use crate::support::process::Process;
 
 #[derive(Clone, Copy)]
-pub struct Figures {
+pub struct Measurement {
     pub per_second: f64,
     /// Zero where no process of its own was measured.
     pub cpu_micros: f64,
@@ -14,7 +14,7 @@ pub struct Figures {
     pub code_mib: f64,
 }
 
-impl Figures {
+impl Measurement {
     pub const COLUMNS: [&str; 5] = ["Case", "Per second", "CPU µs each", "Peak MiB", "Code MiB"];
 
     pub fn print(&self, case: &str) {
@@ -64,7 +64,7 @@ pub fn quantile(values: &mut [f64], share: f64) -> f64 {
     values[((values.len() - 1) as f64 * share).round() as usize]
 }
 
-/// One case's rounds. Each method's `round` performs so many, and says how long that took.
+/// One case's rounds. A `round` argument performs the given number of events, and returns the time.
 #[derive(Default)]
 pub struct Rounds {
     count: usize,
@@ -75,11 +75,11 @@ pub struct Rounds {
 impl Rounds {
     /// Runs ever larger rounds, for at least `least` and until one is of the wanted length.
     pub async fn warmed_up(
-        rig: &Rig<'_>,
+        harness: &Harness<'_>,
         least: Duration,
         mut round: impl AsyncFnMut(usize) -> Duration,
     ) -> Self {
-        let wanted = rig.arguments.seconds;
+        let wanted = harness.arguments.seconds;
         let (mut count, mut took, mut warmed) = (64, Duration::ZERO, Duration::ZERO);
         while took.as_secs_f64() < wanted / 4.0 || warmed < least {
             took = round(count).await;
@@ -103,8 +103,8 @@ impl Rounds {
         self.rates.push(self.count as f64 / took.as_secs_f64());
     }
 
-    pub fn figures(mut self, process: Option<&Process>) -> Figures {
-        Figures {
+    pub fn measurement(mut self, process: Option<&Process>) -> Measurement {
+        Measurement {
             cpu_micros: self.cpu_seconds * 1e6 / (self.count * self.rates.len()) as f64,
             per_second: quantile(&mut self.rates, 0.5),
             peak_mib: process.map_or(0.0, peak_mib),
@@ -113,15 +113,15 @@ impl Rounds {
     }
 }
 
-/// Measures a case that takes turns with no other.
+/// Measures one case by itself, without interleaving its rounds with another's.
 pub async fn rounds(
-    rig: &Rig<'_>,
+    harness: &Harness<'_>,
     process: &Process,
     mut round: impl AsyncFnMut(usize) -> Duration,
-) -> Figures {
-    let mut rounds = Rounds::warmed_up(rig, Duration::ZERO, &mut round).await;
-    for _ in 0..rig.arguments.rounds {
+) -> Measurement {
+    let mut rounds = Rounds::warmed_up(harness, Duration::ZERO, &mut round).await;
+    for _ in 0..harness.arguments.rounds {
         rounds.add(Some(process), &mut round).await;
     }
-    rounds.figures(Some(process))
+    rounds.measurement(Some(process))
 }

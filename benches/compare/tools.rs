@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::rig::Rig;
+use crate::harness::Harness;
 use crate::support::tools::unblocked;
 use crate::support::{Kind, PATIENCE, Setup, eventually};
-use crate::way::{Way, relay};
+use crate::transport::{Transport, start_sim};
 
 const COUNT: usize = 100_000;
 const CONVERSATIONS: usize = 200;
@@ -26,12 +26,12 @@ async fn time(case: &str, mut command: Command) -> usize {
     output.stdout.iter().filter(|&&byte| byte == b'\n').count()
 }
 
-pub async fn measure(rig: &Rig<'_>) {
-    rig.heading(
+pub async fn measure(harness: &Harness<'_>) {
+    harness.heading(
         "Tools, on 100,000 messages",
         &["Case", "Seconds", "Per second"],
     );
-    let (sim, broker) = (relay(Way::Socket), rig.fresh().await);
+    let (sim, broker) = (start_sim(Transport::Socket), harness.new_prefix().await);
     let (agent, setup) = (sim.agent(), Setup::new(&sim, &broker));
     let bridge = setup.lead().await;
     let reaches = async |total: &str, count: usize| {
@@ -42,7 +42,7 @@ pub async fn measure(rig: &Rig<'_>) {
     };
 
     // History that the bridge has never seen, and no gap to tell it so.
-    let unseen = relay(Way::Socket);
+    let unseen = start_sim(Transport::Socket);
     for number in 0..COUNT {
         let person = format!("person-{}", number % CONVERSATIONS);
         unseen.agent().conversation(&person).say("hello");
@@ -50,7 +50,7 @@ pub async fn measure(rig: &Rig<'_>) {
     let backfill = Setup::new(&unseen, &broker).command(&["backfill", "--since", "1h"]);
     time("backfill", backfill).await;
     reaches("events_published", COUNT).await;
-    if rig.kind != Kind::RabbitMq {
+    if harness.kind != Kind::RabbitMq {
         let tail = setup.command(&["tail", "--json", "--from-start", "-n", &COUNT.to_string()]);
         assert_eq!(time("tail --from-start", tail).await, COUNT);
     }

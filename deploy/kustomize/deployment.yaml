@@ -26,7 +26,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # The pre-stop pause, the ten seconds in which the bridge stops, and five to spare.
+      # The preStop sleep, plus ten seconds for the bridge to stop, plus five to spare.
       terminationGracePeriodSeconds: 20
       securityContext:
         fsGroup: 65532
@@ -51,7 +51,7 @@ spec:
           ports:
             - name: admin
               containerPort: 9464
-          # /healthz asks nothing of the broker or Relay, so their outages restart no pod.
+          # /healthz depends on neither the broker nor Relay, so their outages restart no pod.
           startupProbe:
             httpGet: {path: /healthz, port: admin}
             periodSeconds: 1
@@ -81,7 +81,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-          # Whole folders: a file mounted by subPath would never see a rotated secret.
+          # Mount whole folders: a file mounted by subPath would never see a rotated secret.
           volumeMounts:
             - name: config
               mountPath: /etc/relay-bridge/config

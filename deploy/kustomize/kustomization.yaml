@@ -1,4 +1,4 @@
-# A base. An overlay names the image and replaces bridge.toml; docs/kubernetes.md has one.
+# A Kustomize base. Your overlay names the image and replaces bridge.toml: see docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

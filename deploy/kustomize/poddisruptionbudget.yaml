@@ -9,7 +9,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   maxUnavailable: 1
-  # In a broker outage no pod is ready, which must not block a node's drain.
+  # No pod is ready during a broker outage, and that must not block draining a node.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

@@ -50,7 +50,7 @@ func replyTo(msg jetstream.Msg) ([]byte, error) {
 	return json.Marshal(command{
 		ConversationID: conversation,
 		Text:           "You said: " + strings.Join(texts, " "),
-		// Should this event be delivered again, the person still gets one answer.
+		// With this key, a redelivered event still gets only one answer.
 		IdempotencyKey: "reply-" + event.EventID,
 	})
 }
@@ -101,7 +101,7 @@ func run(ctx context.Context, brokerURL, prefix string) error {
 				return err
 			}
 		}
-		// Only now, so that a crash repeats the event instead of losing the reply.
+		// Acknowledge last: a crash then repeats the event, and loses no reply.
 		if err := msg.Ack(); err != nil {
 			return err
 		}

@@ -24,7 +24,7 @@ def reply_to(event: BaseCloudEvent) -> dict[str, str | None]:
     return {
         "conversation_id": event.get_subject(),
         "text": f"You said: {text}",
-        # Should this event be delivered again, the person still gets one answer.
+        # With this key, a redelivered event still gets only one answer.
         "idempotency_key": f"reply-{event.get_id()}",
     }
 
@@ -63,7 +63,7 @@ def main() -> None:
                 command = json.dumps(reply_to(event))
                 producer.produce(f"{PREFIX}.outbound", command, on_delivery=raise_if_undelivered)
                 producer.flush()
-            # Only now, so that a crash repeats the event instead of losing the reply.
+            # Commit last: a crash then repeats the event, and loses no reply.
             consumer.store_offsets(record)
     finally:
         consumer.close()

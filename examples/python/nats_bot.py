@@ -17,7 +17,7 @@ def reply_to(headers: dict[str, str], body: bytes) -> dict[str, str]:
     return {
         "conversation_id": unquote(headers["ce-subject"]),
         "text": f"You said: {text}",
-        # Should this event be delivered again, the person still gets one answer.
+        # With this key, a redelivered event still gets only one answer.
         "idempotency_key": f"reply-{unquote(headers['ce-id'])}",
     }
 
@@ -37,7 +37,7 @@ async def main() -> None:
             if event.headers and event.headers.get("ce-senderkind") == "user":
                 command = json.dumps(reply_to(event.headers, event.data))
                 await jetstream.publish(f"{PREFIX}.outbound", command.encode())
-            # Only now, so that a crash repeats the event instead of losing the reply.
+            # Acknowledge last: a crash then repeats the event, and loses no reply.
             await event.ack()
 
 

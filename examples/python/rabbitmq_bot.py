@@ -27,13 +27,13 @@ def reply_to(headers: Mapping[str, Any], body: bytes) -> dict[str, str]:
     return {
         "conversation_id": headers["cloudEvents_subject"],
         "text": f"You said: {text}",
-        # Should this event be delivered again, the person still gets one answer.
+        # With this key, a redelivered event still gets only one answer.
         "idempotency_key": f"reply-{headers['cloudEvents_id']}",
     }
 
 
 def main() -> None:
-    # Pika calls back on its own threads; these queues bring the news to this one.
+    # Pika calls back on its own threads; these queues pass the results to this thread.
     events: SimpleQueue[tuple[Basic.Deliver, BasicProperties, bytes] | None] = SimpleQueue()
     verdicts: SimpleQueue[Basic.Ack | Basic.Nack | Basic.Return] = SimpleQueue()
 
@@ -57,7 +57,7 @@ def main() -> None:
                 channel.basic_publish(f"{PREFIX}.outbound", "", command, persistent, mandatory=True)
                 if not isinstance(verdict := verdicts.get(timeout=30), Basic.Ack):
                     sys.exit(f"The broker refused the reply: {verdict}")
-            # Only now, so that a crash repeats the event instead of losing the reply.
+            # Acknowledge last: a crash then repeats the event, and loses no reply.
             channel.basic_ack(cast(int, delivery.delivery_tag))
         sys.exit("The broker closed the connection or deleted the queue")
 

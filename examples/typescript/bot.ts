@@ -25,12 +25,12 @@ function replyTo(message: ConsumeMessage): Command {
   return {
     conversation_id: message.properties.headers?.cloudEvents_subject,
     text: `You said: ${texts.join(" ")}`,
-    // Should this event be delivered again, the person still gets one answer.
+    // With this key, a redelivered event still gets only one answer.
     idempotency_key: `reply-${event.event_id}`,
   };
 }
 
-// Ending leaves the event unacknowledged, for the next start.
+// Exiting leaves the event unacknowledged, so the next run gets it again.
 function fail(reason: unknown): never {
   console.error(reason);
   process.exit(1);
@@ -57,7 +57,7 @@ await channel.consume(`${prefix}.events`, (message) => {
     { persistent: true, mandatory: true },
     (error) => {
       if (error) fail(error);
-      // Only now, so that a crash repeats the event instead of losing the reply.
+      // Acknowledge last: a crash then repeats the event, and loses no reply.
       channel.ack(message);
     },
   );

@@ -11,9 +11,9 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use super::health::{Condition, Health, Role, Status};
-use super::metrics::{AgentMetrics, Metrics};
-use super::stderr;
+use crate::telemetry::health::{Condition, Health, Role, Status};
+use crate::telemetry::metrics::{AgentMetrics, Metrics};
+use crate::telemetry::stderr;
 
 /// The `agent` of a command that names no known one. No agent can have this name.
 const NO_AGENT: &str = "(none)";
@@ -94,7 +94,7 @@ impl Collector for AtScrape {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let status = self.health.status();
         self.gauges(&mut encoder, &status)?;
-        self.agent_counters(&mut encoder, &status)?;
+        self.agent_counters(&mut encoder)?;
         agent_states(&mut encoder, &status)?;
 
         let help = "Log lines dropped because stderr was not read.";
@@ -133,13 +133,14 @@ impl AtScrape {
         })
     }
 
-    fn agent_counters(&self, encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    fn agent_counters(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
+        let agents = self.metrics.agents();
         for (name, help, counter) in AGENT_COUNTERS {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
-            let names = status.agents.iter().map(|agent| agent.name.as_str());
+            let named = agents.iter().map(|(name, metrics)| (&**name, metrics));
             let no_agent = (NO_AGENT, &self.metrics.no_agent);
             let no_agent = name.starts_with("commands_").then_some(no_agent);
-            for (agent, metrics) in names.zip(&self.metrics.agents).chain(no_agent) {
+            for (agent, metrics) in named.chain(no_agent) {
                 counter(metrics).encode(family.encode_family(&[("agent", agent)])?)?;
             }
         }

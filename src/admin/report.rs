@@ -6,13 +6,13 @@ use jiff::Timestamp;
 use prometheus_client::metrics::counter::Counter;
 use serde::{Deserialize, Serialize};
 
-use super::health::{Condition, Health, Status};
-use super::metrics::{AgentMetrics, Metrics, Observed};
+use crate::telemetry::health::{Condition, Health, Status};
+use crate::telemetry::metrics::{AgentMetrics, Metrics, Observed};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
     pub ready: bool,
-    /// Why not.
+    /// Why the replica is not ready.
     pub reasons: Vec<String>,
     pub version: String,
     /// The bridge's clock, for ages and rates.
@@ -25,7 +25,7 @@ pub struct Report {
     pub by_agent: BTreeMap<String, AgentSummary>,
 }
 
-/// Since this process started.
+/// Counts over all agents, since this process started.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Totals {
@@ -59,19 +59,17 @@ impl Report {
     pub fn new(health: &Health, metrics: &Metrics) -> Self {
         let (status, now) = (health.status(), Timestamp::now());
         let reasons = status.reasons_not_ready();
-        let by_agent = status
-            .agents
-            .iter()
-            .zip(&metrics.agents)
-            .map(|(agent, metrics)| {
-                let summary = AgentSummary {
-                    condition: agent.condition().clone(),
-                    events_published: metrics.events_published.get(),
-                    commands_sent: metrics.commands_sent.get(),
-                    commands_failed: metrics.commands_failed.get(),
-                };
-                (agent.name.clone(), summary)
-            });
+        let agents = metrics.agents();
+        let by_agent = status.agents.iter().filter_map(|agent| {
+            let metrics = agents.get(&agent.name)?;
+            let summary = AgentSummary {
+                condition: agent.condition().clone(),
+                events_published: metrics.events_published.get(),
+                commands_sent: metrics.commands_sent.get(),
+                commands_failed: metrics.commands_failed.get(),
+            };
+            Some((agent.name.clone(), summary))
+        });
         Self {
             ready: reasons.is_empty(),
             reasons,
@@ -79,7 +77,7 @@ impl Report {
             now,
             commands_waiting: metrics.commands_waiting.get(),
             oldest_command_seconds: metrics.oldest_command_seconds(now),
-            totals: Totals::of(metrics),
+            totals: Totals::of(metrics, &agents),
             by_agent: by_agent.collect(),
             status,
         }
@@ -87,9 +85,9 @@ impl Report {
 }
 
 impl Totals {
-    fn of(metrics: &Metrics) -> Self {
+    fn of(metrics: &Metrics, agents: &BTreeMap<String, AgentMetrics>) -> Self {
         let sum = |counter: fn(&AgentMetrics) -> &Counter| {
-            let agents = metrics.agents.iter().chain([&metrics.no_agent]);
+            let agents = agents.values().chain([&metrics.no_agent]);
             agents.map(|agent| counter(agent).get()).sum()
         };
         Self {

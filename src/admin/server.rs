@@ -17,11 +17,11 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use super::health::Health;
-use super::logging::OneLine;
-use super::metrics::Metrics;
 use super::report::Report;
 use super::{exposition, page};
+use crate::telemetry::health::Health;
+use crate::telemetry::logging::OneLine;
+use crate::telemetry::metrics::Metrics;
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEADER_BYTES: usize = 32 << 10;

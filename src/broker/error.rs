@@ -1,6 +1,9 @@
+//! How a broker fails.
+
 use std::fmt::Display;
 
-use crate::problem::Problem;
+use crate::config::{BrokerConfig, Purpose};
+use crate::util::problem::Problem;
 
 pub type Result<T> = std::result::Result<T, BrokerError>;
 
@@ -25,6 +28,21 @@ impl BrokerError {
 
     pub fn setup(cause: impl Into<String>, fix: impl Into<String>) -> Self {
         Self::Setup(Problem::new(cause, fix))
+    }
+
+    /// A destination is missing, and may not be created. `fix` is the advice for `run`.
+    pub fn missing(
+        config: &BrokerConfig,
+        cause: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
+        match config.purpose {
+            Purpose::Bridge => Self::setup(cause, fix),
+            Purpose::PublishCommands | Purpose::OtherTool => Self::setup(
+                cause,
+                "Check `--broker` and `--prefix`. Only `run` creates destinations.",
+            ),
+        }
     }
 
     pub fn problem(&self) -> Problem {

@@ -1,25 +1,33 @@
-//! A broker with deadlines, a fence, and a memory of its first failure.
+//! One use of a broker, from connecting until the first failure. It adds deadlines to every call,
+//! and stops them all when the lease runs out.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::task::coop::consume_budget;
-use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
+use tokio::time::{Instant, timeout};
 
-use super::ending::Ending;
-use super::{
-    Acknowledger, Broker, BrokerError, Delivery, DeliveryTag, Destination, Detail, Mark, Message,
-    Messages, Moment, Receipt, Result, Stored,
-};
+use super::connection::{Broker, Connector};
+use super::consume::Consumer;
+use super::dead_letters::DeadLetterStore;
+use super::error::{BrokerError, Result};
+use super::failure_latch::FailureLatch;
+use super::lease::Election;
+use super::log::{Detail, Observer, SeekPosition};
+use super::offsets::Offsets;
+use super::publish::Publisher;
+use super::receipt::Receipt;
+use super::state::StateStore;
+use super::stored::{Messages, Stored};
+use crate::model::destination::{Destination, DestinationKind};
+use crate::model::message::Message;
+use crate::util::problem::Problem;
 
 /// The longest that a broker may take to answer before its session counts as dead.
-pub const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
 
 /// After one failure every call fails, so nothing can overtake a write that ended in doubt.
 #[derive(Clone)]
@@ -27,23 +35,58 @@ pub struct Session(Arc<Shared>);
 
 struct Shared {
     broker: Arc<dyn Broker>,
-    ending: Ending,
+    latch: FailureLatch,
     lease_ends: Mutex<Option<Instant>>,
     unsettled_writes: AtomicUsize,
 }
 
 impl Session {
+    /// Connects and prepares `destinations`. Also returns the settings that break a guarantee.
+    pub async fn open(
+        connector: &dyn Connector,
+        destinations: &[Destination],
+    ) -> Result<(Self, Vec<Problem>)> {
+        let connection = connector.connect().await?;
+        let prepared = in_time(connection.prepare(destinations)).await?;
+        Ok((Self::new(prepared.broker), prepared.warnings))
+    }
+
     pub fn new(broker: Arc<dyn Broker>) -> Self {
         Self(Arc::new(Shared {
             broker,
-            ending: Ending::default(),
+            latch: FailureLatch::default(),
             lease_ends: Mutex::new(None),
             unsettled_writes: AtomicUsize::new(0),
         }))
     }
 
-    pub fn broker(&self) -> &dyn Broker {
+    pub fn publisher(&self) -> &dyn Publisher {
         &*self.0.broker
+    }
+
+    pub fn consumer(&self) -> &dyn Consumer {
+        &*self.0.broker
+    }
+
+    pub fn observer(&self) -> &dyn Observer {
+        &*self.0.broker
+    }
+
+    pub fn dead_letters(&self) -> &dyn DeadLetterStore {
+        &*self.0.broker
+    }
+
+    pub fn election(&self) -> &dyn Election {
+        &*self.0.broker
+    }
+
+    pub fn state_store(&self) -> &dyn StateStore {
+        &*self.0.broker
+    }
+
+    /// Whether the broker keeps what has been consumed, so that it can be read back.
+    pub fn has_log(&self) -> bool {
+        self.0.broker.log().is_some()
     }
 
     /// From now on the session fails by itself at `instant`, unless this is called again first.
@@ -57,33 +100,37 @@ impl Session {
         if (self.0.lease_ends.lock()).is_some_and(|end| Instant::now() >= end) {
             self.fail(lease_ran_out());
         }
-        self.0.ending.check()
+        self.0.latch.check()
     }
 
     /// Ends the session. The first cause is the one that is kept.
     pub fn fail(&self, cause: BrokerError) {
-        self.0.ending.end(cause);
+        self.0.latch.fail(cause);
     }
 
     /// Resolves with the cause when the session ends.
     pub async fn failed(&self) -> BrokerError {
         tokio::select! {
             biased;
-            cause = self.0.ending.ended() => cause,
-            cause = self.0.broker.broken() => self.0.ending.end(cause),
+            cause = self.0.latch.failed() => cause,
+            cause = self.0.broker.failed() => self.0.latch.fail(cause),
         }
     }
 
-    /// Runs one call to the broker, under the fence and the deadline.
-    pub async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        self.check()?;
-        let silence = || BrokerError::unavailable(format!("no answer in {ANSWER_WITHIN:?}"));
-        let answer = timeout(ANSWER_WITHIN, call).await;
-        self.note(answer.unwrap_or_else(|_| Err(silence())))
+    /// Ends the session and closes its connection.
+    pub async fn close(&self) {
+        self.0.latch.close();
+        self.0.broker.close().await;
     }
 
-    /// Ends the session if `answer` is a failure of more than one message.
-    pub fn note<T>(&self, answer: Result<T>) -> Result<T> {
+    /// Runs one call to the broker, unless the session has ended. A failure ends the session.
+    pub async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        self.check()?;
+        self.fail_on_error(in_time(call).await)
+    }
+
+    /// Ends the session on any error but the refusal of one message.
+    pub fn fail_on_error<T>(&self, answer: Result<T>) -> Result<T> {
         match &answer {
             Ok(_) | Err(BrokerError::Refused(_)) => {}
             Err(cause) => self.fail(cause.clone()),
@@ -94,14 +141,16 @@ impl Session {
     /// Starts the write at once, so that the order of the calls is the order of the writes.
     pub fn publish(
         &self,
-        destination: Destination,
+        destination: &Destination,
         message: Message,
     ) -> impl Future<Output = Result<Receipt>> + use<> {
         let session = self.clone();
         // Any replica may write to the inbox at any time, so no successor need wait for that.
-        let fenced = usize::from(destination != Destination::Inbox);
+        let counted = usize::from(destination.kind() != DestinationKind::Inbox);
         let pending = self.check().map(|()| {
-            self.0.unsettled_writes.fetch_add(fenced, Ordering::Relaxed);
+            self.0
+                .unsettled_writes
+                .fetch_add(counted, Ordering::Relaxed);
             self.0.broker.publish(destination, message)
         });
         async move {
@@ -110,7 +159,7 @@ impl Session {
                 session
                     .0
                     .unsettled_writes
-                    .fetch_sub(fenced, Ordering::Relaxed);
+                    .fetch_sub(counted, Ordering::Relaxed);
             }
             answer
         }
@@ -121,19 +170,23 @@ impl Session {
         self.0.unsettled_writes.load(Ordering::Relaxed) == 0
     }
 
-    /// Where `moment` lies in `destination`. Empty on a broker that keeps no log.
-    pub async fn mark(&self, destination: Destination, moment: Moment) -> Result<Mark> {
+    /// The offsets of `position` in `destination`. Empty on a broker that keeps no log.
+    pub async fn offsets(
+        &self,
+        destination: &Destination,
+        position: SeekPosition,
+    ) -> Result<Offsets> {
         match self.0.broker.log() {
-            Some(log) => self.call(log.mark(destination, moment)).await,
-            None => Ok(Mark::default()),
+            Some(log) => self.call(log.offsets(destination, position)).await,
+            None => Ok(Offsets::default()),
         }
     }
 
-    /// Shows `each` the messages between two marks, and returns how many there were.
+    /// Calls `each` with the messages in a range of offsets, and returns how many there were.
     pub async fn read(
         &self,
-        destination: Destination,
-        (from, until): (&Mark, &Mark),
+        destination: &Destination,
+        (from, until): (&Offsets, &Offsets),
         detail: Detail,
         mut each: impl FnMut(Stored),
     ) -> Result<u64> {
@@ -157,75 +210,25 @@ impl Session {
     }
 
     /// The next message of a watch, or why there will be none. Cancel-safe.
-    pub async fn next_of(&self, watched: &mut Messages) -> Result<Stored> {
+    pub async fn next_watched(&self, watched: &mut Messages) -> Result<Stored> {
         tokio::select! {
             biased;
             next = watched.next() => next.unwrap_or_else(subscription_ended),
             cause = self.failed() => Err(cause),
         }
     }
+}
 
-    pub async fn consume(
-        &self,
-        destination: Destination,
-        window: usize,
-    ) -> Result<(Deliveries, Commits)> {
-        let subscription = self
-            .call(self.0.broker.consume(destination, window))
-            .await?;
-        let commits = Commits {
-            session: self.clone(),
-            acks: subscription.acks,
-            acked: Notify::new(),
-        };
-        Ok((Deliveries(subscription.deliveries), commits))
-    }
+/// Gives a call to the broker its deadline.
+pub async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+    let answer = timeout(ANSWER_WITHIN, call).await;
+    answer.map_err(|_| BrokerError::unavailable(format!("no answer in {ANSWER_WITHIN:?}")))?
 }
 
 pub fn lease_ran_out() -> BrokerError {
     BrokerError::unavailable("the lease could not be renewed in time")
 }
 
-fn subscription_ended<T>() -> Result<T> {
+pub(super) fn subscription_ended<T>() -> Result<T> {
     Err(BrokerError::unavailable("the subscription has ended"))
-}
-
-pub struct Deliveries(BoxStream<'static, Result<Delivery>>);
-
-impl Deliveries {
-    /// Cancel-safe.
-    pub async fn next(&mut self) -> Result<Delivery> {
-        self.0.next().await.unwrap_or_else(subscription_ended)
-    }
-}
-
-/// A subscription's acknowledgements, confirmed in batches.
-pub struct Commits {
-    session: Session,
-    acks: Arc<dyn Acknowledger>,
-    acked: Notify,
-}
-
-impl Commits {
-    const GATHER_FOR: Duration = Duration::from_millis(50);
-    /// Kafka forgets offsets that nobody commits.
-    const WHEN_IDLE: Duration = Duration::from_secs(120);
-
-    pub fn ack(&self, tag: DeliveryTag, receipt: Receipt) {
-        self.acks.ack(tag, receipt);
-        self.acked.notify_one();
-    }
-
-    /// Waits until a commit is worth making, or returns false at `stop`.
-    pub async fn due(&self, stop: &CancellationToken) -> bool {
-        let due = async {
-            timeout(Self::WHEN_IDLE, self.acked.notified()).await.ok();
-            sleep(Self::GATHER_FOR).await;
-        };
-        stop.run_until_cancelled(due).await.is_some()
-    }
-
-    pub async fn commit(&self) -> Result<Mark> {
-        self.session.call(self.acks.commit()).await
-    }
 }

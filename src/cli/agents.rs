@@ -1,16 +1,15 @@
-//! The agents that a command speaks to Relay for.
+//! The agents that `backfill` and `webhook` act for, as `--agent` selects them.
 
+pub use super::format::{counted, some_of};
 use super::{ConfigFlags, Failure};
-use crate::admin::logging::OneLine;
+use crate::bridge::state::origin_of;
 use crate::config::{AgentConfig, Settings};
 use crate::relay::{Agent, Relay, RelayError};
-use crate::state::origin_of;
-
-/// More names than this do not fit a line.
-const MOST_NAMED: usize = 6;
+use crate::telemetry::logging::OneLine;
 
 pub struct Agents {
     relay: Relay,
+    /// Relay's origin, in the form that a prefix stores.
     pub origin: String,
     pub configs: Vec<AgentConfig>,
 }
@@ -18,7 +17,7 @@ pub struct Agents {
 impl Agents {
     /// The agent called `name`, or all of them.
     pub fn load(flags: &ConfigFlags, name: Option<&str>) -> Result<(Self, Settings), Failure> {
-        // The file for a secret is missing or empty until a registration has printed it.
+        // A secret's file may be missing or empty until `webhook register` has printed the secret.
         let settings = flags.load()?.without_webhook_secrets();
         let (relay, mut configs) = settings.relay()?;
         if let Some(name) = name {
@@ -38,7 +37,7 @@ impl Agents {
         Ok((agents, settings))
     }
 
-    /// For a command that changes something, and so never guesses.
+    /// The one selected agent. A command that changes something must not guess among several.
     pub fn only(&self) -> Result<&AgentConfig, Failure> {
         match self.configs.as_slice() {
             [config] => Ok(config),
@@ -52,20 +51,4 @@ impl Agents {
     pub async fn identify(&self, config: &AgentConfig) -> Result<Agent, RelayError> {
         Agent::identify(&self.relay, config).await
     }
-}
-
-/// `a, b, c and 37 more`.
-pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    let mut names = names.into_iter();
-    let named = names.by_ref().take(MOST_NAMED);
-    let named: Vec<_> = named.map(|name| name.as_ref().to_owned()).collect();
-    match names.count() {
-        0 => named.join(", "),
-        rest => format!("{} and {rest} more", named.join(", ")),
-    }
-}
-
-/// `1 chat`, `2 chats`.
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,28 +1,26 @@
 //! `backfill`: hands messages from Relay's history to the leader, through the inbox.
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use std::collections::VecDeque;
+
+use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
-use tokio::sync::Semaphore;
 
 use super::agents::{Agents, counted, some_of};
 use super::{ConfigFlags, Failure, Outcome, connect, output, since};
-use crate::admin::logging::OneLine;
-use crate::admin::metrics::AgentMetrics;
-use crate::broker::{BrokerError, Session};
-use crate::config::AgentConfig;
-use crate::inbound::{Route, history, inbox};
-use crate::problem::Problem;
-use crate::relay::{Agent, Chat, ErrorKind, RelayError};
-use crate::state::State;
+use crate::bridge::inbound::{Recipient, backfill, inbox};
+use crate::bridge::state::State;
+use crate::broker::{BrokerError, OrderedPublisher, Session};
+use crate::config::{AgentConfig, Purpose};
+use crate::model::destination::Destinations;
+use crate::model::message::Message;
+use crate::relay::{Chat, ErrorKind, RelayError};
+use crate::telemetry::logging::OneLine;
+use crate::telemetry::metrics::AgentMetrics;
+use crate::util::problem::Problem;
 
-const WRITES_AT_ONCE: usize = 256;
-/// Of those, for one chat, on a broker that keeps their order. On the others it is one.
-const WRITES_PER_CHAT: usize = 32;
 const READS_AT_ONCE: usize = 8;
-/// A chat that has been read waits for this room, or for all of it, before the next is read.
-const ROOM_IN_MESSAGES: usize = 32_768;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -59,7 +57,7 @@ struct Summary {
 }
 
 #[derive(Debug, thiserror::Error)]
-enum Stopped {
+enum BackfillError {
     #[error(transparent)]
     Relay(#[from] RelayError),
     #[error(transparent)]
@@ -70,39 +68,34 @@ struct Backfill<'a> {
     agents: &'a Agents,
     session: &'a Session,
     since: Timestamp,
-    reads: Semaphore,
-    room: Semaphore,
+    destinations: &'a Destinations,
 }
 
 pub async fn run(args: Args) -> Outcome {
     let (agents, settings) = Agents::load(&args.flags, args.agent.as_deref())?;
-    connect::with_session(
-        &settings.broker()?,
-        connect::Purpose::Other,
-        async |session| {
-            let state = State::load(session).await;
-            (state.map_err(|error| connect::failure(&error))?).admit(&agents.origin)?;
-            let backfill = Backfill {
-                agents: &agents,
-                session,
-                since: args.since,
-                reads: Semaphore::new(READS_AT_ONCE),
-                room: Semaphore::new(ROOM_IN_MESSAGES),
-            };
-            let mut outcome = Ok(());
-            for config in &agents.configs {
-                let summary = backfill.summarize(config).await?;
-                match args.json {
-                    true => output::json(&summary)?,
-                    false => output::line(OneLine(&summary.sentence()))?,
-                }
-                if summary.error.is_some() {
-                    outcome = Err(Failure::Reported);
-                }
+    let broker = settings.broker()?;
+    connect::with_session(&broker, Purpose::OtherTool, async |session| {
+        let state = State::load(session).await;
+        (state.map_err(|error| connect::failure(&error))?).admit(&agents.origin)?;
+        let backfill = Backfill {
+            agents: &agents,
+            session,
+            since: args.since,
+            destinations: &broker.destinations,
+        };
+        let mut outcome = Ok(());
+        for config in &agents.configs {
+            let summary = backfill.summarize(config).await?;
+            match args.json {
+                true => output::json(&summary)?,
+                false => output::line(OneLine(&summary.sentence()))?,
             }
-            outcome
-        },
-    )
+            if summary.error.is_some() {
+                outcome = Err(Failure::Reported);
+            }
+        }
+        outcome
+    })
     .await
 }
 
@@ -115,60 +108,78 @@ impl Backfill<'_> {
         };
         summary.error = match self.agent(config, &mut summary).await {
             Ok(()) => None,
-            Err(Stopped::Relay(error)) if error.kind() == ErrorKind::Passing => {
+            Err(BackfillError::Relay(error)) if error.kind() == ErrorKind::Transient => {
                 Some(Problem::new(error.to_string(), "Run it again."))
             }
-            Err(Stopped::Relay(error)) => Some(error.problem()),
-            Err(Stopped::Broker(error)) => return Err(connect::failure(&error)),
+            Err(BackfillError::Relay(error)) => Some(error.problem()),
+            Err(BackfillError::Broker(error)) => return Err(connect::failure(&error)),
         };
         Ok(summary)
     }
 
-    async fn agent(&self, config: &AgentConfig, summary: &mut Summary) -> Result<(), Stopped> {
+    async fn agent(
+        &self,
+        config: &AgentConfig,
+        summary: &mut Summary,
+    ) -> Result<(), BackfillError> {
         let progress = progress_bar(&config.name);
         let agent = self.agents.identify(config).await?;
-        let survey = history::survey(&agent, self.since).await?;
+        let survey = backfill::survey(&agent, self.since).await?;
         summary.unreadable_chats = survey.unreadable;
         progress.set_length(survey.chats.len() as u64);
 
-        let route = Route {
+        let recipient = Recipient {
             agent: config.name.clone(),
             metrics: AgentMetrics::default(),
             redrive: None,
         };
-        let chats = stream::iter(&survey.chats).map(|chat| self.chat(&agent, &route, chat));
-        let mut chats = chats.buffer_unordered(WRITES_AT_ONCE / self.writes_per_chat());
-        while let Some(messages) = chats.try_next().await? {
-            summary.chats += 1;
-            summary.messages += messages;
-            summary.dead_letters = route.metrics.events_dead_lettered.get();
-            progress.set_message(counted(summary.messages, "message"));
-            progress.inc(1);
+        let read = async |chat: &Chat| {
+            let messages = backfill::received(&agent, chat, self.since, usize::MAX).await?;
+            let events = messages.iter().map(|message| Message {
+                // Only each chat's order matters, so different chats need not wait for each other.
+                order_key: Some(chat.id.clone()),
+                ..inbox::from_relay(
+                    &config.name,
+                    &self.agents.origin,
+                    backfill::backfilled(&agent, &chat.id, message),
+                )
+            });
+            Ok(events.collect())
+        };
+        let mut chats = stream::iter(&survey.chats)
+            .map(read)
+            .buffer_unordered(READS_AT_ONCE);
+        let mut publisher = OrderedPublisher::new(self.session);
+        let (mut unpublished, mut outcome) = (VecDeque::<Message>::new(), Ok(()));
+        loop {
+            while publisher.has_room()
+                && let Some(message) = unpublished.pop_front()
+            {
+                let label = (message.body.clone(), unpublished.is_empty());
+                publisher.push(&self.destinations.inbox, message, label);
+            }
+            tokio::select! {
+                biased;
+                Some(published) = publisher.next() => {
+                    let (body, ends_chat) = published.label;
+                    let (session, destinations) = (self.session, self.destinations);
+                    inbox::dead_letter_if_refused(session, destinations, &recipient, body, published.outcome).await?;
+                    summary.messages += 1;
+                    summary.chats += usize::from(ends_chat);
+                    summary.dead_letters = recipient.metrics.events_dead_lettered.get();
+                    if ends_chat {
+                        progress.set_message(counted(summary.messages, "message"));
+                        progress.inc(1);
+                    }
+                }
+                Some(read) = chats.next(), if unpublished.is_empty() && outcome.is_ok() => match read {
+                    Ok(messages) => unpublished = messages,
+                    // What has been read is still published.
+                    Err(error) => outcome = Err(BackfillError::Relay(error)),
+                },
+                else => return outcome,
+            }
         }
-        Ok(())
-    }
-
-    fn writes_per_chat(&self) -> usize {
-        match self.session.broker().pipelines_in_order() {
-            true => WRITES_PER_CHAT,
-            false => 1,
-        }
-    }
-
-    async fn chat(&self, agent: &Agent, route: &Route, chat: &Chat) -> Result<usize, Stopped> {
-        let reading = self.reads.acquire().await;
-        let messages = history::received(agent, chat, self.since, usize::MAX).await?;
-        let count = messages.len().min(ROOM_IN_MESSAGES) as u32;
-        let _room = self.room.acquire_many(count).await;
-        drop(reading);
-
-        let writes = stream::iter(&messages).map(|message| {
-            let event = history::backfilled(agent, &chat.id, message);
-            inbox::append(self.session, route, &self.agents.origin, event)
-        });
-        let mut writes = writes.buffered(self.writes_per_chat());
-        while writes.try_next().await?.is_some() {}
-        Ok(messages.len())
     }
 }
 

@@ -1,10 +1,9 @@
 //! `config show` and `config schema`.
 
-use anstyle::Style;
-
+use super::style::DIM;
 use super::{ConfigFlags, Outcome, output};
-use crate::admin::logging::OneLine;
 use crate::config::{Shown, json_schema};
+use crate::telemetry::logging::OneLine;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -12,7 +11,7 @@ Examples:
   relay-bridge config schema > config.schema.json";
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum ConfigCommand {
     /// Print every value and where it came from, with secrets hidden; then any mistakes
     Show {
         /// Print a JSON array of {key, value, origin}
@@ -25,8 +24,8 @@ pub enum Command {
     Schema,
 }
 
-pub fn run(command: Command) -> Outcome {
-    let Command::Show { json, flags } = command else {
+pub fn run(command: ConfigCommand) -> Outcome {
+    let ConfigCommand::Show { json, flags } = command else {
         return output::line(format_args!("{:#}", json_schema()));
     };
     let settings = flags.load()?;
@@ -41,11 +40,10 @@ pub fn run(command: Command) -> Outcome {
 }
 
 fn print_table(shown: &[Shown]) -> Outcome {
-    let dim = Style::new().dimmed();
     shown.iter().try_for_each(|Shown { key, value, origin }| {
         let setting = format!("{} = {value}", OneLine(key));
         output::line(format_args!(
-            "{setting:<52} {dim}# {}{dim:#}",
+            "{setting:<52} {DIM}# {}{DIM:#}",
             OneLine(origin)
         ))
     })

@@ -1,54 +1,34 @@
-//! A command-line tool's session with the broker.
+//! Opens a command-line tool's session with the broker.
 
 use super::Failure;
-use crate::broker::{self, BrokerError, Result, Session};
-use crate::config::BrokerConfig;
+use crate::broker::{BrokerError, Configured, Session};
+use crate::config::{BrokerConfig, Purpose};
 
-/// What a tool does in its session.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    PublishCommands,
-    Other,
-}
-
-/// Opens a prepared session, which the caller closes. It creates nothing: under a mistyped
-/// prefix, a tool would wait for ever on destinations that no bridge serves.
-pub async fn open(config: &BrokerConfig, purpose: Purpose) -> Result<Session> {
-    let config = BrokerConfig {
+/// Opens a session, which the caller closes. It creates no destination: under a mistyped prefix,
+/// a tool would wait for ever on destinations that no bridge serves.
+pub async fn open(config: &BrokerConfig, purpose: Purpose) -> Result<Session, BrokerError> {
+    let connector = Configured(BrokerConfig {
         create: false,
-        needs_command_route: purpose == Purpose::PublishCommands,
+        purpose,
         ..config.clone()
-    };
-    let session = Session::new(broker::connect(&config).await?);
-    if let Err(mut error) = session.call(session.broker().prepare()).await {
-        session.broker().close().await;
-        // An adapter's advice for a missing destination is meant for `run`.
-        if let BrokerError::Setup(problem) = &mut error
-            && problem.to_string().contains("`broker.create")
-        {
-            problem.fix =
-                "Check `--broker` and `--prefix`. Only `run` creates destinations.".into();
-        }
-        return Err(error);
-    }
+    });
+    let (session, _warnings) = Session::open(&connector, &config.destinations.all()).await?;
     Ok(session)
 }
 
-/// Runs `work` in a session, and closes that whatever the outcome.
+/// Runs `work` in a session, and closes the session whatever the outcome.
 pub async fn with_session<T>(
     config: &BrokerConfig,
     purpose: Purpose,
-    work: impl AsyncFnOnce(&Session) -> std::result::Result<T, Failure>,
-) -> std::result::Result<T, Failure> {
-    let session = open(config, purpose)
-        .await
-        .map_err(|error| failure(&error))?;
+    work: impl AsyncFnOnce(&Session) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let session = open(config, purpose).await?;
     let outcome = work(&session).await;
-    session.broker().close().await;
+    session.close().await;
     outcome
 }
 
-/// The error, with what to do about it.
+/// The error with its fix, as `?` converts it.
 pub fn failure(error: &BrokerError) -> Failure {
-    Failure::Running(error.problem().to_string())
+    error.clone().into()
 }

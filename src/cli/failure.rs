@@ -1,13 +1,14 @@
-//! How a command ends, and the exit status that says so.
+//! The ways in which a command fails, and the exit status of each.
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use anstream::AutoStream;
-use anstyle::AnsiColor;
 
-use crate::admin::stderr;
+use super::style::RED;
+use crate::broker::BrokerError;
 use crate::config::ConfigError;
+use crate::telemetry::stderr;
 
 pub type Outcome = Result<(), Failure>;
 
@@ -19,11 +20,12 @@ pub enum Failure {
     Running(String),
     /// The command's own output has said what failed: status 1.
     Reported,
-    /// Whoever read stdout has seen enough, as `head` does: status 0.
+    /// The reader of stdout has closed it, as `head` does: status 0.
     OutputClosed,
 }
 
 impl Failure {
+    /// Prints the message on stderr, and returns the exit status.
     pub fn report(self) -> ExitCode {
         let (status, message) = match self {
             Self::Usage(message) => (2, Some(message)),
@@ -32,7 +34,7 @@ impl Failure {
             Self::OutputClosed => (0, None),
         };
         if let Some(message) = message {
-            let red = AnsiColor::Red.on_default().bold();
+            let red = RED.bold();
             let mut line = AutoStream::new(Vec::new(), AutoStream::choice(&std::io::stderr()));
             writeln!(line, "{red}error:{red:#} {message}").ok();
             stderr::write_last(&line.into_inner());
@@ -41,12 +43,14 @@ impl Failure {
     }
 }
 
-/// Lets `?` take any error.
+/// Lets `?` take any error. A broker's error is shown with its fix.
 impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
-        match error.into() {
-            error if error.is::<ConfigError>() => Self::Usage(format!("{error:#}")),
-            error => Self::Running(format!("{error:#}")),
+        let error = error.into();
+        match error.downcast_ref::<BrokerError>() {
+            Some(error) => Self::Running(error.problem().to_string()),
+            None if error.is::<ConfigError>() => Self::Usage(format!("{error:#}")),
+            None => Self::Running(format!("{error:#}")),
         }
     }
 }

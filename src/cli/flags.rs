@@ -1,13 +1,14 @@
-//! The flags that commands share. Each is the topmost source of one configuration key.
+//! The flags that commands share. Each overrides one configuration key.
 
 use std::path::PathBuf;
 
 use tracing::Level;
 
-use crate::admin::logging;
 use crate::config::{ConfigError, Flag, Settings};
+use crate::telemetry::logging;
 
-// Values stay text here, so that their mistakes are reported with the rest, and never quoted.
+// The values are plain strings, because clap would stop at the first wrong one and quote it, and
+// it may be a secret. `config` validates them with all other settings.
 #[derive(Default, clap::Args)]
 #[command(next_help_heading = "Configuration")]
 pub struct ConfigFlags {
@@ -27,7 +28,7 @@ pub struct ConfigFlags {
     #[arg(long, value_name = "URL")]
     pub relay_url: Option<String>,
     /// auto, current, cursor or after [default: auto]
-    #[arg(long, value_name = "GENERATION")]
+    #[arg(long, value_name = "VERSION")]
     pub api: Option<String>,
     /// auto, websocket, poll or webhook [default: auto]
     #[arg(long, value_name = "NAME")]
@@ -61,9 +62,9 @@ impl ConfigFlags {
         let flags =
             flags.filter_map(|(name, key, value)| Some(Flag::new(name, key, value.as_ref()?)));
         let flags: Vec<_> = flags.collect();
-        // Not through clap, which refuses an empty variable.
-        let named = std::env::var_os("RELAY_BRIDGE_CONFIG").filter(|path| !path.is_empty());
-        let file = self.config.clone().or(named.map(PathBuf::from));
+        // Read by hand, because clap refuses a variable that is set but empty.
+        let from_env = std::env::var_os("RELAY_BRIDGE_CONFIG").filter(|path| !path.is_empty());
+        let file = self.config.clone().or(from_env.map(PathBuf::from));
         let settings = Settings::read(file.as_deref(), std::env::vars_os(), &flags)?;
         logging::init(settings.log_format(), Level::INFO);
         Ok(settings)

@@ -1,4 +1,4 @@
-//! Lines from stdin, as editors and shells really write them.
+//! Reads lines from stdin, allowing for BOMs, CRLF and lines of any length.
 
 use std::future::ready;
 use std::io;
@@ -10,43 +10,44 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
-pub type Lines = BoxStream<'static, io::Result<Line>>;
+pub type InputLines = BoxStream<'static, io::Result<InputLine>>;
 
-pub struct Line {
-    /// From 1, blank lines included.
+pub struct InputLine {
+    /// Counted from 1, blank lines included.
     pub number: u64,
     /// Without a BOM or white space around it. `None` if it is longer than the limit.
     pub text: Option<Bytes>,
 }
 
 /// The lines that are not blank. Polling is cancel-safe.
-pub fn lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> Lines {
-    let is_blank = |line: &Line| line.text.as_ref().is_some_and(Bytes::is_empty);
+pub fn lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> InputLines {
+    let is_blank = |line: &InputLine| line.text.as_ref().is_some_and(Bytes::is_empty);
     let all = all_lines(source, limit);
     all.try_filter(move |line| ready(!is_blank(line))).boxed()
 }
 
-pub fn all_lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> Lines {
+pub fn all_lines(source: impl AsyncRead + Send + Unpin + 'static, limit: usize) -> InputLines {
     let mut reader = BufReader::with_capacity(64 * 1024, source);
-    let room = (BOM.len() + limit + "\r\n".len()) as u64;
+    let read_limit = (BOM.len() + limit + "\r\n".len()) as u64;
     let lines = async_stream::try_stream! {
         for number in 1.. {
             let mut line = Vec::new();
-            if (&mut reader).take(room).read_until(b'\n', &mut line).await? == 0 {
+            if (&mut reader).take(read_limit).read_until(b'\n', &mut line).await? == 0 {
                 break;
             }
             if number == 1 && matches!(line[..], [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
                 Err(io::Error::other("the input is UTF-16; save it as UTF-8"))?;
             }
-            let is_cut = line.len() as u64 == room && !line.ends_with(b"\n");
-            // On any line, because files get concatenated.
+            let is_truncated = line.len() as u64 == read_limit && !line.ends_with(b"\n");
+            // A BOM may start any line, because files get concatenated.
             let text = line.strip_prefix(BOM).unwrap_or(&line).trim_ascii();
-            let text = (!is_cut && text.len() <= limit).then(|| Bytes::copy_from_slice(text));
-            while is_cut && !line.is_empty() && !line.ends_with(b"\n") {
+            let text = (!is_truncated && text.len() <= limit).then(|| Bytes::copy_from_slice(text));
+            // Skips the rest of a line that is too long.
+            while is_truncated && !line.is_empty() && !line.ends_with(b"\n") {
                 line.clear();
-                (&mut reader).take(room).read_until(b'\n', &mut line).await?;
+                (&mut reader).take(read_limit).read_until(b'\n', &mut line).await?;
             }
-            yield Line { number, text };
+            yield InputLine { number, text };
         }
     };
     lines.boxed()

@@ -1,26 +1,29 @@
-//! The command line: one file per command.
+//! The command line: one file or folder per command, and the helpers that they share.
 
 mod agents;
 mod backfill;
 mod check;
 mod config;
-pub mod connect;
+mod connect;
 mod dead_letters;
 mod demo;
+mod event_text;
 mod failure;
 mod flags;
+mod format;
 mod input;
-mod outbox;
-pub mod output;
+mod output;
 mod printer;
+mod result_view;
 mod run;
 mod send;
+pub mod service;
 mod signals;
-pub mod since;
+mod since;
 mod status;
+mod style;
 mod tail;
 mod webhook;
-mod wording;
 
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser};
@@ -28,8 +31,7 @@ use tracing::Level;
 
 pub use self::failure::{Failure, Outcome};
 pub use self::flags::ConfigFlags;
-use crate::admin::logging;
-use crate::config::LogFormat;
+use crate::telemetry::logging::{self, LogFormat};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -63,40 +65,40 @@ pub enum Command {
 
     /// Watch a message go round, with no token and no server
     #[command(after_help = demo::EXAMPLES)]
-    Demo(demo::Args),
+    Demo(demo::DemoArgs),
 
     /// Watch events or results, without taking them from anyone
     #[command(after_help = tail::EXAMPLES)]
-    Tail(tail::Args),
+    Tail(tail::TailArgs),
 
     /// Publish commands, and wait for their results
     #[command(after_help = send::EXAMPLES)]
-    Send(send::Args),
+    Send(send::SendArgs),
 
     /// List, show, redrive or drop what could not be sent or stored
     #[command(subcommand, after_help = dead_letters::EXAMPLES)]
-    DeadLetters(dead_letters::Command),
+    DeadLetters(dead_letters::DeadLetterCommand),
 
     /// Simulate Relay on this machine, for development and CI
     #[command(after_help = crate::sim::cli::EXAMPLES)]
     Sim(crate::sim::cli::Args),
 
     /// Ask a running bridge how it is
-    Status(status::Args),
+    Status(status::StatusArgs),
 
     /// Try the configuration, the tokens and the broker, and say how to fix what fails
-    Check(check::Args),
+    Check(check::CheckArgs),
 
     /// Publish messages from Relay's history
     Backfill(backfill::Args),
 
     /// Manage the agents' webhook subscriptions at Relay
     #[command(subcommand, after_help = webhook::EXAMPLES)]
-    Webhook(webhook::Command),
+    Webhook(webhook::WebhookCommand),
 
     /// Show the configuration, or its schema
     #[command(subcommand, after_help = config::EXAMPLES)]
-    Config(config::Command),
+    Config(config::ConfigCommand),
 
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(relay-bridge completions bash)")]
@@ -110,30 +112,19 @@ impl Command {
     pub async fn run(self) -> Outcome {
         match self {
             Self::Run(flags) => run::run(&flags).await,
-
             Self::Demo(args) => demo::run(args).await,
-
             Self::Tail(args) => tail::run(args).await,
-
             Self::Send(args) => send::run(args).await,
-
             Self::DeadLetters(command) => dead_letters::run(command).await,
-
             Self::Sim(args) => {
                 logging::init(LogFormat::Auto, Level::INFO);
                 Ok(crate::sim::cli::run(args).await?)
             }
-
             Self::Status(args) => status::run(args).await,
-
             Self::Check(args) => check::run(args).await,
-
             Self::Backfill(args) => backfill::run(args).await,
-
             Self::Webhook(command) => webhook::run(command).await,
-
             Self::Config(command) => config::run(command),
-
             Self::Completions { shell } => completions(shell),
         }
     }

@@ -1,4 +1,4 @@
-//! Results on stdout. Unlike `println!`, a closed pipe ends the command quietly.
+//! Writes to stdout and stderr. Unlike with `println!`, a closed pipe ends the command quietly.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -7,15 +7,15 @@ use serde::Serialize;
 
 use super::{Failure, Outcome};
 
-/// Styles from `anstyle` are dropped unless stdout is a terminal.
+/// A line on stdout. Its styles are dropped unless stdout is a terminal.
 pub fn line(text: impl Display) -> Outcome {
-    written(anstream::stdout().write_all(format!("{text}\n").as_bytes()))
+    to_outcome(anstream::stdout().write_all(format!("{text}\n").as_bytes()))
 }
 
-/// Exactly these bytes.
+/// Exactly these bytes, on stdout.
 pub fn bytes(bytes: &[u8]) -> Outcome {
     let mut stdout = io::stdout().lock();
-    written(stdout.write_all(bytes).and_then(|()| stdout.flush()))
+    to_outcome(stdout.write_all(bytes).and_then(|()| stdout.flush()))
 }
 
 /// One JSON value on one line.
@@ -23,7 +23,12 @@ pub fn json(value: &impl Serialize) -> Outcome {
     bytes((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
-fn written(result: io::Result<()>) -> Outcome {
+/// A line on stderr, so that it stays out of a pipe or file that takes the results.
+pub fn notice(text: impl Display) {
+    (anstream::stderr().write_all(format!("{text}\n").as_bytes())).ok();
+}
+
+fn to_outcome(result: io::Result<()>) -> Outcome {
     result.map_err(|error| match error.kind() {
         io::ErrorKind::BrokenPipe => Failure::OutputClosed,
         _ => Failure::Running(format!("cannot write to stdout: {error}")),

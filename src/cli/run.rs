@@ -1,9 +1,9 @@
 //! `run`: the bridge.
 
+use super::service;
 use super::signals::stop_on_signal;
 use super::{ConfigFlags, Failure, Outcome};
-use crate::admin::traces;
-use crate::bridge::Bridge;
+use crate::telemetry::traces;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -13,5 +13,5 @@ Examples:
 pub async fn run(flags: &ConfigFlags) -> Outcome {
     let config = flags.load()?.config()?;
     traces::init().map_err(|problem| Failure::Usage(problem.to_string()))?;
-    Ok(Bridge::start(config, stop_on_signal()?)?.run().await?)
+    Ok(service::start(config, stop_on_signal()?)?.run().await?)
 }

@@ -1,3 +1,5 @@
+//! Turns SIGTERM and SIGINT into a graceful stop.
+
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 

@@ -1,4 +1,4 @@
-//! The value of `--since`.
+//! Parses the value of `--since`.
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
@@ -6,12 +6,12 @@ use jiff::tz::TimeZone;
 
 /// Takes an age (`2h`), an RFC 3339 time, or a date or time in this machine's zone.
 pub fn parse(text: &str) -> Result<Timestamp, String> {
-    before(text.trim(), Timestamp::now(), &TimeZone::system()).ok_or_else(|| {
+    parse_at(text.trim(), Timestamp::now(), &TimeZone::system()).ok_or_else(|| {
         "use an age (90s, 2h, 3d), a date (2027-01-02) or a time (2027-01-02T15:04:05Z)".to_owned()
     })
 }
 
-fn before(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
+fn parse_at(text: &str, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
     // In lower case, because `M` would mean months.
     if let Ok(age) = humantime::parse_duration(&text.to_lowercase()) {
         return Some(now.checked_sub(age).ok()?.max(Timestamp::UNIX_EPOCH));
@@ -26,7 +26,7 @@ mod tests {
 
     fn since(text: &str) -> Option<String> {
         let zone = TimeZone::fixed(jiff::tz::offset(2));
-        before(text, "2027-01-02T12:00:00Z".parse().unwrap(), &zone).map(|time| time.to_string())
+        parse_at(text, "2027-01-02T12:00:00Z".parse().unwrap(), &zone).map(|time| time.to_string())
     }
 
     #[test]

@@ -3,18 +3,19 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use anstyle::{AnsiColor, Style};
+use anstyle::Style;
 use http_body_util::{BodyExt, Limited};
 use url::Url;
 
+use super::style::{BOLD, GREEN, RED, YELLOW};
 use super::{ConfigFlags, Failure, Outcome, output};
-use crate::admin::health::Condition;
-use crate::admin::logging::OneLine;
 use crate::admin::report::Report;
-use crate::problem::{Problem, describe};
+use crate::telemetry::health::Condition;
+use crate::telemetry::logging::OneLine;
+use crate::util::problem::{Problem, describe};
 
-const PATIENCE: Duration = Duration::from_secs(5);
-const MAX_ANSWER: usize = 32 << 20;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -23,7 +24,7 @@ Examples:
   relay-bridge status --url http://bridge.internal:9464 --json
 
 Exit status: 0 if the bridge is ready, 1 if it is not or does not answer.")]
-pub struct Args {
+pub struct StatusArgs {
     /// The bridge's admin address [default: that of admin.listen]
     #[arg(long)]
     url: Option<String>,
@@ -34,14 +35,15 @@ pub struct Args {
     flags: ConfigFlags,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: StatusArgs) -> Outcome {
     let address = match args.url {
         Some(url) => url,
-        None => reachable(args.flags.load()?.admin()?.listen).to_string(),
+        None => connectable(args.flags.load()?.admin()?.listen).to_string(),
     };
     let url = status_url(address.trim());
-    let url =
-        url.ok_or_else(|| Failure::Usage("--url must look like http://127.0.0.1:9464".into()))?;
+    let url = url.ok_or_else(|| {
+        Failure::Usage("--url must rank_and_style like http://127.0.0.1:9464".into())
+    })?;
     let origin = url.origin().ascii_serialization();
     let answer = fetch(url).await.map_err(|cause| {
         let fix = "Check that the bridge is running, and pass its admin.listen address as --url";
@@ -54,20 +56,20 @@ pub async fn run(args: Args) -> Outcome {
             fix,
         )
     })?;
-    let printed = if args.json {
-        output::json(&report)
-    } else {
-        print(&report)
+    let printed = match args.json {
+        true => output::json(&report),
+        false => print_overview(&report)
+            .and_then(|()| print_totals(&report))
+            .and_then(|()| print_agents(&report)),
     };
-    if report.ready {
-        printed
-    } else {
-        Err(Failure::Reported)
+    match report.ready {
+        true => printed,
+        false => Err(Failure::Reported),
     }
 }
 
-/// One cannot connect to "every address".
-fn reachable(listen: SocketAddr) -> SocketAddr {
+/// Replaces `0.0.0.0` or `::`, to which a client cannot connect, with loopback.
+fn connectable(listen: SocketAddr) -> SocketAddr {
     match listen {
         _ if !listen.ip().is_unspecified() => listen,
         SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, listen.port()).into(),
@@ -89,7 +91,9 @@ fn status_url(address: &str) -> Option<Url> {
 
 async fn fetch(url: Url) -> Result<bytes::Bytes, String> {
     // An egress proxy is for Relay, and cannot reach the admin port.
-    let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE);
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .timeout(REQUEST_TIMEOUT);
     // Plain HTTP must work on a machine that has no CA certificates.
     let client = if url.scheme() == "http" {
         client.tls_certs_only([])
@@ -99,23 +103,19 @@ async fn fetch(url: Url) -> Result<bytes::Bytes, String> {
     let response = client.build().map_err(describe)?.get(url).send().await;
     let response = response.and_then(reqwest::Response::error_for_status);
     let response = http::Response::from(response.map_err(|error| describe(error.without_url()))?);
-    let body = Limited::new(response.into_body(), MAX_ANSWER)
+    let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES)
         .collect()
         .await;
     Ok(body.map_err(|error| error.to_string())?.to_bytes())
 }
 
-fn print(report: &Report) -> Outcome {
-    let Report { status, totals, .. } = report;
-    let (colour, verdict) = match report.ready {
-        true => (AnsiColor::Green, "Ready"),
-        false => (AnsiColor::Red, "Not ready"),
+fn print_overview(report: &Report) -> Outcome {
+    let status = &report.status;
+    let (style, readiness) = match report.ready {
+        true => (GREEN.bold(), "Ready"),
+        false => (RED.bold(), "Not ready"),
     };
-    let style = colour.on_default().bold();
-    let up = report
-        .now
-        .as_second()
-        .saturating_sub(status.started_at.as_second());
+    let up = report.now.as_second() - status.started_at.as_second();
     let about = format!(
         "{} ({}), version {}, up {}",
         status.instance,
@@ -124,89 +124,71 @@ fn print(report: &Report) -> Outcome {
         humantime::format_duration(Duration::from_secs(up.try_into().unwrap_or_default())),
     );
     output::line(format_args!(
-        "{style}{verdict}{style:#}: {}\n",
+        "{style}{readiness}{style:#}: {}\n",
         OneLine(&about)
     ))?;
 
-    row("Leader", status.leader.as_deref().unwrap_or("not known"))?;
-    row("Relay", &status.relay_url)?;
-    row(
-        "Broker",
-        &format!(
-            "{}, prefix {}, {}",
-            status.broker_kind,
-            status.prefix,
-            status.broker.name()
-        ),
-    )?;
-    for problem in status.broker.problem().into_iter().chain(&status.warnings) {
-        explain(problem)?;
-    }
-    row(
-        "Events",
-        &format!(
-            "{} published, {} duplicates skipped, {} excluded, {} gaps",
-            totals.events_published, totals.events_duplicate, totals.events_excluded, totals.gaps,
-        ),
-    )?;
-    row(
-        "History",
-        &format!(
-            "{} messages backfilled, {} requests",
-            totals.messages_backfilled, totals.history_requests,
-        ),
-    )?;
+    let (kind, prefix, state) = (&status.broker_kind, &status.prefix, status.broker.name());
+    print_row("Leader", status.leader.as_deref().unwrap_or("not known"))?;
+    print_row("Relay", &status.relay_url)?;
+    print_row("Broker", &format!("{kind}, prefix {prefix}, {state}"))?;
+    let mut problems = status.broker.problem().into_iter().chain(&status.warnings);
+    problems.try_for_each(print_problem)
+}
+
+fn print_totals(report: &Report) -> Outcome {
+    let totals = &report.totals;
+    let events = format!(
+        "{} published, {} duplicates skipped, {} excluded, {} gaps",
+        totals.events_published, totals.events_duplicate, totals.events_excluded, totals.gaps,
+    );
+    print_row("Events", &events)?;
+    let history = format!(
+        "{} messages backfilled, {} requests",
+        totals.messages_backfilled, totals.history_requests,
+    );
+    print_row("History", &history)?;
     let oldest = match report.commands_waiting {
         0 => String::new(),
         _ => format!(" (the oldest for {:.0} s)", report.oldest_command_seconds),
     };
-    row(
-        "Commands",
-        &format!(
-            "{} sent, {} failed, {} waiting{oldest}",
-            totals.commands_sent, totals.commands_failed, report.commands_waiting,
-        ),
-    )?;
+    let commands = format!(
+        "{} sent, {} failed, {} waiting{oldest}",
+        totals.commands_sent, totals.commands_failed, report.commands_waiting,
+    );
+    print_row("Commands", &commands)?;
     if totals.commands_removed > 0 || totals.inbox_events_removed > 0 {
-        row(
-            "Lost",
-            &format!(
-                "{} commands and {} inbox events, removed by the broker while they waited",
-                totals.commands_removed, totals.inbox_events_removed,
-            ),
-        )?;
+        let lost = format!(
+            "{} commands and {} inbox events, removed by the broker while they waited",
+            totals.commands_removed, totals.inbox_events_removed,
+        );
+        print_row("Lost", &lost)?;
     }
-    row(
+    let count = report.status.dead_letters.map(|count| count.to_string());
+    print_row(
         "Dead letters",
-        &status
-            .dead_letters
-            .map_or("not counted yet".into(), |n| n.to_string()),
-    )?;
-    print_agents(report)
+        count.as_deref().unwrap_or("not counted yet"),
+    )
 }
 
+/// Agents in trouble come first.
 fn print_agents(report: &Report) -> Outcome {
-    let look = |condition: &Condition| match condition {
-        Condition::Blocked(_) => (0, AnsiColor::Red.on_default()),
-        Condition::Retrying(_) => (1, AnsiColor::Yellow.on_default()),
+    let rank_and_style = |condition: &Condition| match condition {
+        Condition::Blocked(_) => (0, RED),
+        Condition::Retrying(_) => (1, YELLOW),
         Condition::Starting => (2, Style::new()),
-        Condition::Working => (3, AnsiColor::Green.on_default()),
+        Condition::Working => (3, GREEN),
     };
     let mut agents: Vec<_> = report.status.agents.iter().collect();
-    agents.sort_by_key(|agent| look(agent.condition()).0);
-    let width = agents
-        .iter()
-        .map(|agent| agent.name.len())
-        .max()
-        .unwrap_or_default()
-        .clamp(12, 64);
-    let bold = Style::new().bold();
+    agents.sort_by_key(|agent| rank_and_style(agent.condition()).0);
+    let width = agents.iter().map(|agent| agent.name.len()).max();
+    let width = width.unwrap_or_default().clamp(12, 64);
     output::line(format_args!(
-        "\n{bold}{:width$}  State     Transport  API{bold:#}",
+        "\n{BOLD}{:width$}  State     Transport  API{BOLD:#}",
         "Agent"
     ))?;
     agents.into_iter().try_for_each(|agent| {
-        let (condition, style) = (agent.condition(), look(agent.condition()).1);
+        let (condition, style) = (agent.condition(), rank_and_style(agent.condition()).1);
         output::line(format_args!(
             "{:width$}  {style}{:8}{style:#}  {:9}  {}",
             OneLine(&agent.name).to_string(),
@@ -214,15 +196,15 @@ fn print_agents(report: &Report) -> Outcome {
             agent.transport.map_or("-", |transport| transport.name()),
             agent.api.map_or("-", |api| api.name()),
         ))?;
-        condition.problem().map_or(Ok(()), explain)
+        condition.problem().map_or(Ok(()), print_problem)
     })
 }
 
-fn row(label: &str, text: &str) -> Outcome {
+fn print_row(label: &str, text: &str) -> Outcome {
     output::line(format_args!("{label:12}  {}", OneLine(text)))
 }
 
-fn explain(Problem { cause, fix }: &Problem) -> Outcome {
-    row("  cause", cause)?;
-    row("  fix", fix)
+fn print_problem(Problem { cause, fix }: &Problem) -> Outcome {
+    print_row("  cause", cause)?;
+    print_row("  fix", fix)
 }

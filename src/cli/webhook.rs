@@ -8,12 +8,13 @@ use secrecy::ExposeSecret;
 use serde_json::json;
 use url::Url;
 
-use super::agents::{Agents, counted};
+use super::agents::Agents;
+use super::format::counted;
 use super::{ConfigFlags, Failure, Outcome, output};
-use crate::admin::logging::OneLine;
+use crate::bridge::registry::IDENTIFY_AT_ONCE;
 use crate::config::AgentConfig;
 use crate::relay::{Agent, ErrorKind, RelayError, Subscription};
-use crate::roster::IDENTIFY_AT_ONCE;
+use crate::telemetry::logging::OneLine;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -23,7 +24,7 @@ Examples:
   relay-bridge webhook delete https://bridge.example.com/webhooks/relay";
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum WebhookCommand {
     /// Subscribe a URL to every event type, and print its signing secret, this once
     #[command(after_help = EXAMPLES)]
     Register {
@@ -33,22 +34,22 @@ pub enum Command {
         #[arg(short, long)]
         yes: bool,
         #[command(flatten)]
-        common: Common,
+        common: WebhookArgs,
     },
     /// Show the subscriptions that Relay has
-    List(Common),
+    List(WebhookArgs),
     /// Remove a subscription. After the last one, events wait for the socket or poll
     Delete {
         /// As `webhook list` shows it
         #[arg(value_name = "ID_OR_URL")]
-        which: String,
+        id_or_url: String,
         #[command(flatten)]
-        common: Common,
+        common: WebhookArgs,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Common {
+pub struct WebhookArgs {
     /// Which of [[agents]]
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
@@ -59,48 +60,56 @@ pub struct Common {
     flags: ConfigFlags,
 }
 
-pub async fn run(command: Command) -> Outcome {
-    let (Command::Register { common, .. } | Command::List(common) | Command::Delete { common, .. }) =
-        &command;
+pub async fn run(command: WebhookCommand) -> Outcome {
+    let (WebhookCommand::Register { common, .. }
+    | WebhookCommand::List(common)
+    | WebhookCommand::Delete { common, .. }) = &command;
     let (agents, _) = Agents::load(&common.flags, common.agent.as_deref())?;
     match &command {
-        Command::Register { url, yes, .. } => register(&agents, url, *yes, common.json).await,
-        Command::List(_) => list(&agents, common.json).await,
-        Command::Delete { which, .. } => delete(&agents, which.trim(), common.json).await,
+        WebhookCommand::Register { url, yes, .. } => {
+            register(&agents, url, *yes, common.json).await
+        }
+        WebhookCommand::List(_) => list(&agents, common.json).await,
+        WebhookCommand::Delete { id_or_url, .. } => {
+            delete(&agents, id_or_url.trim(), common.json).await
+        }
     }
 }
 
 async fn register(agents: &Agents, url: &str, yes: bool, json: bool) -> Outcome {
     let config = agents.only()?;
-    let url = target(url, &config.webhook_path)?;
-    let (agent, existing) = look_up(agents, config).await.map_err(failure)?;
-    if let Some(warning) = what_it_displaces(&agent, &existing) {
-        say(format_args!("warning: {warning}"));
+    let url = target_url(url, &config.webhook_path)?;
+    let (agent, existing) = fetch_subscriptions(agents, config)
+        .await
+        .map_err(relay_failure)?;
+    if let Some(warning) = takeover_warning(&agent, &existing) {
+        notice(format_args!("warning: {warning}"));
         if !yes {
             confirm()?;
         }
     }
-    let (subscription, secret) = agent.subscribe(url.as_str()).await.map_err(failure)?;
+    let (subscription, secret) = agent.subscribe(url.as_str()).await.map_err(relay_failure)?;
     let secret = secret.map(|secret| secret.current());
     let secret = secret.as_ref().map(|secret| secret.expose_secret());
-    say(format_args!("Registered {url} as {}.", subscription.id));
-    say(match secret {
+    notice(format_args!("Registered {url} as {}.", subscription.id));
+    notice(match secret {
         Some(_) => "Relay shows the signing secret only now. Give it to the bridge.",
         None => "Relay keeps the signing secret that the webhook had.",
     });
     if url.path().trim_end_matches('/') != config.webhook_path {
         let path = &config.webhook_path;
-        say(format_args!("A proxy must lead that URL to {path}."));
+        notice(format_args!("A proxy must lead that URL to {path}."));
     }
     if json {
-        let mut described = describe(config, &subscription);
-        described["secret"] = secret.into();
-        return output::json(&described);
+        let mut object = to_json(config, &subscription);
+        object["secret"] = secret.into();
+        return output::json(&object);
     }
     secret.map_or(Ok(()), |secret| output::line(OneLine(secret)))
 }
 
-fn target(text: &str, own_path: &str) -> Result<Url, Failure> {
+/// The URL to register. One without a path gets the agent's.
+fn target_url(text: &str, own_path: &str) -> Result<Url, Failure> {
     let url = Url::parse(text).ok();
     let mut url =
         (url.filter(|url| matches!(url.scheme(), "http" | "https"))).ok_or_else(|| {
@@ -112,15 +121,16 @@ fn target(text: &str, own_path: &str) -> Result<Url, Failure> {
     Ok(url)
 }
 
-fn what_it_displaces(agent: &Agent, existing: &[Subscription]) -> Option<String> {
+/// A warning if a new webhook would take the events from whatever receives them now.
+fn takeover_warning(agent: &Agent, existing: &[Subscription]) -> Option<String> {
     if let Some(only) = existing.iter().find(|it| it.is_the_only_one_allowed()) {
         return Some(format!(
             "Relay allows one webhook, so this one replaces {}.",
             only.url
         ));
     }
-    let pulls = agent.webhook_stops_pull() && !existing.iter().any(|it| it.stops_pull);
-    pulls.then(|| {
+    let stops_pull = agent.webhook_stops_pull() && !existing.iter().any(|it| it.stops_pull);
+    stops_pull.then(|| {
         "with a webhook, Relay stops this agent's socket or poll and sends its events there. \
          It gives up on them within half an hour, so start the bridge with the secret at once."
             .to_owned()
@@ -141,13 +151,14 @@ fn confirm() -> Outcome {
 }
 
 async fn list(agents: &Agents, json: bool) -> Outcome {
-    let found = stream::iter(&agents.configs).map(async |it| (it, look_up(agents, it).await));
+    let found =
+        stream::iter(&agents.configs).map(async |it| (it, fetch_subscriptions(agents, it).await));
     let (mut found, mut outcome) = (found.buffered(IDENTIFY_AT_ONCE), Ok(()));
     let width = agents.configs.iter().map(|it| it.name.len()).max();
     let (width, mut any) = (width.unwrap_or_default(), false);
     while let Some((config, found)) = found.next().await {
         let subscriptions = found.map(|(_, all)| all).unwrap_or_else(|error| {
-            say(format_args!(
+            notice(format_args!(
                 "error: agent {}: {}",
                 config.name,
                 error.problem()
@@ -158,18 +169,18 @@ async fn list(agents: &Agents, json: bool) -> Outcome {
         for subscription in &subscriptions {
             any = true;
             match json {
-                true => output::json(&describe(config, subscription))?,
-                false => print(&format!("{:width$}", config.name), subscription)?,
+                true => output::json(&to_json(config, subscription))?,
+                false => print_subscription(&format!("{:width$}", config.name), subscription)?,
             }
         }
     }
     if !any && outcome.is_ok() {
-        say("Relay has no subscription.");
+        notice("Relay has no subscription.");
     }
     outcome
 }
 
-fn print(agent: &str, subscription: &Subscription) -> Outcome {
+fn print_subscription(agent: &str, subscription: &Subscription) -> Outcome {
     let Subscription { id, url, .. } = subscription;
     let state = if subscription.active {
         "active"
@@ -183,10 +194,12 @@ fn print(agent: &str, subscription: &Subscription) -> Outcome {
     )))
 }
 
-async fn delete(agents: &Agents, which: &str, json: bool) -> Outcome {
+async fn delete(agents: &Agents, id_or_url: &str, json: bool) -> Outcome {
     let config = agents.only()?;
-    let (agent, mut found) = look_up(agents, config).await.map_err(failure)?;
-    found.retain(|subscription| subscription.id == which || subscription.url == which);
+    let (agent, mut found) = fetch_subscriptions(agents, config)
+        .await
+        .map_err(relay_failure)?;
+    found.retain(|subscription| subscription.id == id_or_url || subscription.url == id_or_url);
     let [subscription] = found.as_slice() else {
         return Err(Failure::Running(format!(
             "that names {} of agent {}. Pass an id from `relay-bridge webhook list`.",
@@ -194,14 +207,17 @@ async fn delete(agents: &Agents, which: &str, json: bool) -> Outcome {
             config.name,
         )));
     };
-    agent.unsubscribe(&subscription.id).await.map_err(failure)?;
+    agent
+        .unsubscribe(&subscription.id)
+        .await
+        .map_err(relay_failure)?;
     match json {
-        true => output::json(&describe(config, subscription)),
+        true => output::json(&to_json(config, subscription)),
         false => output::line(format_args!("Deleted {}.", OneLine(&subscription.url))),
     }
 }
 
-async fn look_up(
+async fn fetch_subscriptions(
     agents: &Agents,
     config: &AgentConfig,
 ) -> Result<(Agent, Vec<Subscription>), RelayError> {
@@ -210,23 +226,23 @@ async fn look_up(
     Ok((agent, subscriptions))
 }
 
-fn describe(config: &AgentConfig, subscription: &Subscription) -> serde_json::Value {
-    let mut described = json!(subscription);
-    described["agent"] = config.name.as_str().into();
-    described
+fn to_json(config: &AgentConfig, subscription: &Subscription) -> serde_json::Value {
+    let mut object = json!(subscription);
+    object["agent"] = config.name.as_str().into();
+    object
 }
 
-/// Relay's own words say best why it refuses a URL.
-fn failure(error: RelayError) -> Failure {
+/// A refusal is shown in Relay's own words, id_or_url notice best what is wrong with a URL.
+fn relay_failure(error: RelayError) -> Failure {
     let text = match error.kind() {
-        ErrorKind::ThisMessage => error.failure().message,
-        ErrorKind::Passing => error.to_string(),
-        ErrorKind::ThisSetup => error.problem().to_string(),
+        ErrorKind::Permanent => error.failure().message,
+        ErrorKind::Transient => error.to_string(),
+        ErrorKind::Configuration => error.problem().to_string(),
     };
     Failure::Running(OneLine(&text).to_string())
 }
 
-/// On stderr, so that stdout can go straight into the secret's file.
-fn say(text: impl Display) {
-    writeln!(io::stderr(), "{}", OneLine(&text.to_string())).ok();
+/// Escapes what came from Relay. It goes to stderr, so that stdout can be the secret's file.
+fn notice(text: impl Display) {
+    output::notice(OneLine(&text.to_string()));
 }

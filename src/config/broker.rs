@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::Secret;
-use crate::broker::Destination;
+use crate::model::destination::Destinations;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BrokerKind {
@@ -38,15 +38,28 @@ pub struct BrokerConfig {
     pub username: Option<String>,
     pub password: Option<Secret>,
     pub prefix: String,
-    pub names: Names,
+    /// For callers of a broker. An adapter serves whichever destinations it is given.
+    pub destinations: Destinations,
+    /// The topic, bucket or queue that holds the lease and the state.
+    pub state_name: String,
     pub create: bool,
-    /// False for a tool that publishes no command, and so need not care whether one would arrive.
-    pub needs_command_route: bool,
+    pub purpose: Purpose,
     /// With `[[agents]]`, two agents may get the same `event_id`.
     pub several_agents: bool,
     pub kafka: KafkaConfig,
     pub nats: NatsConfig,
     pub rabbitmq: RabbitMqConfig,
+}
+
+/// What a process connects to the broker for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    #[default]
+    Bridge,
+    /// A command-line tool that publishes commands.
+    PublishCommands,
+    /// Any other command-line tool. It need not care whether a command would arrive.
+    OtherTool,
 }
 
 /// PEM files. `cert_file` and `key_file` come together.
@@ -55,39 +68,6 @@ pub struct TlsConfig {
     pub ca_file: Option<PathBuf>,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Names {
-    pub events: String,
-    pub outbound: String,
-    pub results: String,
-    pub dead_letters: String,
-    pub inbox: String,
-    pub state: String,
-}
-
-impl Names {
-    pub fn under(prefix: &str) -> Self {
-        Self {
-            events: format!("{prefix}.events"),
-            outbound: format!("{prefix}.outbound"),
-            results: format!("{prefix}.results"),
-            dead_letters: format!("{prefix}.dead-letters"),
-            inbox: format!("{prefix}.inbox"),
-            state: format!("{prefix}.state"),
-        }
-    }
-
-    pub fn of(&self, destination: Destination) -> &str {
-        match destination {
-            Destination::Events => &self.events,
-            Destination::Commands => &self.outbound,
-            Destination::Results => &self.results,
-            Destination::DeadLetters => &self.dead_letters,
-            Destination::Inbox => &self.inbox,
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default)]

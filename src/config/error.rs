@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::admin::logging::OneLine;
+use crate::telemetry::logging::OneLine;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mistake {

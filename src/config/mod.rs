@@ -5,6 +5,7 @@ mod broker_url;
 mod credential;
 mod error;
 mod file;
+mod kafka_properties;
 mod keys;
 mod layer;
 mod read_broker;
@@ -18,17 +19,19 @@ mod settings;
 
 use std::net::SocketAddr;
 
-use serde::{Deserialize, Serialize};
 use url::Url;
 use wildmatch::WildMatch;
 
 pub use self::broker::*;
 pub use self::credential::signing_keys;
 pub use self::error::{ConfigError, Mistake};
+pub use self::kafka_properties::{canonical_property, forbidden_property};
 pub use self::reference::{json_schema, reference_table};
 pub use self::rotation::{SecretFile, watch_secret_files};
 pub use self::secret::Secret;
 pub use self::settings::{Flag, Settings, Shown};
+use crate::model::api::{ApiVersion, Transport};
+use crate::telemetry::logging::LogFormat;
 
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -61,46 +64,9 @@ pub struct AgentConfig {
     /// Where this agent's webhooks arrive, such as `/webhooks/relay`.
     pub webhook_path: String,
     /// `None`: detect it.
-    pub api: Option<Generation>,
+    pub api: Option<ApiVersion>,
     /// `None`: the generation's own. A webhook secret with `auto` is already `Some(Webhook)`.
     pub transport: Option<Transport>,
-}
-
-/// A generation of Relay's API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Generation {
-    Current,
-    Cursor,
-    After,
-}
-
-impl Generation {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Current => "current",
-            Self::Cursor => "cursor",
-            Self::After => "after",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Transport {
-    Websocket,
-    Poll,
-    Webhook,
-}
-
-impl Transport {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Websocket => "websocket",
-            Self::Poll => "poll",
-            Self::Webhook => "webhook",
-        }
-    }
 }
 
 #[derive(Clone, Debug)]
@@ -132,13 +98,4 @@ pub struct AllowedRoute {
 #[derive(Clone, Debug)]
 pub struct AdminConfig {
     pub listen: SocketAddr,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum LogFormat {
-    /// Text on a terminal, else JSON.
-    #[default]
-    Auto,
-    Text,
-    Json,
 }

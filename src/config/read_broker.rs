@@ -9,10 +9,11 @@ use super::keys::KAFKA_PROPERTIES;
 use super::reader::Reader;
 use super::rotation::SecretFile;
 use super::{
-    BrokerConfig, BrokerKind, KafkaConfig, KafkaKey, Names, NatsConfig, RabbitMqConfig,
-    RabbitMqQueue, SaslMechanism, Secret, TlsConfig, credential,
+    BrokerConfig, BrokerKind, KafkaConfig, KafkaKey, NatsConfig, RabbitMqConfig, RabbitMqQueue,
+    SaslMechanism, Secret, TlsConfig, credential,
 };
-use crate::broker::kafka::forbidden_property;
+use super::{Purpose, forbidden_property};
+use crate::model::destination::{Destination, DestinationKind, Destinations};
 
 pub(super) fn broker(reader: &mut Reader) -> Option<BrokerConfig> {
     reader.require(
@@ -42,7 +43,7 @@ pub(super) fn broker(reader: &mut Reader) -> Option<BrokerConfig> {
         }
     }
     let mut config = BrokerConfig {
-        needs_command_route: true,
+        purpose: Purpose::Bridge,
         kind: url.kind,
         servers: url.servers.clone(),
         path: url.path.clone(),
@@ -50,7 +51,14 @@ pub(super) fn broker(reader: &mut Reader) -> Option<BrokerConfig> {
         username: username.or(url.username.clone()),
         password: password.or_else(|| url_password(reader, url, url_file.flatten())),
         prefix: prefix.unwrap_or_default(),
-        names,
+        destinations: Destinations {
+            events: Destination::new(DestinationKind::Events, names.events),
+            commands: Destination::new(DestinationKind::Commands, names.outbound),
+            results: Destination::new(DestinationKind::Results, names.results),
+            dead_letters: Destination::new(DestinationKind::DeadLetters, names.dead_letters),
+            inbox: Destination::new(DestinationKind::Inbox, names.inbox),
+        },
+        state_name: names.state,
         create: create.unwrap_or(true),
         several_agents: !reader.members("agents.").is_empty(),
         kafka,
@@ -139,8 +147,24 @@ fn name(kind: Option<BrokerKind>, text: &str, limit: usize) -> Result<String, St
     }
 }
 
+struct Names {
+    events: String,
+    outbound: String,
+    results: String,
+    dead_letters: String,
+    inbox: String,
+    state: String,
+}
+
 fn names(reader: &mut Reader, kind: Option<BrokerKind>, prefix: &str) -> Names {
-    let mut names = Names::under(prefix);
+    let mut names = Names {
+        events: format!("{prefix}.events"),
+        outbound: format!("{prefix}.outbound"),
+        results: format!("{prefix}.results"),
+        dead_letters: format!("{prefix}.dead-letters"),
+        inbox: format!("{prefix}.inbox"),
+        state: format!("{prefix}.state"),
+    };
     let mut slots = [
         ("broker.names.events", &mut names.events),
         ("broker.names.outbound", &mut names.outbound),

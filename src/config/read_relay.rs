@@ -6,7 +6,7 @@ use secrecy::ExposeSecret;
 use url::{Host, Url};
 
 use super::reader::Reader;
-use super::{AgentConfig, Generation, RelayConfig, Transport, credential};
+use super::{AgentConfig, ApiVersion, RelayConfig, Transport, credential};
 
 const MAX_AGENTS: usize = 10_000;
 const MAX_AGENT_NAME: usize = 64;
@@ -145,7 +145,7 @@ fn agent(
 ) -> Option<AgentConfig> {
     let token = reader.secret(&keys.token, credential::token);
     let webhook_secrets = reader.secret(&keys.secret, credential::webhook_secrets);
-    let generations = [Generation::Current, Generation::Cursor, Generation::After];
+    let generations = [ApiVersion::Current, ApiVersion::Cursor, ApiVersion::After];
     let api = generations
         .into_iter()
         .find(|known| Some(known.name()) == api);
@@ -154,13 +154,13 @@ fn agent(
         .into_iter()
         .find(|known| Some(known.name()) == transport);
     match (api, transport) {
-        (Some(Generation::Current), Some(Transport::Poll)) => {
+        (Some(ApiVersion::Current), Some(Transport::Poll)) => {
             reader.refuse(
                 &keys.transport,
                 "the current API has no poll; use websocket or webhook",
             );
         }
-        (Some(Generation::Cursor | Generation::After), Some(Transport::Websocket)) => {
+        (Some(ApiVersion::Cursor | ApiVersion::After), Some(Transport::Websocket)) => {
             reader.refuse(
                 &keys.transport,
                 "only the current API has a socket; use poll or webhook",

@@ -1,4 +1,4 @@
-//! Reading chats and their messages back from Relay.
+//! Reads an agent's chats and their messages back from Relay.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -11,22 +11,26 @@ use serde_json::value::RawValue;
 use tokio::sync::SemaphorePermit;
 use tokio::time::sleep;
 
-use super::client::{Answer, Call};
-use super::{Agent, ErrorKind, RelayError, Retries};
-use crate::config::Generation;
-use crate::json::Loose;
+use super::agent::Agent;
+use super::call::Call;
+use super::error::{ErrorKind, RelayError};
+use super::response::RelayResponse;
+use super::retries::Retries;
+use crate::model::api::ApiVersion;
+use crate::util::clock;
+use crate::util::json::Loose;
 
-const PAGE: &str = "100";
+const PAGE_SIZE: &str = "100";
 
-/// A long read meets rate limits, and starting over would only meet them again.
+/// A long read runs into rate limits, and starting over would only run into them again.
 const ATTEMPTS_PER_PAGE: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct Chat {
     pub id: String,
-    /// A group may show the agent messages from before this, which were never meant for it.
+    /// When the agent joined. A group may show it earlier messages, which were never meant for it.
     pub joined_at: Option<Timestamp>,
-    /// Only the older API versions tell.
+    /// Only the older API versions give this.
     pub last_message_at: Option<Timestamp>,
     /// The latest time that the chat list shows. A new message need not move it.
     pub updated_at: Option<Timestamp>,
@@ -42,7 +46,7 @@ pub struct HistoryMessage {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
-    /// Relay raises `message.received` for it.
+    /// Relay emits `message.received` for it.
     Received,
     Sent,
     /// A notice, or what is left of an unsent message.
@@ -61,7 +65,7 @@ pub trait Throttle: Send + Sync {
 pub struct History<'a> {
     agent: &'a Agent,
     throttle: Option<&'a dyn Throttle>,
-    /// Per page, unless the failure is a rate limit.
+    /// Attempts per page, unless the error is a rate limit.
     attempts: usize,
 }
 
@@ -76,7 +80,8 @@ impl Agent {
 }
 
 impl<'a> History<'a> {
-    /// For a caller with a budget, which comes back to a failing chat later.
+    /// Sends requests through `throttle`, and gives up sooner: such a caller comes back to a
+    /// failing chat later.
     #[must_use]
     pub fn throttled(self, throttle: &'a dyn Throttle) -> Self {
         Self {
@@ -88,17 +93,17 @@ impl<'a> History<'a> {
 
     /// The time on Relay's clock, rounded down to a second. This host's clock may be wrong.
     pub async fn now(&self) -> Result<Timestamp, RelayError> {
-        let answer = self.get(self.list().query("limit", "1")).await?;
-        Ok(answer.date().unwrap_or_else(Timestamp::now))
+        let response = self.get(self.list_chats().query("limit", "1")).await?;
+        Ok(response.date().unwrap_or_else(clock::now))
     }
 
     /// Every chat once, sorted by id.
     pub async fn chats(&self) -> Result<Vec<Chat>, RelayError> {
-        let (mut chats, mut cursor) = (BTreeMap::new(), Cursor::default());
+        let (mut chats, mut cursor) = (BTreeMap::new(), PageCursor::default());
         while self.add_page(&mut chats, &mut cursor).await? {}
         if !cursor.seen.is_empty() {
             // A chat that has become active meanwhile may have moved to the front of the list.
-            let (mut cursor, mut known) = (Cursor::default(), chats.len());
+            let (mut cursor, mut known) = (PageCursor::default(), chats.len());
             while self.add_page(&mut chats, &mut cursor).await? && chats.len() > known {
                 known = chats.len();
             }
@@ -110,20 +115,20 @@ impl<'a> History<'a> {
     async fn add_page(
         &self,
         chats: &mut BTreeMap<String, Chat>,
-        cursor: &mut Cursor,
+        cursor: &mut PageCursor,
     ) -> Result<bool, RelayError> {
         #[derive(Deserialize)]
-        struct Page<'a> {
+        struct ChatPage<'a> {
             #[serde(borrow, alias = "conversations")]
             chats: Vec<ChatRow<'a>>,
             #[serde(default)]
             next_cursor: Loose<'a>,
         }
 
-        let call = self.list().query("cursor", cursor.next.as_deref());
-        let answer = self.get(call.query("limit", PAGE)).await?;
-        let page: Page = answer.json()?;
-        let rows = page.chats.into_iter().map(|row| row.seen_by(self.agent));
+        let call = self.list_chats().query("cursor", cursor.next.as_deref());
+        let response = self.get(call.query("limit", PAGE_SIZE)).await?;
+        let page: ChatPage = response.json()?;
+        let rows = page.chats.into_iter().map(|row| row.into_chat(self.agent));
         chats.extend(rows.map(|chat| (chat.id.clone(), chat)));
         cursor.advance(page.next_cursor.scalar())
     }
@@ -134,31 +139,31 @@ impl<'a> History<'a> {
         MessagePages {
             history: self,
             chat: &chat.id,
-            cursor: Cursor::default(),
+            cursor: PageCursor::default(),
             finished: chat.last_message_at.is_some_and(|last| Some(last) < since),
             since,
         }
     }
 
-    fn list(&self) -> Call {
-        Call::get(&["v1", self.agent.api.traits().chats])
+    fn list_chats(&self) -> Call {
+        Call::get(&["v1", self.agent.api.profile().chats])
     }
 
-    async fn get(&self, call: Call) -> Result<Answer, RelayError> {
+    async fn get(&self, call: Call) -> Result<RelayResponse, RelayError> {
         let (mut retries, mut attempts) = (Retries::default(), 0);
         loop {
             let permit = OptionFuture::from(self.throttle.map(Throttle::admit)).await;
             let error = match self.agent.client.call(&call).await {
-                Err(error) if error.kind() == ErrorKind::Passing => error,
-                answer => return answer,
+                Err(error) if error.kind() == ErrorKind::Transient => error,
+                response => return response,
             };
             drop(permit);
             attempts += 1;
-            let most = match error.status() {
+            let max_attempts = match error.status() {
                 Some(StatusCode::TOO_MANY_REQUESTS) => ATTEMPTS_PER_PAGE,
                 _ => self.attempts,
             };
-            if attempts >= most {
+            if attempts >= max_attempts {
                 return Err(error);
             }
             sleep(retries.after(&error)).await;
@@ -170,7 +175,7 @@ pub struct MessagePages<'a> {
     history: History<'a>,
     chat: &'a str,
     since: Option<Timestamp>,
-    cursor: Cursor,
+    cursor: PageCursor,
     finished: bool,
 }
 
@@ -178,7 +183,7 @@ impl MessagePages<'_> {
     /// The next page. Pages and their messages come newest first.
     pub async fn next(&mut self) -> Result<Option<Vec<HistoryMessage>>, RelayError> {
         #[derive(Deserialize)]
-        struct Page<'a> {
+        struct MessagePage<'a> {
             messages: Vec<Box<RawValue>>,
             #[serde(default, borrow)]
             next_cursor: Loose<'a>,
@@ -189,8 +194,8 @@ impl MessagePages<'_> {
         }
         let agent = self.history.agent;
         let call = agent.api.messages(self.chat, self.cursor.next.as_deref());
-        let answer = self.history.get(call.query("limit", PAGE)).await?;
-        let page: Page = answer.json()?;
+        let response = self.history.get(call.query("limit", PAGE_SIZE)).await?;
+        let page: MessagePage = response.json()?;
         let (mut messages, mut oldest_sequence) = (Vec::new(), None);
         for json in page.messages {
             let row: MessageRow = serde_json::from_str(json.get())
@@ -207,8 +212,8 @@ impl MessagePages<'_> {
                 json,
             });
         }
-        let next = match agent.generation() {
-            Generation::Current => page.next_cursor.scalar(),
+        let next = match agent.api_version() {
+            ApiVersion::Current => page.next_cursor.scalar(),
             _ => (oldest_sequence.filter(|&at| at > 1)).map(|at| at.to_string()),
         };
         self.finished = !self.cursor.advance(next)?;
@@ -216,14 +221,15 @@ impl MessagePages<'_> {
     }
 }
 
-/// Where the next page starts. A cursor that comes twice would page for ever.
+/// Where the next page starts. It remembers earlier cursors, because a repeated one would page for
+/// ever.
 #[derive(Default)]
-struct Cursor {
+struct PageCursor {
     next: Option<String>,
     seen: HashSet<String>,
 }
 
-impl Cursor {
+impl PageCursor {
     /// Returns whether there is another page.
     fn advance(&mut self, next: Option<String>) -> Result<bool, RelayError> {
         if (next.as_ref()).is_some_and(|next| !self.seen.insert(next.clone())) {
@@ -251,7 +257,7 @@ struct ChatRow<'a> {
 /// A chat's member, or a message's sender.
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
-struct Handle<'a> {
+struct Participant<'a> {
     id: Loose<'a>,
     handle: Loose<'a>,
     kind: Loose<'a>,
@@ -260,13 +266,13 @@ struct Handle<'a> {
 }
 
 impl ChatRow<'_> {
-    fn seen_by(self, agent: &Agent) -> Chat {
-        let is_agent = |member: &Handle| {
+    fn into_chat(self, agent: &Agent) -> Chat {
+        let is_agent = |member: &Participant| {
             member.is_me.read() == Some(true)
                 || member.id.text().as_ref() == Some(&agent.id)
                 || agent.handle.is_some() && member.handle.text() == agent.handle
         };
-        let members: Vec<Handle> = self.handles.read().unwrap_or_default();
+        let members: Vec<Participant> = self.handles.read().unwrap_or_default();
         let own = members.into_iter().find(is_agent);
         let times = [self.created_at, self.updated_at, self.last_message_at];
         Chat {
@@ -293,7 +299,7 @@ struct MessageRow<'a> {
 
 impl MessageRow<'_> {
     fn direction(&self, agent_id: &str) -> Direction {
-        let sender: Handle = self.sender.object();
+        let sender: Participant = self.sender.object();
         let is = |field: &Option<String>, value| field.as_deref() == Some(value);
         if self.is_system_message == Some(true)
             || is(&sender.kind.text(), "system")

@@ -1,25 +1,30 @@
-//! All that knows Relay's wire. What differs between API generations is in `generation`.
+//! The client of Relay's API. What differs between API versions is in `api`.
 
 mod agent;
-mod answer_budget;
+mod api;
+mod call;
 mod client;
 mod error;
-mod generation;
 mod history;
+mod in_process;
 mod poll;
 mod pool;
-mod request;
+mod request_command;
+mod response;
+mod response_budget;
 mod retries;
 mod socket;
+pub mod source;
 mod subscriptions;
 mod text;
 pub mod webhook;
 
 pub use self::agent::{Agent, Outcome};
-pub use self::answer_budget::{AnswerBudget, AnswerRoom};
-pub use self::client::{Call, Relay};
+pub use self::api::{Rate, Rates};
+pub use self::call::Call;
+pub use self::client::Relay;
 pub use self::error::{ErrorKind, Refusal, RelayError};
-pub use self::generation::{Rate, Rates};
 pub use self::history::{Chat, Direction, History, HistoryMessage, Throttle};
+pub use self::response_budget::{AnswerBudget, AnswerRoom};
 pub use self::retries::Retries;
 pub use self::subscriptions::Subscription;

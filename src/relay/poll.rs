@@ -1,4 +1,4 @@
-//! The long poll of the `cursor` and `after` generations.
+//! Receives events by long poll, on the `cursor` and `after` API versions.
 //!
 //! A page is stored whole, then its position is saved, and only then does the next poll name it.
 //! On `cursor` that poll is the acknowledgement.
@@ -14,29 +14,31 @@ use tokio::sync::SemaphorePermit;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::client::{Answer, Call, Client};
-use super::{Refusal, RelayError};
-use crate::digest;
-use crate::json::Loose;
-use crate::problem::Problem;
-use crate::source::{Gap, Halted, Resume, Sink, SourceError, offer_all};
+use super::call::Call;
+use super::client::AgentClient;
+use super::error::{Refusal, RelayError};
+use super::response::RelayResponse;
+use super::source::{Gap, Halted, Resume, Sink, SourceError, offer_all};
+use crate::util::digest;
+use crate::util::json::Loose;
+use crate::util::problem::Problem;
 
-const PAGE: usize = 100;
+const PAGE_SIZE: usize = 100;
 const HOLD: Duration = Duration::from_secs(25);
 const SHORT_POLLS_PER_SECOND: usize = 50;
 /// Keeps a Relay that does not hold empty polls from being asked in a tight loop.
-const BETWEEN_EMPTY_POLLS: Duration = Duration::from_millis(250);
-/// A Relay that hangs must not hold up the handover: the successor's first poll acknowledges too.
-const LAST_POLL_WITHIN: Duration = Duration::from_secs(1);
+const EMPTY_POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// A Relay that hangs must not delay a handover. The next leader's first poll acknowledges too.
+const LAST_POLL_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Style {
+pub enum PollStyle {
     Cursor,
     After,
 }
 
 #[derive(Deserialize)]
-struct Page<'a> {
+struct EventPage<'a> {
     #[serde(borrow)]
     events: Vec<&'a RawValue>,
     next_cursor: Loose<'a>,
@@ -45,17 +47,18 @@ struct Page<'a> {
 }
 
 struct Poller<'a> {
-    client: &'a Client,
-    style: Style,
+    client: &'a AgentClient,
+    style: PollStyle,
     sink: &'a dyn Sink,
     position: String,
-    /// Held from a poll for a backlog until its page is stored, or there is a long wait.
-    turn: Option<SemaphorePermit<'a>>,
+    /// Held while a page of a backlog is fetched and stored. Released early before a long wait.
+    permit: Option<SemaphorePermit<'a>>,
 }
 
+/// Polls until `stop`, or until a poll fails.
 pub async fn run(
-    client: &Client,
-    style: Style,
+    client: &AgentClient,
+    style: PollStyle,
     sink: &dyn Sink,
     stop: &CancellationToken,
 ) -> Result<(), SourceError> {
@@ -65,54 +68,60 @@ pub async fn run(
         style,
         sink,
         position,
-        turn: None,
+        permit: None,
     };
     let (capacity, awaits_catch_up) = (sink.capacity(), sink.awaits_catch_up());
-    // Held polls may all answer at once, so with many agents each asks for little.
-    let short_page = capacity.share().min(PAGE);
-    // While a history check waits for an empty page. All agents may, so they share a rate.
+    // The long polls of all agents may return at once, so with many agents each asks for few
+    // events.
+    let idle_limit = capacity.share().min(PAGE_SIZE);
+    // A history check waits for an empty page, so polls are short meanwhile. All agents may be
+    // checking at once, so they share one rate.
     let short_hold =
         Duration::from_secs(capacity.agents().div_ceil(SHORT_POLLS_PER_SECOND) as u64).min(HOLD);
     // The first poll is not held, so that an idle agent is seen to work at once.
-    let (mut hold, mut limit) = (Duration::ZERO, short_page);
+    let (mut hold, mut limit) = (Duration::ZERO, idle_limit);
     let mut unacknowledged = false;
     loop {
         let (started, poll) = (Instant::now(), poller.poll(hold, limit));
-        let answer = async {
+        let response = async {
             if hold.is_zero() {
-                poller.turn = capacity.request_turn(limit).await;
+                poller.permit = capacity.request_turn(limit).await;
             }
             sink.still_leads()?;
-            Ok::<_, Halted>(match limit > short_page {
-                true => Box::pin(client.call_for_much(&poll)).await,
+            Ok::<_, Halted>(match limit > idle_limit {
+                true => Box::pin(client.call_large(&poll)).await,
                 false => client.call(&poll).await,
             })
         };
-        let Some(answer) = stop.run_until_cancelled(answer).await.transpose()? else {
+        let Some(response) = stop.run_until_cancelled(response).await.transpose()? else {
             break;
         };
-        let (moved, events) = match answer {
-            Ok(answer) => Box::pin(poller.store(&answer, hold.is_zero())).await?,
+        // Boxed, so that the future of an idle poll stays small.
+        let (moved, events) = match response {
+            Ok(response) => Box::pin(poller.store(&response, hold.is_zero())).await?,
             Err(RelayError::Refused(refusal)) => Box::pin(poller.recover(refusal))
                 .await
                 .map(|()| (true, 0))?,
             Err(error) => return Err(error.into()),
         };
-        poller.turn = None;
+        poller.permit = None;
         if !moved && !hold.is_zero() {
-            sleep_until(started + BETWEEN_EMPTY_POLLS).await;
+            sleep_until(started + EMPTY_POLL_INTERVAL).await;
         }
-        (hold, limit) = match () {
-            () if events >= limit || moved && hold.is_zero() => (Duration::ZERO, PAGE),
-            () if *awaits_catch_up.borrow() => (short_hold, short_page),
-            () => (HOLD, short_page),
+        let has_backlog = events >= limit || (moved && hold.is_zero());
+        (hold, limit) = if has_backlog {
+            (Duration::ZERO, PAGE_SIZE)
+        } else if *awaits_catch_up.borrow() {
+            (short_hold, idle_limit)
+        } else {
+            (HOLD, idle_limit)
         };
         unacknowledged = moved;
     }
-    if unacknowledged && style == Style::Cursor {
-        // What this poll returns stays unacknowledged, for the successor.
+    if unacknowledged && style == PollStyle::Cursor {
+        // This poll only acknowledges. What it returns is left for the next leader.
         let last = poller.poll(Duration::ZERO, 1);
-        timeout(LAST_POLL_WITHIN, client.call(&last)).await.ok();
+        timeout(LAST_POLL_TIMEOUT, client.call(&last)).await.ok();
     }
     Ok(())
 }
@@ -120,8 +129,8 @@ pub async fn run(
 impl Poller<'_> {
     fn poll(&self, hold: Duration, limit: usize) -> Call {
         let parameter = match self.style {
-            Style::Cursor => "cursor",
-            Style::After => "after",
+            PollStyle::Cursor => "cursor",
+            PollStyle::After => "after",
         };
         Call {
             hold,
@@ -140,19 +149,19 @@ impl Poller<'_> {
 
     fn connected(&self) {
         let resume = match self.style {
-            Style::Cursor => Resume::Unknown,
-            Style::After => Resume::OwnPosition,
+            PollStyle::Cursor => Resume::Unknown,
+            PollStyle::After => Resume::OwnPosition,
         };
-        self.sink.connected(PAGE, resume);
+        self.sink.connected(PAGE_SIZE, resume);
     }
 
-    /// Returns whether the position has moved, and how many events the page held.
+    /// Stores a page. Returns whether the position has moved, and how many events the page held.
     async fn store(
         &mut self,
-        answer: &Answer,
+        response: &RelayResponse,
         catching_up: bool,
     ) -> Result<(bool, usize), SourceError> {
-        let page: Page = answer.json()?;
+        let page: EventPage = response.json()?;
         let no_cursor = || RelayError::Protocol("a page has no `next_cursor`".into());
         let next = page.next_cursor.scalar().ok_or_else(no_cursor)?;
         self.connected();
@@ -161,16 +170,20 @@ impl Poller<'_> {
             // Nothing says where the log was cut back to, or whether it has grown again since.
             return self.rewind(0).await.map(|()| (true, 0));
         }
-        let slice = |event: &&RawValue| answer.body.slice_ref(event.get().as_bytes());
+        let slice = |event: &&RawValue| response.body.slice_ref(event.get().as_bytes());
         let events: Vec<Bytes> = page.events.iter().map(slice).collect();
         let saved = self.sink.position()?.is_some();
         let latest_at_start = latest.filter(|_| catching_up);
-        if let Some(hole) = self.hole_before(events.first(), latest_at_start, saved) {
-            self.report(hole).await?;
+        if let Some(gap) = self.missing_before(events.first(), latest_at_start, saved) {
+            self.report(gap).await?;
         }
         let count = events.len();
         if count > 0 {
-            let _room = self.sink.capacity().reserve(count, answer.body.len()).await;
+            let _reservation = self
+                .sink
+                .capacity()
+                .reserve(count, response.body.len())
+                .await;
             offer_all(self.sink, events).await?;
         }
         if count == 0 || latest.is_some() && latest == next.parse().ok() {
@@ -189,23 +202,28 @@ impl Poller<'_> {
     }
 
     async fn report(&mut self, gap: Gap) -> Result<(), Halted> {
-        self.turn = None;
+        self.permit = None;
         self.sink.report(gap).await
     }
 
-    /// `after` drops old events without a word. With no `saved` position, they may be from before
-    /// the first start.
-    fn hole_before(&self, first: Option<&Bytes>, latest: Option<u64>, saved: bool) -> Option<Gap> {
+    /// The sequences missing before this page, since `after` drops old events silently. With no
+    /// `saved` position, they may be from before the bridge first started.
+    fn missing_before(
+        &self,
+        first: Option<&Bytes>,
+        latest: Option<u64>,
+        saved: bool,
+    ) -> Option<Gap> {
         #[derive(Deserialize)]
-        struct Numbered {
+        struct Sequenced {
             sequence: u64,
         }
 
         let after: u64 = self.position.parse().ok()?;
         let through = match first {
-            _ if self.style != Style::After => return None,
+            _ if self.style != PollStyle::After => return None,
             Some(first) => {
-                let Numbered { sequence } = serde_json::from_slice(first).ok()?;
+                let Sequenced { sequence } = serde_json::from_slice(first).ok()?;
                 sequence.saturating_sub(1)
             }
             None => latest?,
@@ -217,18 +235,19 @@ impl Poller<'_> {
         })
     }
 
+    /// Moves back to `position`, because Relay has lost the end of its log.
     async fn rewind(&mut self, position: u64) -> Result<(), SourceError> {
         tracing::warn!(
             from = self.position,
             to = position,
             "the poll was ahead of Relay's log"
         );
-        self.turn = None;
+        self.permit = None;
         self.sink.expect_old_events().await?;
         self.move_to(position.to_string()).await
     }
 
-    /// Moves off a cursor that Relay will never take again, or fails.
+    /// Moves off a cursor that Relay will never accept again. Any other refusal is an error.
     async fn recover(&mut self, refusal: Box<Refusal>) -> Result<(), SourceError> {
         let detail = |name: &str| refusal.details.get(name)?.as_u64();
         let highest = detail("highest_delivered_cursor");
@@ -236,7 +255,7 @@ impl Poller<'_> {
         let error = match (refusal.status, refusal.code.as_str(), highest, end) {
             (StatusCode::CONFLICT, "terminated_by_other_consumer", ..) => RelayError::Rival,
             (StatusCode::CONFLICT, "conflict", ..) => RelayError::webhook_in_the_way(),
-            // Only ever downward: a step up would acknowledge events that nobody has stored.
+            // Only ever move back: a step forward would acknowledge events that nobody has stored.
             (StatusCode::UNPROCESSABLE_ENTITY, _, _, Some(end)) if self.is_beyond(Some(end)) => {
                 return self.rewind(end).await;
             }
@@ -252,6 +271,7 @@ impl Poller<'_> {
         Err(error.into())
     }
 
+    /// Reports the gap behind an expired cursor, then asks Relay where to resume.
     async fn reconcile(&mut self, expired: u64, offered: Option<u64>) -> Result<(), SourceError> {
         #[derive(Deserialize)]
         struct Reconciled {
@@ -266,7 +286,7 @@ impl Poller<'_> {
         let body = json!({"expired_cursor": expired, "history_reconciled": true});
         let call = Call::post(&["v1", "events", "reconcile"], &body).keyed(key);
         let resume = match (self.client.call(&call).await, offered) {
-            (Ok(answer), _) => answer.json::<Reconciled>()?.resume_cursor,
+            (Ok(response), _) => response.json::<Reconciled>()?.resume_cursor,
             // No gap is left: an earlier leader reconciled, and died before saving the position.
             (Err(error), Some(offered))
                 if error.status() == Some(StatusCode::CONFLICT) && offered <= expired =>

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::Version;
 use parking_lot::Mutex;
-use reqwest::{Client, redirect};
+use reqwest::{Client, Request, Response, redirect};
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -15,23 +16,31 @@ use rustls::{ClientConfig, RootCertStore};
 use rustls_platform_verifier::Verifier;
 use url::Url;
 
+use super::call::{TIMEOUT, USER_AGENT};
+use super::error::RelayError;
 use crate::config::RelayConfig;
-use crate::problem::{Problem, describe};
+use crate::util::problem::{Problem, describe};
 
-pub const TIMEOUT: Duration = Duration::from_secs(15);
-
-/// The least that RFC 9113 advises a server to allow, and what many allow at most.
+/// The lowest limit that RFC 9113 advises a server to set, and the one that many do set.
 const STREAMS_PER_CONNECTION: usize = 100;
 
+/// Whether a request may share its connection with others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sharing {
+    /// HTTP/2, if the server offers it.
+    Multiplexed,
+    /// HTTP/1.1.
+    Exclusive,
+}
+
 pub struct Pool {
-    pub url: Url,
-    /// For an upgrade, and for any other request that needs a connection to itself.
-    pub http1: Client,
+    url: Url,
+    http1: Arc<Client>,
     /// Speaks whichever version of HTTP the server prefers.
-    first: Arc<Client>,
-    /// A client has one HTTP/2 connection, and queues what exceeds its streams. Sends would wait
-    /// there behind other agents' long polls.
-    further: Mutex<Vec<Arc<Client>>>,
+    primary: Arc<Client>,
+    /// More HTTP/2 clients. A client has one connection and queues what exceeds its streams, so
+    /// without these, sends would wait behind other agents' long polls.
+    overflow: Mutex<Vec<Arc<Client>>>,
     speaks_http2: AtomicBool,
     /// Shared, or each client would read and keep all of the system's certificates.
     tls: ClientConfig,
@@ -43,32 +52,49 @@ impl Pool {
         let tls = tls(config).map_err(|error| cannot_start(&error.to_string()))?;
         Ok(Self {
             http1: build(&url, &tls, Some(Version::HTTP_11))?,
-            first: Arc::new(build(&url, &tls, None)?),
-            further: Mutex::default(),
+            primary: build(&url, &tls, None)?,
+            overflow: Mutex::default(),
             speaks_http2: AtomicBool::new(false),
             url,
             tls,
         })
     }
 
-    /// A client with room for one more request. Hold it until the answer has been read.
-    pub fn lend(&self) -> Result<Arc<Client>, Problem> {
+    pub fn send(
+        &self,
+        request: Request,
+        sharing: Sharing,
+    ) -> Result<impl Future<Output = Result<Response, RelayError>>, RelayError> {
+        let client = match sharing {
+            Sharing::Multiplexed => self.with_free_stream().map_err(RelayError::Setup)?,
+            Sharing::Exclusive => self.http1.clone(),
+        };
+        Ok(client.execute(request).map(move |response| {
+            let mut response = response?;
+            if sharing == Sharing::Multiplexed {
+                let is_http2 = response.version() == Version::HTTP_2;
+                self.speaks_http2.store(is_http2, Ordering::Relaxed);
+                // The stream is in use until the body has been read.
+                response.extensions_mut().insert(client);
+            }
+            Ok(response)
+        }))
+    }
+
+    /// A client that can take one more request. Each clone of its `Arc` counts as a stream in use.
+    fn with_free_stream(&self) -> Result<Arc<Client>, Problem> {
         let has_room = |client: &Arc<Client>| Arc::strong_count(client) <= STREAMS_PER_CONNECTION;
-        if has_room(&self.first) || !self.speaks_http2.load(Ordering::Relaxed) {
-            return Ok(self.first.clone());
+        if has_room(&self.primary) || !self.speaks_http2.load(Ordering::Relaxed) {
+            return Ok(self.primary.clone());
         }
-        let mut further = self.further.lock();
-        if let Some(client) = further.iter().find(|client| has_room(client)) {
+        let mut overflow = self.overflow.lock();
+        if let Some(client) = overflow.iter().find(|client| has_room(client)) {
             return Ok(client.clone());
         }
         // A client that has yet to learn the version opens a connection for each waiting request.
-        let client = Arc::new(build(&self.url, &self.tls, Some(Version::HTTP_2))?);
-        further.push(client.clone());
+        let client = build(&self.url, &self.tls, Some(Version::HTTP_2))?;
+        overflow.push(client.clone());
         Ok(client)
-    }
-
-    pub fn note_answer_in(&self, version: Version) {
-        (self.speaks_http2).store(version == Version::HTTP_2, Ordering::Relaxed);
     }
 }
 
@@ -88,9 +114,9 @@ fn tls(config: &RelayConfig) -> Result<ClientConfig, Box<dyn Error>> {
     Ok(builder.with_no_client_auth())
 }
 
-fn build(url: &Url, tls: &ClientConfig, only: Option<Version>) -> Result<Client, Problem> {
+fn build(url: &Url, tls: &ClientConfig, only: Option<Version>) -> Result<Arc<Client>, Problem> {
     let builder = Client::builder()
-        .user_agent(concat!("relay-bridge/", env!("CARGO_PKG_VERSION")))
+        .user_agent(USER_AGENT)
         .redirect(redirect::Policy::none())
         .timeout(TIMEOUT)
         .connect_timeout(Duration::from_secs(10))
@@ -104,12 +130,14 @@ fn build(url: &Url, tls: &ClientConfig, only: Option<Version>) -> Result<Client,
     let mut tls = tls.clone();
     tls.alpn_protocols = protocols.iter().map(|&name| name.into()).collect();
     let builder = match url.scheme() {
-        // A proxy could read the token.
+        // Without TLS, a proxy could read the token.
         "http" => builder.no_proxy(),
         _ => builder,
     };
     let client = builder.tls_backend_preconfigured(tls).build();
-    client.map_err(|error| cannot_start(&describe(error)))
+    Ok(Arc::new(
+        client.map_err(|error| cannot_start(&describe(error)))?,
+    ))
 }
 
 fn cannot_start(cause: &str) -> Problem {

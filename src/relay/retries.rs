@@ -1,29 +1,31 @@
+//! How long to wait before calling Relay again.
+
 use std::time::Duration;
 
-use super::{ErrorKind, RelayError};
-use crate::backoff::Backoff;
+use super::error::{ErrorKind, RelayError};
+use crate::util::backoff::Backoff;
 
-/// The waits between attempts at Relay: short for what passes, long for what needs a person.
+/// Short waits after transient errors, and long ones after errors that a person must fix.
 pub struct Retries {
-    passing: Backoff,
-    slow: Backoff,
+    transient: Backoff,
+    lasting: Backoff,
 }
 
 impl Default for Retries {
     fn default() -> Self {
         Self {
-            passing: Backoff::new(Duration::from_millis(250), Duration::from_secs(15)),
-            slow: Backoff::new(Duration::from_secs(5), Duration::from_secs(30)),
+            transient: Backoff::new(Duration::from_millis(250), Duration::from_secs(15)),
+            lasting: Backoff::new(Duration::from_secs(5), Duration::from_secs(30)),
         }
     }
 }
 
 impl Retries {
-    /// Never less than Relay's `Retry-After`.
+    /// The next wait, which is never shorter than Relay's `Retry-After`.
     pub fn after(&mut self, error: &RelayError) -> Duration {
         let backoff = match error.kind() {
-            ErrorKind::Passing => &mut self.passing,
-            ErrorKind::ThisMessage | ErrorKind::ThisSetup => &mut self.slow,
+            ErrorKind::Transient => &mut self.transient,
+            ErrorKind::Permanent | ErrorKind::Configuration => &mut self.lasting,
         };
         backoff
             .next_wait()

@@ -1,4 +1,4 @@
-//! Cutting a long text into messages that Relay takes.
+//! Splits a long text into messages that Relay accepts.
 
 #[derive(Clone, Copy, Debug)]
 pub enum TextLimit {
@@ -7,8 +7,7 @@ pub enum TextLimit {
 }
 
 impl TextLimit {
-    /// The longest start of `text` that is within the limit.
-    fn fitting(self, text: &str) -> &str {
+    fn longest_prefix(self, text: &str) -> &str {
         let end = match self {
             Self::Bytes(limit) => text.floor_char_boundary(limit),
             Self::Utf16Units(limit) if text.len() <= limit => text.len(),
@@ -32,26 +31,26 @@ impl TextLimit {
         let mut pieces = Vec::new();
         let mut rest = text;
         loop {
-            let fitting = self.fitting(rest);
-            if fitting.len() == rest.len() {
+            let prefix = self.longest_prefix(rest);
+            if prefix.len() == rest.len() {
                 pieces.extend((pieces.is_empty() || !rest.is_empty()).then_some(rest));
                 return pieces;
             }
-            let (piece, after) = rest.split_at(cut(fitting));
+            let (piece, after) = rest.split_at(split_point(prefix));
             pieces.extend(Some(piece.trim_end()).filter(|piece| !piece.is_empty()));
             rest = after.trim_start();
         }
     }
 }
 
-fn cut(fitting: &str) -> usize {
+fn split_point(prefix: &str) -> usize {
     // An early break would make a message of a few words.
-    let late = |at: &usize| *at > fitting.len() / 4;
-    let paragraph = fitting.rfind("\n\n").max(fitting.rfind("\n\r\n"));
+    let late = |at: &usize| *at > prefix.len() / 4;
+    let paragraph = prefix.rfind("\n\n").max(prefix.rfind("\n\r\n"));
     (paragraph.filter(late))
-        .or_else(|| fitting.rfind('\n').filter(late))
-        .or_else(|| fitting.rfind(char::is_whitespace).filter(late))
-        .unwrap_or(fitting.len())
+        .or_else(|| prefix.rfind('\n').filter(late))
+        .or_else(|| prefix.rfind(char::is_whitespace).filter(late))
+        .unwrap_or(prefix.len())
 }
 
 #[cfg(test)]

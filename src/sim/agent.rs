@@ -1,31 +1,28 @@
-//! The handle on one agent: its people, its events, and what Relay heard from it.
+//! The handle on one agent: its events, and what Relay has received from it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
-use serde_json::Value;
-use tokio::sync::{Notify, futures::Notified, oneshot};
+use tokio::sync::futures::Notified;
+use tokio::sync::{Notify, oneshot};
 
-use super::{
-    Action, Conversation, Counts, Event, Resync, Sent,
-    ids::Millis,
-    queue::Heading,
-    state::{State, Waiter},
-    world::Shared,
-};
+use super::record::{Action, Counts, Event, Resync, Sent};
+use super::state::shared::SharedState;
+use super::state::{AgentState, CountsWaiter};
 
 /// One simulated agent. Clones are cheap and refer to the same one.
 #[derive(Clone)]
-pub struct Agent(Arc<Inner>);
+pub struct Agent(Arc<AgentInner>);
 
-struct Inner {
-    shared: Arc<Shared>,
+struct AgentInner {
+    shared: Arc<SharedState>,
     index: usize,
     id: Arc<str>,
     handle: Arc<str>,
-    state: Mutex<State>,
-    news: Notify,
+    state: Mutex<AgentState>,
+    changed: Notify,
+    webhook_due: Notify,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,46 +46,11 @@ impl Agent {
         self.read(|state| state.token.clone())
     }
 
-    /// The direct conversation with the person whose handle is `name`, made if need be.
-    pub fn conversation(&self, name: &str) -> Conversation {
-        Conversation::open(self, name, false)
-    }
-
-    /// The group of this name, made if need be.
-    pub fn group(&self, name: &str) -> Conversation {
-        Conversation::open(self, name, true)
-    }
-
-    /// Emits an event of any type, in this generation's envelope.
-    pub fn emit(&self, event_type: &str, data: &Value) -> Event {
-        self.update(|state| state.emit_data(event_type, None, data))
-    }
-
-    /// Emits exactly these bytes, valid or not. `id` becomes the `webhook-id` header.
-    ///
-    /// On `after`, an envelope's `sequence` should be [`Counts::emitted`] plus one.
-    pub fn emit_raw(&self, id: &str, body: impl Into<Bytes>) -> Event {
-        #[derive(Default, serde::Deserialize)]
-        struct Typed {
-            event_type: String,
-        }
-        let body = body.into();
-        let Typed { event_type } = serde_json::from_slice(&body).unwrap_or_default();
-        let heading = Heading {
-            id: id.into(),
-            event_type: event_type.into(),
-            conversation_id: None,
-            message_id: None,
-            created_at: Millis::now(),
-        };
-        self.update(|state| state.enqueue(heading, body))
-    }
-
     pub fn counts(&self) -> Counts {
         self.read(|state| state.counts)
     }
 
-    /// Every event, oldest first, with its fate so far.
+    /// Every event, oldest first, with its status so far.
     pub fn events(&self) -> Vec<Event> {
         self.events_from(0)
     }
@@ -99,12 +61,8 @@ impl Agent {
     }
 
     pub fn is_acknowledged(&self, event: &Event) -> bool {
-        self.read(|state| {
-            state
-                .events
-                .get(event.index)
-                .is_some_and(|event| event.acknowledged.is_some())
-        })
+        let acknowledged = |state: &AgentState| state.events.get(event.index)?.acknowledged;
+        self.read(acknowledged).is_some()
     }
 
     /// The agent's sends in all conversations, in the order in which Relay accepted them.
@@ -133,7 +91,7 @@ impl Agent {
     ) -> Result<Counts, TimedOut> {
         let (met, counts) = oneshot::channel();
         self.update(|state| {
-            state.waiters.push(Waiter {
+            state.waiters.push(CountsWaiter {
                 condition: Box::new(condition),
                 met,
             })
@@ -162,25 +120,21 @@ impl Agent {
 }
 
 impl Agent {
-    pub(super) fn new(shared: Arc<Shared>, index: usize, id: Arc<str>, token: String) -> Self {
+    pub(super) fn new(shared: Arc<SharedState>, index: usize, id: Arc<str>, token: String) -> Self {
         let handle: Arc<str> = format!("agent-{}", index + 1).into();
-        let state = Mutex::new(State::new(
-            shared.clone(),
-            id.clone(),
-            handle.clone(),
-            token,
-        ));
-        Self(Arc::new(Inner {
+        let state = AgentState::new(shared.clone(), id.clone(), handle.clone(), token);
+        Self(Arc::new(AgentInner {
             shared,
             index,
             id,
             handle,
-            state,
-            news: Notify::new(),
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            webhook_due: Notify::new(),
         }))
     }
 
-    pub(super) fn shared(&self) -> &Shared {
+    pub(super) fn shared(&self) -> &SharedState {
         &self.0.shared
     }
 
@@ -188,31 +142,34 @@ impl Agent {
         self.0.index
     }
 
-    pub(super) fn read<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+    pub(super) fn read<T>(&self, look: impl FnOnce(&AgentState) -> T) -> T {
         look(&self.0.state.lock())
     }
 
     /// Changes the state, then wakes whoever the change concerns.
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut AgentState) -> T) -> T {
         let mut state = self.0.state.lock();
         let result = change(&mut state);
         state.wake_waiters();
-        let couriers = state.hire_couriers();
-        let news = std::mem::take(&mut state.news);
+        let webhook_due = state.has_webhook_due();
+        let changed = std::mem::take(&mut state.changed);
         drop(state);
-        if news {
-            self.0.news.notify_waiters();
+        if changed {
+            self.0.changed.notify_waiters();
         }
-        for _ in 0..couriers {
-            self.shared()
-                .runtime
-                .spawn(super::courier::courier(self.clone()));
+        if webhook_due {
+            self.0.webhook_due.notify_one();
         }
         result
     }
 
-    /// Completes at the first news after this call, so call it before looking at the state.
-    pub(super) fn news(&self) -> Notified<'_> {
-        self.0.news.notified()
+    /// Completes at the first change after this call, so call it before reading the state.
+    pub(super) fn changed(&self) -> Notified<'_> {
+        self.0.changed.notified()
+    }
+
+    /// Completes once a webhook attempt may have come due. Only one task may wait here.
+    pub(super) async fn webhook_due(&self) {
+        self.0.webhook_due.notified().await;
     }
 }

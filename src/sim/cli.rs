@@ -1,23 +1,20 @@
-//! `sim`, `sim say` and `sim transcript`.
+//! The commands `sim`, `sim say` and `sim transcript`.
 
-use std::{
-    io::{self, Write},
-    net::SocketAddr,
-    time::Duration,
-};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use http::StatusCode;
 use serde::Deserialize;
-use serde_json::{Value, value::RawValue};
+use serde_json::Value;
+use serde_json::value::RawValue;
 use tokio::signal::unix::{SignalKind, signal};
 use url::Url;
 
-use super::{
-    Generation, Options, Sim, Spelling, WEBHOOK_SECRET,
-    control::{Say, TranscriptQuery},
-    world::http_client,
-};
+use super::control::{SayRequest, TranscriptQuery};
+use super::webhook_sender::http_client;
+use super::{Generation, Options, Sim, Spelling, WEBHOOK_SECRET};
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -30,13 +27,13 @@ Examples:
 #[command(args_conflicts_with_subcommands = true)]
 pub struct Args {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<SimCommand>,
     #[command(flatten)]
     serve: ServeArgs,
 }
 
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+enum SimCommand {
     /// Write to the agent as a person
     Say(SayArgs),
     /// Print what the agent has sent
@@ -45,7 +42,7 @@ enum Command {
 
 #[derive(Debug, clap::Args)]
 struct ServeArgs {
-    /// The generation of Relay's API
+    /// The version of Relay's API
     #[arg(
         long,
         visible_alias = "api",
@@ -54,7 +51,7 @@ struct ServeArgs {
         default_value_t
     )]
     generation: Generation,
-    /// What the `after` generation calls a conversation
+    /// What the `after` API version calls a conversation
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     spelling: Spelling,
     /// Where to listen; port 0 picks a free one
@@ -85,7 +82,7 @@ struct ServeArgs {
 
 /// Which simulator, and which of its agents.
 #[derive(Debug, clap::Args)]
-struct Target {
+struct ClientArgs {
     /// The running simulator
     #[arg(long, env = "RELAY_SIM_URL", default_value = "http://127.0.0.1:8787")]
     url: Url,
@@ -113,7 +110,7 @@ struct SayArgs {
     #[arg(long, value_name = "N", requires = "count")]
     conversations: Option<usize>,
     #[command(flatten)]
-    target: Target,
+    target: ClientArgs,
 }
 
 #[derive(Debug, clap::Args)]
@@ -127,7 +124,7 @@ struct TranscriptArgs {
     #[arg(long, default_value = "30s", value_parser = parse_timeout)]
     timeout: Duration,
     #[command(flatten)]
-    target: Target,
+    target: ClientArgs,
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
@@ -139,24 +136,19 @@ fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     match args.command {
         None => serve(args.serve).await,
-        Some(Command::Say(args)) => say(args).await,
-        Some(Command::Transcript(args)) => transcript(args).await,
+        Some(SimCommand::Say(args)) => say(args).await,
+        Some(SimCommand::Transcript(args)) => transcript(args).await,
     }
 }
 
 async fn serve(args: ServeArgs) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let (listen, tokens) = (args.listen, args.tokens.iter());
     let sim = Sim::start(Options {
         spelling: args.spelling,
-        listen: args.listen,
-        tokens: args
-            .tokens
-            .iter()
-            .map(|token| token.trim().into())
-            .collect(),
+        listen,
+        tokens: tokens.map(|token| token.trim().into()).collect(),
         agents: args.agents.into(),
         rate_limits: !args.no_rate_limits,
         echo_sends: !args.no_echo,
@@ -164,12 +156,7 @@ async fn serve(args: ServeArgs) -> anyhow::Result<()> {
         frugal: true,
         ..Options::new(args.generation)
     })
-    .with_context(|| {
-        format!(
-            "cannot listen on {}; choose another address with --listen",
-            args.listen
-        )
-    })?;
+    .with_context(|| format!("cannot listen on {listen}; choose another address with --listen"))?;
 
     let mut exports = vec![
         ("RELAY_SIM_URL", sim.url().to_owned()),
@@ -177,17 +164,11 @@ async fn serve(args: ServeArgs) -> anyhow::Result<()> {
         ("RELAY_AGENT_TOKEN", sim.agent().token()),
     ];
     if !args.webhook_urls.is_empty() {
-        let secret = args
-            .webhook_secret
-            .as_deref()
-            .unwrap_or(WEBHOOK_SECRET)
-            .trim();
+        let secret = args.webhook_secret.as_deref();
+        let secret = secret.unwrap_or(WEBHOOK_SECRET).trim();
         for agent in sim.agents() {
-            let urls: Vec<_> = args
-                .webhook_urls
-                .iter()
-                .map(|url| url.replace("{agent}", agent.handle()))
-                .collect();
+            let fill_in = |url: &String| url.replace("{agent}", agent.handle());
+            let urls: Vec<_> = args.webhook_urls.iter().map(fill_in).collect();
             agent.add_balanced_webhook(&urls, secret)?;
         }
         exports.push(("RELAY_WEBHOOK_SECRET", secret.into()));
@@ -195,16 +176,11 @@ async fn serve(args: ServeArgs) -> anyhow::Result<()> {
     let exports = exports
         .iter()
         .map(|(name, value)| format!("export {name}={}", shell_word(value)));
-    let others = sim
-        .agents()
-        .into_iter()
-        .skip(1)
-        .map(|agent| format!("# {}: {}", agent.handle(), agent.token().escape_debug()));
+    let others = sim.agents().into_iter().skip(1);
+    let others = others.map(|it| format!("# {}: {}", it.handle(), it.token().escape_debug()));
     print(exports.chain(others))?;
-    eprintln!(
-        "Simulating Relay on {}. Try: relay-bridge sim say person Hello",
-        sim.address()
-    );
+    let address = sim.address();
+    eprintln!("Simulating Relay on {address}. Try: relay-bridge sim say person Hello");
 
     tokio::select! {
         _ = terminate.recv() => Ok(()),
@@ -213,10 +189,8 @@ async fn serve(args: ServeArgs) -> anyhow::Result<()> {
 }
 
 fn shell_word(text: &str) -> String {
-    if text
-        .chars()
-        .all(|character| character.is_ascii_alphanumeric() || "_-+=/:.".contains(character))
-    {
+    let is_plain = |it: char| it.is_ascii_alphanumeric() || "_-+=/:.".contains(it);
+    if text.chars().all(is_plain) {
         return text.into();
     }
     format!("'{}'", text.replace('\'', r"'\''"))
@@ -224,62 +198,42 @@ fn shell_word(text: &str) -> String {
 
 async fn say(args: SayArgs) -> anyhow::Result<()> {
     #[derive(Deserialize)]
-    struct Said {
+    struct SayResponse {
         events: Vec<Value>,
     }
-    let SayArgs {
-        conversation,
-        text,
-        group,
-        count,
-        conversations,
-        target,
-    } = args;
-    let say = Say {
+    let target = args.target;
+    let say = SayRequest {
         agent: target.agent.clone(),
-        conversation,
-        text,
-        group,
-        count,
-        conversations,
+        conversation: args.conversation,
+        text: args.text,
+        group: args.group,
+        count: args.count,
+        conversations: args.conversations,
     };
-    let request = http_client()
-        .build()?
-        .post(target.url.join("/sim/say")?)
-        .json(&say);
-    let Said { events } = target.ask(request, Duration::ZERO).await?.json().await?;
-    print(
-        events
-            .iter()
-            .map(|event| match (target.json, event["event_id"].as_str()) {
-                (false, Some(id)) => id.into(),
-                _ => event.to_string(),
-            }),
-    )
+    let url = target.url.join("/sim/say")?;
+    let request = http_client().build()?.post(url).json(&say);
+    let SayResponse { events } = target.send(request, Duration::ZERO).await?.json().await?;
+    print(events.iter().map(|event| match event["event_id"].as_str() {
+        Some(id) if !target.json => id.into(),
+        _ => event.to_string(),
+    }))
 }
 
 async fn transcript(args: TranscriptArgs) -> anyhow::Result<()> {
     #[derive(Deserialize)]
-    struct Transcript {
+    struct RawTranscript {
         messages: Vec<Box<RawValue>>,
     }
-    let TranscriptArgs {
-        conversation,
-        wait,
-        timeout,
-        target,
-    } = args;
+    let (target, wait, timeout) = (args.target, args.wait, args.timeout);
     let query = TranscriptQuery {
         agent: target.agent.clone(),
-        conversation,
+        conversation: args.conversation,
         wait,
         timeout: Some(timeout.as_secs_f64()),
     };
-    let request = http_client()
-        .build()?
-        .get(target.url.join("/sim/transcript")?)
-        .query(&query);
-    let Transcript { messages } = target.ask(request, timeout).await?.json().await?;
+    let url = target.url.join("/sim/transcript")?;
+    let request = http_client().build()?.get(url).query(&query);
+    let RawTranscript { messages } = target.send(request, timeout).await?.json().await?;
     // A line break between JSON tokens is only spacing, and within a string it is escaped.
     print(messages.iter().map(|message| {
         if target.json {
@@ -289,10 +243,10 @@ async fn transcript(args: TranscriptArgs) -> anyhow::Result<()> {
         }
     }))?;
     let (got, wanted) = (messages.len(), wait.unwrap_or(0));
+    let limit = humantime::format_duration(timeout);
     ensure!(
         got >= wanted,
-        "got {got} of {wanted} messages within {}",
-        humantime::format_duration(timeout)
+        "got {got} of {wanted} messages within {limit}"
     );
     Ok(())
 }
@@ -300,48 +254,33 @@ async fn transcript(args: TranscriptArgs) -> anyhow::Result<()> {
 /// One line, with no control character that could drive a terminal.
 fn readable(message: &RawValue) -> String {
     let message: Value = serde_json::from_str(message.get()).unwrap_or_default();
-    let text = message["text"]
-        .as_str()
-        .filter(|text| !text.is_empty())
-        .map_or_else(|| message["parts"].to_string(), Into::into);
-    let line = format!(
-        "{}: {text}",
-        message["conversation"].as_str().unwrap_or_default()
-    );
-    line.chars()
-        .map(|character| {
-            if character.is_control() {
-                character.escape_debug().to_string()
-            } else {
-                character.into()
-            }
-        })
-        .collect()
+    let text = message["text"].as_str().filter(|text| !text.is_empty());
+    let text = text.map_or_else(|| message["parts"].to_string(), Into::into);
+    let conversation = message["conversation"].as_str().unwrap_or_default();
+    let escape = |character: char| match character.is_control() {
+        true => character.escape_debug().to_string(),
+        false => character.into(),
+    };
+    let line = format!("{conversation}: {text}");
+    line.chars().map(escape).collect()
 }
 
-impl Target {
-    async fn ask(
+impl ClientArgs {
+    async fn send(
         &self,
         request: reqwest::RequestBuilder,
         held: Duration,
     ) -> anyhow::Result<reqwest::Response> {
-        let response = request
-            .timeout(held.saturating_add(Duration::from_secs(60)))
-            .send()
-            .await;
+        let timeout = held.saturating_add(Duration::from_secs(60));
+        let response = request.timeout(timeout).send().await;
         let origin = self.url.origin().ascii_serialization();
         let response = response
             .map_err(reqwest::Error::without_url)
             .with_context(|| format!("no simulator answers at {origin}; start one with `relay-bridge sim`, or give --url"))?;
-        if !matches!(
-            response.status(),
-            StatusCode::OK | StatusCode::REQUEST_TIMEOUT
-        ) {
-            bail!(
-                "the simulator answered {}: {}",
-                response.status(),
-                response.text().await?.trim()
-            );
+        let status = response.status();
+        if !matches!(status, StatusCode::OK | StatusCode::REQUEST_TIMEOUT) {
+            let reason = response.text().await?;
+            bail!("the simulator answered {status}: {}", reason.trim());
         }
         Ok(response)
     }

@@ -1,29 +1,30 @@
 //! `/sim/...`: the simulator's own routes, for tests in any language.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
+use std::time::Duration;
 
-use axum::{
-    Json, Router,
-    extract::{Query, State},
-    routing::{get, post},
-};
+use axum::extract::{Query, State};
+use axum::routing::{get, post};
+use axum::{Json, Router};
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
-use super::{Agent, Effect, Event, Fault, Route, Sent, world::World};
+use super::agent::Agent;
+use super::backend::SimBackend;
+use super::conversation::Conversation;
+use super::fault::{Effect, Fault};
+use super::record::{Event, Route, Sent};
 
 /// The most messages that one request may make.
-const MOST_MESSAGES: usize = 100_000;
+const MAX_MESSAGES: usize = 100_000;
 /// The most text that one request may make.
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
-type Outcome<T> = Result<T, (StatusCode, String)>;
+type ControlResult<T> = Result<T, (StatusCode, String)>;
 
-pub fn routes() -> Router<Arc<World>> {
+pub fn routes() -> Router<Arc<SimBackend>> {
     Router::new()
         .route("/sim/status", get(status))
         .route("/sim/say", post(say))
@@ -33,38 +34,34 @@ pub fn routes() -> Router<Arc<World>> {
         .route("/sim/disrupt", post(disrupt))
 }
 
-fn bad_request<T>(reason: &str) -> Outcome<T> {
+fn bad_request<T>(reason: &str) -> ControlResult<T> {
     Err((StatusCode::BAD_REQUEST, format!("{reason}\n")))
 }
 
 /// The agent with this handle or id; by default the first.
-fn find(world: &World, name: Option<&str>) -> Outcome<Agent> {
-    let agents = world.agents.read();
+fn find_agent(backend: &SimBackend, name: Option<&str>) -> ControlResult<Agent> {
+    let agents = backend.agents.read();
     let found = agents
         .iter()
         .find(|agent| name.is_none_or(|name| name == agent.handle() || name == agent.id()));
     found.cloned().ok_or_else(|| {
-        (
-            StatusCode::NOT_FOUND,
-            format!(
-                "no such agent; there are agent-1 to agent-{}\n",
-                agents.len()
-            ),
-        )
+        let count = agents.len();
+        let reason = format!("no such agent; there are agent-1 to agent-{count}\n");
+        (StatusCode::NOT_FOUND, reason)
     })
 }
 
-async fn status(State(world): State<Arc<World>>) -> Json<Value> {
+async fn status(State(backend): State<Arc<SimBackend>>) -> Json<Value> {
     let describe = |agent: &Agent| {
         let counts = agent.counts();
         json!({"id": agent.id(), "handle": agent.handle(), "pending": counts.pending(), "counts": counts, "violations": agent.violations()})
     };
-    Json(json!({"agents": world.agents.read().iter().map(describe).collect::<Vec<_>>()}))
+    Json(json!({"agents": backend.agents.read().iter().map(describe).collect::<Vec<_>>()}))
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Say {
+pub struct SayRequest {
     pub agent: Option<String>,
     pub conversation: String,
     pub text: String,
@@ -76,37 +73,36 @@ pub struct Say {
     pub conversations: Option<usize>,
 }
 
-fn identify(event: &Event) -> Value {
+fn event_ids(event: &Event) -> Value {
     json!({"event_id": event.id, "conversation_id": event.conversation_id, "message_id": event.message_id})
 }
 
-async fn say(State(world): State<Arc<World>>, Json(say): Json<Say>) -> Outcome<Json<Value>> {
-    let agent = find(&world, say.agent.as_deref())?;
+async fn say(
+    State(backend): State<Arc<SimBackend>>,
+    Json(say): Json<SayRequest>,
+) -> ControlResult<Json<Value>> {
+    let agent = find_agent(&backend, say.agent.as_deref())?;
     let count = say.count.unwrap_or(1);
     if say.conversation.is_empty() || say.text.is_empty() || say.conversations == Some(0) {
         return bad_request(
             "conversation and text must not be empty, and conversations must not be 0",
         );
     }
-    if count > MOST_MESSAGES || count * (say.text.len() + say.conversation.len()) > MOST_BYTES {
+    if count > MAX_MESSAGES || count * (say.text.len() + say.conversation.len()) > MAX_BYTES {
         return bad_request("one request makes 100,000 messages and 256 MiB at most");
     }
     let mut events = Vec::with_capacity(count);
     for number in 0..count {
-        let name = say.conversations.map_or_else(
-            || say.conversation.clone(),
-            |all| format!("{}-{}", say.conversation, number % all + 1),
-        );
-        let text = say.count.map_or_else(
-            || say.text.clone(),
-            |_| format!("{} {}", say.text, number + 1),
-        );
-        let conversation = if say.group {
-            agent.group(&name)
-        } else {
-            agent.conversation(&name)
+        let name = match say.conversations {
+            Some(all) => format!("{}-{}", say.conversation, number % all + 1),
+            None => say.conversation.clone(),
         };
-        events.push(identify(&conversation.say(&text)));
+        let text = match say.count {
+            Some(_) => format!("{} {}", say.text, number + 1),
+            None => say.text.clone(),
+        };
+        let conversation = Conversation::open(&agent, &name, say.group);
+        events.push(event_ids(&conversation.say(&text)));
         tokio::task::consume_budget().await;
     }
     Ok(Json(json!({"events": events})))
@@ -114,16 +110,19 @@ async fn say(State(world): State<Arc<World>>, Json(say): Json<Say>) -> Outcome<J
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Emit {
+struct EmitRequest {
     agent: Option<String>,
     conversation: Option<String>,
     event_type: String,
     data: Value,
 }
 
-async fn emit(State(world): State<Arc<World>>, Json(emit): Json<Emit>) -> Outcome<Json<Value>> {
-    let agent = find(&world, emit.agent.as_deref())?;
-    Ok(Json(identify(&match emit.conversation {
+async fn emit(
+    State(backend): State<Arc<SimBackend>>,
+    Json(emit): Json<EmitRequest>,
+) -> ControlResult<Json<Value>> {
+    let agent = find_agent(&backend, emit.agent.as_deref())?;
+    Ok(Json(event_ids(&match emit.conversation {
         Some(name) => agent.conversation(&name).emit(&emit.event_type, &emit.data),
         None => agent.emit(&emit.event_type, &emit.data),
     })))
@@ -141,16 +140,16 @@ pub struct TranscriptQuery {
 }
 
 #[derive(Serialize)]
-struct Transcript {
+struct TranscriptResponse {
     messages: Vec<Sent>,
 }
 
-/// Answers 408, with what there is, if the wait was in vain.
+/// Answers 408, with the messages so far, if the wait times out.
 async fn transcript(
-    State(world): State<Arc<World>>,
+    State(backend): State<Arc<SimBackend>>,
     Query(query): Query<TranscriptQuery>,
-) -> Outcome<(StatusCode, Json<Transcript>)> {
-    let agent = find(&world, query.agent.as_deref())?;
+) -> ControlResult<(StatusCode, Json<TranscriptResponse>)> {
+    let agent = find_agent(&backend, query.agent.as_deref())?;
     let Ok(timeout) = Duration::try_from_secs_f64(query.timeout.unwrap_or(30.0)) else {
         return bad_request("timeout is a number of seconds");
     };
@@ -181,12 +180,12 @@ async fn transcript(
     } else {
         StatusCode::REQUEST_TIMEOUT
     };
-    Ok((status, Json(Transcript { messages })))
+    Ok((status, Json(TranscriptResponse { messages })))
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Script {
+struct FaultRequest {
     route: Route,
     effect: EffectName,
     status: Option<u16>,
@@ -212,14 +211,14 @@ enum EffectName {
 }
 
 async fn inject(
-    State(world): State<Arc<World>>,
-    Json(script): Json<Script>,
-) -> Outcome<StatusCode> {
-    let effect = match (script.effect, script.status, script.milliseconds) {
+    State(backend): State<Arc<SimBackend>>,
+    Json(request): Json<FaultRequest>,
+) -> ControlResult<StatusCode> {
+    let effect = match (request.effect, request.status, request.milliseconds) {
         (EffectName::Answer, Some(status @ 200..600), _) => Effect::Answer {
             status,
-            retry_after: script.retry_after,
-            body: script.body,
+            retry_after: request.retry_after,
+            body: request.body,
         },
         (EffectName::Html, Some(status @ 200..600), _) => Effect::Html(status),
         (EffectName::Answer | EffectName::Html, ..) => {
@@ -233,33 +232,33 @@ async fn inject(
         (EffectName::LoseResponse, ..) => Effect::LoseResponse,
         (EffectName::Reset, ..) => Effect::Reset,
     };
-    let share = script.share.unwrap_or(1.0);
+    let share = request.share.unwrap_or(1.0);
     if !(0.0..=1.0).contains(&share) {
         return bad_request("share is a number from 0 to 1");
     }
-    let mut fault = Fault::new(script.route, effect)
-        .after(script.after.unwrap_or(0))
-        .times(script.times.unwrap_or(usize::MAX))
+    let mut fault = Fault::new(request.route, effect)
+        .after(request.after.unwrap_or(0))
+        .times(request.times.unwrap_or(usize::MAX))
         .share(share);
-    let agent = find(&world, script.agent.as_deref())?;
-    if script.agent.is_some() {
+    let agent = find_agent(&backend, request.agent.as_deref())?;
+    if request.agent.is_some() {
         fault = fault.agent(&agent);
     }
-    if let Some(name) = script.conversation {
+    if let Some(name) = request.conversation {
         fault = fault.conversation(&agent.conversation(&name));
     }
-    world.faults.inject(fault);
+    backend.faults.inject(fault);
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn clear(State(world): State<Arc<World>>) -> StatusCode {
-    world.faults.clear();
+async fn clear(State(backend): State<Arc<SimBackend>>) -> StatusCode {
+    backend.faults.clear();
     StatusCode::NO_CONTENT
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Disrupt {
+struct DisruptRequest {
     agent: Option<String>,
     action: Disruption,
     on: Option<bool>,
@@ -285,13 +284,11 @@ enum Disruption {
 }
 
 async fn disrupt(
-    State(world): State<Arc<World>>,
-    Json(disrupt): Json<Disrupt>,
-) -> Outcome<StatusCode> {
-    let (agent, on) = (
-        find(&world, disrupt.agent.as_deref())?,
-        disrupt.on.unwrap_or(true),
-    );
+    State(backend): State<Arc<SimBackend>>,
+    Json(disrupt): Json<DisruptRequest>,
+) -> ControlResult<StatusCode> {
+    let agent = find_agent(&backend, disrupt.agent.as_deref())?;
+    let on = disrupt.on.unwrap_or(true);
     match disrupt.action {
         Disruption::DropSockets => agent.drop_sockets(),
         Disruption::CloseSockets => agent.close_sockets(disrupt.code.unwrap_or(1012)),

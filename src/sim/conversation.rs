@@ -1,12 +1,21 @@
-//! The handle through which a person speaks.
+//! The handle through which a person writes to an agent.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Agent, Event, Generation, Sent, What, api::attachment, ids::Millis};
+use super::agent::Agent;
+use super::api::attachment;
+use super::ids::Millis;
+use super::options::Generation;
+use super::record::{Event, Sent, What};
+use super::state::AgentState;
+use super::state::chats::{ChatMember, MessageLocation, StoredChat, StoredMessage};
+use super::state::rate_window::RateWindow;
+use crate::util::clock;
 
 /// One conversation of one agent. Clones are cheap.
 #[derive(Clone)]
@@ -14,6 +23,18 @@ pub struct Conversation {
     agent: Agent,
     index: usize,
     id: Arc<str>,
+}
+
+impl Agent {
+    /// The direct conversation with the person whose handle is `name`, made if need be.
+    pub fn conversation(&self, name: &str) -> Conversation {
+        Conversation::open(self, name, false)
+    }
+
+    /// The group of this name, made if need be.
+    pub fn group(&self, name: &str) -> Conversation {
+        Conversation::open(self, name, true)
+    }
 }
 
 impl Conversation {
@@ -37,7 +58,7 @@ impl Conversation {
 
     /// The person writes: the message goes into history, and the agent gets `message.received`.
     pub fn say(&self, text: &str) -> Event {
-        self.say_at(text, Timestamp::now())
+        self.say_at(text, clock::now())
     }
 
     /// Like [`say`](Self::say), back-dated. An agent's clock only moves forward, so say old
@@ -51,7 +72,7 @@ impl Conversation {
     pub fn say_before_joining(&self, text: &str) {
         let parts = self.text_parts(text).into();
         self.agent.update(|state| {
-            state.record(self.index, parts, Millis::now());
+            state.add_to_history(self.index, parts, Millis::now());
             state.chats.all[self.index].joined_at = Some(state.tick(Millis::now()));
         });
     }
@@ -111,5 +132,51 @@ impl Conversation {
     pub fn hide_history(&self, on: bool) {
         self.agent
             .update(|state| state.chats.all[self.index].unreadable = on);
+    }
+}
+
+impl AgentState {
+    pub fn start_chat(&mut self, name: &str, handles: &[&str]) -> usize {
+        let person = |&handle| ChatMember {
+            id: self.new_id("usr"),
+            quoted_handle: serde_json::Value::from(handle).to_string(),
+        };
+        let chat = StoredChat {
+            id: self.new_id("cnv"),
+            name: name.into(),
+            people: handles.iter().map(person).collect(),
+            created_at: Millis::now(),
+            joined_at: None,
+            messages: Vec::new(),
+            sends: Vec::new(),
+            invocations: HashSet::new(),
+            rate_window: RateWindow::default(),
+            unreadable: false,
+        };
+        self.chats.add(chat)
+    }
+
+    /// Stores a person's message in history.
+    fn add_to_history(&mut self, chat: usize, parts: Box<str>, time: Millis) -> MessageLocation {
+        let created_at = self.tick(time);
+        let message = StoredMessage {
+            id: self.new_id("msg"),
+            created_at,
+            from_agent: false,
+            parts,
+            reply_to: None,
+        };
+        let began = &mut self.chats.all[chat].created_at;
+        *began = created_at.min(*began);
+        self.chats.store(chat, message)
+    }
+
+    /// Stores a person's message and emits its event.
+    fn receive(&mut self, chat: usize, parts: Box<str>, time: Millis) -> Event {
+        let location = self.add_to_history(chat, parts, time);
+        let invokes = self.generation() == Generation::Cursor && self.chats.all[chat].is_group();
+        let invocation = invokes.then(|| self.new_id("inv"));
+        self.chats.all[chat].invocations.extend(invocation.clone());
+        self.emit_message(location, invocation.as_deref(), None)
     }
 }

@@ -1,16 +1,20 @@
 //! Scripted faults on an agent's sockets, polls, events and token.
 
-use super::{Agent, Event, api::stream::Order, ids, queue::Heading};
+use super::agent::Agent;
+use super::event_lifecycle::EventFields;
+use super::ids;
+use super::record::Event;
+use super::state::sockets::SocketCommand;
 
 impl Agent {
     /// Cuts every socket, with no close frame.
     pub fn drop_sockets(&self) {
-        self.update(|state| state.dismiss_sockets(&Order::Vanish));
+        self.update(|state| state.close_all_sockets(&SocketCommand::Cut));
     }
 
     /// Closes every socket with this code, after the `disconnect` frame that Relay pairs with it.
     pub fn close_sockets(&self, code: u16) {
-        self.update(|state| state.dismiss_sockets(&Order::Close(code)));
+        self.update(|state| state.close_all_sockets(&SocketCommand::Close(code)));
     }
 
     /// Sends every socket Relay's `error` frame with this code, such as `ack_failed`, and
@@ -21,31 +25,31 @@ impl Agent {
 
     /// Sends every socket this text frame, valid or not.
     pub fn send_frame(&self, frame: &str) {
-        self.read(|state| state.stream.tell(&Order::Frame(frame.into())));
+        self.read(|state| state.sockets.broadcast(&SocketCommand::Frame(frame.into())));
     }
 
     /// While on, acknowledgements are not stored. A socket's window still moves, and its events
     /// come again on the next connection; a webhook that got 2xx is retried.
     pub fn lose_acks(&self, on: bool) {
-        self.update(|state| state.switches.lose_acks = on);
+        self.update(|state| state.disruptions.lose_acks = on);
     }
 
     /// While on, each new socket finds the pending events under new, higher sequences (and so a
     /// higher `acked_through`), and other sockets are closed with `restart`.
     pub fn renumber_on_replay(&self, on: bool) {
-        self.update(|state| state.switches.renumber = on);
+        self.update(|state| state.disruptions.renumber = on);
     }
 
     /// While on, Relay sends neither `pong` nor `ping` frames.
     pub fn ignore_pings(&self, on: bool) {
-        self.update(|state| state.switches.ignore_pings = on);
+        self.update(|state| state.disruptions.ignore_pings = on);
     }
 
-    /// While on, no event is handed over, by any transport. Use it to build a backlog.
+    /// While on, no event is delivered, by any transport. Use it to build a backlog.
     pub fn hold_events(&self, on: bool) {
         self.update(|state| {
-            state.switches.hold_events = on;
-            state.news = true;
+            state.disruptions.hold_events = on;
+            state.changed = true;
         });
     }
 
@@ -64,40 +68,40 @@ impl Agent {
 
     /// The next `count` webhook attempts get 403 from an ingress, so Relay gives their events up.
     pub fn drop_webhooks(&self, count: usize) {
-        self.update(|state| state.switches.webhooks_to_drop = count);
+        self.update(|state| state.disruptions.webhooks_to_drop = count);
     }
 
     /// Queues the same id and bytes once more, as a further event to acknowledge.
     pub fn redeliver(&self, event: &Event) -> Event {
-        let heading = Heading {
+        let fields = EventFields {
             id: event.id.clone(),
             event_type: event.event_type.clone(),
             conversation_id: event.conversation_id.clone(),
             message_id: event.message_id.clone(),
             created_at: ids::Millis(event.created_at.as_millisecond()),
         };
-        self.update(|state| state.enqueue(heading, event.body.clone()))
+        self.update(|state| state.enqueue(fields, event.body.clone()))
     }
 
     /// On `cursor`, forgets having handed out any cursor above this one: such a cursor gets 422.
     pub fn roll_back_cursor(&self, cursor: usize) {
         self.update(|state| {
-            state.ledger.roll_back(cursor);
-            state.news = true;
+            state.polls.roll_back(cursor);
+            state.changed = true;
         });
     }
 
     /// On `cursor`, while on, a rival wins every poll: each gets 409 `terminated_by_other_consumer`.
     pub fn rival_poller(&self, on: bool) {
         self.update(|state| {
-            state.switches.rival_poller = on;
-            state.news = true;
+            state.disruptions.rival_poller = on;
+            state.changed = true;
         });
     }
 
     /// While on, paging through history never advances: the first page comes again and again.
     pub fn repeat_history_cursor(&self, on: bool) {
-        self.update(|state| state.switches.repeat_history_cursor = on);
+        self.update(|state| state.disruptions.repeat_history_cursor = on);
     }
 
     /// Requests and held polls get 401 from now on, and sockets are closed with 4401.

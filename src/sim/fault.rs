@@ -1,43 +1,18 @@
 //! Scripted faults on HTTP requests.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
-use super::{Agent, Conversation};
+use super::agent::Agent;
+use super::conversation::Conversation;
+use super::record::Route;
 
-/// A kind of request, whatever its path is in this generation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Route {
-    /// In a fault: every request, those to unknown routes included.
-    Any,
-    Identity,
-    /// The WebSocket upgrade.
-    Socket,
-    Poll,
-    Reconcile,
-    Send,
-    React,
-    Typing,
-    Read,
-    Attachment,
-    /// Listing conversations, or reading one's details.
-    Chats,
-    /// Reading messages.
-    History,
-    /// Managing webhooks. On `current`, listing them is also how a client detects the generation.
-    Webhooks,
-}
-
+/// What a fault does to a request.
 #[derive(Clone, Debug)]
 pub enum Effect {
     /// Answers without doing anything. With no `body`, it is Relay's own error for that status.
@@ -140,7 +115,7 @@ impl Fault {
     }
 }
 
-/// A fault in force. Dropping this handle leaves it so.
+/// A fault in force. Dropping this handle does not clear it.
 #[derive(Clone, Debug, Default)]
 pub struct Injected {
     hits: Arc<AtomicUsize>,
@@ -162,18 +137,19 @@ impl Injected {
     }
 }
 
-pub struct Faults(Mutex<Script>);
+/// The faults in force.
+pub struct Faults(Mutex<FaultList>);
 
-struct Script {
+struct FaultList {
     faults: Vec<(Fault, Injected)>,
     /// Parent of each fault's token, so that used-up faults release their hanging requests too.
     all: CancellationToken,
     random: fastrand::Rng,
 }
 
-/// What the faults make of one request.
+/// What the faults do to one request.
 #[derive(Default)]
-pub struct Verdict {
+pub struct FaultOutcome {
     pub delay: Duration,
     pub effect: Option<(Effect, Injected)>,
 }
@@ -181,7 +157,7 @@ pub struct Verdict {
 impl Faults {
     pub fn new(seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed);
-        Self(Mutex::new(Script {
+        Self(Mutex::new(FaultList {
             faults: Vec::new(),
             all: CancellationToken::new(),
             random,
@@ -189,12 +165,12 @@ impl Faults {
     }
 
     pub fn inject(&self, fault: Fault) -> Injected {
-        let mut script = self.0.lock();
+        let mut list = self.0.lock();
         let injected = Injected {
             hits: Arc::default(),
-            cleared: script.all.child_token(),
+            cleared: list.all.child_token(),
         };
-        script.faults.push((fault, injected.clone()));
+        list.faults.push((fault, injected.clone()));
         injected
     }
 
@@ -203,19 +179,19 @@ impl Faults {
     }
 
     /// Every matching delay applies, and the oldest other fault that matches.
-    pub fn judge(
+    pub fn apply(
         &self,
         route: Option<Route>,
         agent: Option<usize>,
         conversation_id: impl Fn() -> Option<String>,
-    ) -> Verdict {
-        let Script { faults, random, .. } = &mut *self.0.lock();
+    ) -> FaultOutcome {
+        let FaultList { faults, random, .. } = &mut *self.0.lock();
         faults.retain(|(fault, injected)| {
             injected.hits() < fault.times && !injected.cleared.is_cancelled()
         });
-        let mut verdict = Verdict::default();
+        let mut outcome = FaultOutcome::default();
         for (fault, injected) in faults {
-            let matches = (verdict.effect.is_none() || matches!(fault.effect, Effect::Delay(_)))
+            let matches = (outcome.effect.is_none() || matches!(fault.effect, Effect::Delay(_)))
                 && (fault.route == Route::Any || Some(fault.route) == route)
                 && (fault.agent.is_none() || fault.agent == agent)
                 && (fault.conversation_id.is_none() || fault.conversation_id == conversation_id());
@@ -224,11 +200,11 @@ impl Faults {
             } else if matches && random.f64() < fault.share {
                 injected.hits.fetch_add(1, Relaxed);
                 match &fault.effect {
-                    Effect::Delay(delay) => verdict.delay = verdict.delay.saturating_add(*delay),
-                    effect => verdict.effect = Some((effect.clone(), injected.clone())),
+                    Effect::Delay(delay) => outcome.delay = outcome.delay.saturating_add(*delay),
+                    effect => outcome.effect = Some((effect.clone(), injected.clone())),
                 }
             }
         }
-        verdict
+        outcome
     }
 }

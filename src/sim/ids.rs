@@ -1,33 +1,28 @@
 //! Ids and timestamps as Relay writes them.
 
-use std::{fmt, sync::Arc};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
 
 use jiff::Timestamp;
 
-use super::Generation;
+use super::options::Generation;
+use crate::util::clock;
 
 const CROCKFORD: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
 
-/// A UUID on `current`; before it, a ULID behind `prefix`.
-pub fn mint(generation: Generation, prefix: &str) -> Arc<str> {
+/// A new id: a UUID on `current`, and `prefix` with a ULID on the older versions.
+pub fn new_id(generation: Generation, prefix: &str) -> Arc<str> {
     let mut random = [0; 10];
     fastrand::fill(&mut random);
     let millis = Millis::now().0.unsigned_abs();
     let id = uuid::Builder::from_unix_timestamp_millis(millis, &random).into_uuid();
     if generation == Generation::Current {
-        return Arc::from(
-            &*id.hyphenated()
-                .encode_lower(&mut uuid::Uuid::encode_buffer()),
-        );
+        return id.to_string().into();
     }
     let digit = |place: u32| char::from(CROCKFORD[(id.as_u128() >> (5 * place)) as usize & 31]);
-    let digits = (0..26).rev().map(digit);
-    prefix
-        .chars()
-        .chain(['_'])
-        .chain(digits)
-        .collect::<String>()
-        .into()
+    let digits: String = (0..26).rev().map(digit).collect();
+    format!("{prefix}_{digits}").into()
 }
 
 pub fn is_message_ulid(id: &str) -> bool {
@@ -39,13 +34,18 @@ pub fn trace_id() -> String {
     format!("{:032x}", fastrand::u128(1..))
 }
 
+/// The time on tokio's clock, which a test may pause.
+pub fn instant_now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
+
 /// Unix time, shown as RFC 3339 with exactly three decimals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Millis(pub i64);
 
 impl Millis {
     pub fn now() -> Self {
-        Self(Timestamp::now().as_millisecond())
+        Self(clock::now().as_millisecond())
     }
 
     pub fn timestamp(self) -> Timestamp {

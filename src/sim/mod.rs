@@ -1,6 +1,6 @@
 //! A strict Relay that runs on this machine: for tests, benchmarks, the demo, and users' CI.
 //!
-//! It shares no code with the rest of the crate, or both would share each mistake.
+//! It shares no wire code with the bridge's client, or both would share each mistake.
 //! `docs/simulator.md` is the manual.
 //!
 //! ```no_run
@@ -21,77 +21,116 @@
 
 mod agent;
 mod api;
-mod chat;
+mod backend;
 pub mod cli;
 mod control;
 mod conversation;
-mod courier;
 mod disruption;
 mod envelope;
+mod event_lifecycle;
 mod fault;
 mod ids;
 mod options;
-mod queue;
-mod rate;
+mod port;
 mod record;
 mod server;
 mod signing;
+mod socket_queue;
 mod state;
 mod webhook;
-mod world;
+mod webhook_sender;
 
-use std::{io, net::SocketAddr, sync::Arc};
+use std::io;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
+use tokio::io::DuplexStream;
+use tokio::runtime::Handle;
 use tokio::sync::broadcast;
 
-pub use self::{
-    agent::{Agent, TimedOut},
-    conversation::Conversation,
-    fault::{Effect, Fault, Injected, Route},
-    options::{Generation, Heartbeat, Options, Spelling},
-    record::{Action, Counts, Event, Happening, Request, Resync, Sent, Via, What},
-    webhook::{WEBHOOK_SECRET, Webhook, WebhookError},
-};
-use self::{server::Server, world::World};
+pub use self::agent::{Agent, TimedOut};
+use self::backend::SimBackend;
+pub use self::conversation::Conversation;
+pub use self::fault::{Effect, Fault, Injected};
+pub use self::options::{Generation, Heartbeat, Options, Spelling};
+use self::port::Port;
+pub use self::record::{Action, Counts, Event, Happening, Request, Resync, Route, Sent, Via, What};
+use self::server::HttpServer;
+pub use self::signing::WebhookError;
+pub use self::webhook::{WEBHOOK_SECRET, Webhook};
+
+/// How much an in-process connection buffers in each direction.
+const STREAM_BUFFER_BYTES: usize = 256 * 1024;
 
 /// A running simulator. Dropping it stops it.
-///
-/// It serves from a thread of its own, so a caller may block, or pause its clock.
 pub struct Sim {
-    world: Arc<World>,
+    backend: Arc<SimBackend>,
     first: Agent,
-    server: Server,
+    server: Arc<HttpServer>,
+    /// `None` for [`Sim::in_process`].
+    port: Option<Port>,
 }
 
 impl Sim {
-    /// Starts listening. Needs no runtime.
+    /// Starts listening. It serves from a thread of its own, so the caller needs no runtime, and
+    /// may block.
     pub fn start(options: Options) -> io::Result<Self> {
-        let server = Server::bind(options.listen)?;
-        let world = Arc::new(World::new(options, server.address(), server.runtime()));
-        let options = &world.shared.options;
-        let first = world.add_agent(options.tokens.first().cloned(), None);
-        for index in 1..options.agents.max(options.tokens.len()) {
-            world.add_agent(options.tokens.get(index).cloned(), None);
+        let port = Port::bind(options.listen)?;
+        let mut address = port.address;
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        server.open(world.clone())?;
-        Ok(Self {
-            world,
+        let backend = SimBackend::new(options, format!("http://{address}"), port.runtime.clone());
+        let sim = Self::new(backend, Some(port));
+        sim.come_back()?;
+        Ok(sim)
+    }
+
+    /// Starts with no port and no thread: clients connect through [`dialer`](Self::dialer). It runs
+    /// on the caller's runtime, whose clock may be paused, and panics outside a runtime.
+    pub fn in_process(options: Options) -> Self {
+        let url = "http://relay.invalid".to_owned();
+        Self::new(SimBackend::new(options, url, Handle::current()), None)
+    }
+
+    fn new(backend: SimBackend, port: Option<Port>) -> Self {
+        let backend = Arc::new(backend);
+        let options = &backend.shared.options;
+        let first = backend.add_agent(options.tokens.first().cloned(), None);
+        for index in 1..options.agents.max(options.tokens.len()) {
+            backend.add_agent(options.tokens.get(index).cloned(), None);
+        }
+        Self {
+            server: Arc::new(HttpServer::new(backend.clone())),
+            backend,
             first,
-            server,
-        })
+            port,
+        }
+    }
+
+    /// A function that opens an in-memory HTTP connection to the simulator. It fails while the
+    /// simulator is down, and after it has been dropped.
+    pub fn dialer(&self) -> impl Fn() -> io::Result<DuplexStream> + Clone + Send + Sync + use<> {
+        let server = self.server.clone();
+        move || {
+            let (client_end, server_end) = tokio::io::duplex(STREAM_BUFFER_BYTES);
+            server.accept(server_end).map(|()| client_end)
+        }
     }
 
     /// The base URL, such as `http://127.0.0.1:40123`.
     pub fn url(&self) -> &str {
-        &self.world.shared.url
+        &self.backend.shared.url
     }
 
+    /// The address that it listens on. With no port, this is [`Options::listen`].
     pub fn address(&self) -> SocketAddr {
-        self.server.address()
+        let listen = self.backend.shared.options.listen;
+        self.port.as_ref().map_or(listen, |port| port.address)
     }
 
     pub fn generation(&self) -> Generation {
-        self.world.shared.options.generation
+        self.backend.shared.options.generation
     }
 
     /// The first agent; there is always one.
@@ -100,43 +139,53 @@ impl Sim {
     }
 
     pub fn agents(&self) -> Vec<Agent> {
-        self.world.agents.read().clone()
+        self.backend.agents.read().clone()
     }
 
     /// Adds an agent. The token and the id are made up unless given.
     pub fn add_agent(&self, token: Option<&str>, id: Option<&str>) -> Agent {
-        self.world
+        self.backend
             .add_agent(token.map(Into::into), id.map(Into::into))
     }
 
-    /// Everything that happens from now on, for narration. A slow reader skips ahead.
+    /// Everything that happens from now on. A slow reader skips ahead.
     pub fn happenings(&self) -> broadcast::Receiver<Happening> {
-        self.world.shared.happenings.subscribe()
+        self.backend.shared.happenings.subscribe()
     }
 
     /// Every request to Relay's API, in order of arrival.
     pub fn requests(&self) -> Vec<Request> {
-        self.world.requests.lock().clone()
+        self.backend.requests.lock().clone()
     }
 
     /// Applies a fault to the requests that it matches, until it is used up or cleared.
     pub fn inject(&self, fault: Fault) -> Injected {
-        self.world.faults.inject(fault)
+        self.backend.faults.inject(fault)
     }
 
     pub fn clear_faults(&self) {
-        self.world.faults.clear();
+        self.backend.faults.clear();
     }
 
     /// Cuts every connection, refuses new ones and pauses webhooks. People can still speak.
     pub async fn go_down(&self) -> io::Result<()> {
-        self.world.shared.up.send_replace(false);
-        self.server.close().await
+        if let Some(port) = &self.port {
+            port.close().await?;
+        }
+        self.server.go_down().shutdown().await;
+        Ok(())
     }
 
     /// Listens again on the same port, with all state kept.
     pub fn come_back(&self) -> io::Result<()> {
-        self.world.shared.up.send_replace(true);
-        self.server.open(self.world.clone())
+        self.backend.set_available(true);
+        let open = |port: &Port| port.open(self.server.clone());
+        self.port.as_ref().map_or(Ok(()), open)
+    }
+}
+
+impl Drop for Sim {
+    fn drop(&mut self) {
+        self.server.go_down();
     }
 }

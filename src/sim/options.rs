@@ -1,11 +1,9 @@
-//! Which Relay to simulate.
+//! The simulator's options: which API version it serves, and how.
 
-use std::{
-    net::{Ipv4Addr, SocketAddr},
-    time::Duration,
-};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
-/// A generation of Relay's agent API.
+/// A version of Relay's agent API.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Generation {
     /// WebSocket or webhooks
@@ -17,7 +15,7 @@ pub enum Generation {
     After,
 }
 
-/// What the `after` generation calls a conversation, in routes and fields.
+/// What the `after` API version calls a conversation, in routes and fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Spelling {
     #[default]
@@ -64,7 +62,7 @@ pub struct Options {
     pub webhook_timeout: Duration,
     /// Multiplies the gaps between webhook attempts: at 0.001 Relay's 27 minutes take 1.6 s.
     pub time_scale: f64,
-    /// Seeds the faults that hit a share of requests. Ids are random regardless.
+    /// Seeds the faults that hit a share of requests. Ids come from `fastrand`'s own generator.
     pub seed: u64,
     /// For long runs: keep no request log and, except on `after`, no acknowledged event's body.
     pub frugal: bool,
@@ -87,6 +85,7 @@ impl Options {
         }
     }
 
+    /// Whether routes and fields say `chat`, and not `conversation`.
     pub(super) fn says_chat(&self) -> bool {
         match self.generation {
             Generation::Current => true,

@@ -1,29 +1,52 @@
-//! What the simulator saw, for checkers and narrators.
+//! The records of what the simulator saw, which tests check and the demo prints.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::Bytes;
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::Route;
+/// A kind of request, whatever its path is in this API version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Route {
+    /// In a fault: every request, those to unknown routes included.
+    Any,
+    Identity,
+    /// The WebSocket upgrade.
+    Socket,
+    Poll,
+    Reconcile,
+    Send,
+    React,
+    Typing,
+    Read,
+    Attachment,
+    /// Listing conversations, or reading one's details.
+    Chats,
+    /// Reading messages.
+    History,
+    /// Managing webhooks. On `current`, listing them is also how a client detects the API version.
+    Webhooks,
+}
 
-/// How an event was handed over, or acknowledged.
+/// The transport by which an event was delivered or acknowledged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Via {
-    /// An `event` frame; an `ack` frame.
+    /// Delivered by an `event` frame, and acknowledged by an `ack` frame.
     Socket,
-    /// A page; a later poll whose `cursor` or `after` is past the event.
+    /// Delivered in a page, and acknowledged by a later poll that starts past the event.
     Poll,
-    /// A request; its 2xx.
+    /// Delivered by a request, and acknowledged by a 2xx.
     Webhook,
 }
 
-/// An event, and its fate at the moment when this copy was taken.
+/// An event, and its status at the moment when this copy was taken.
 #[derive(Clone, Debug)]
 pub struct Event {
-    /// Its place among the agent's events, from 0.
+    /// Its position among the agent's events, from 0.
     pub index: usize,
     pub id: Arc<str>,
     pub event_type: Arc<str>,
@@ -33,7 +56,7 @@ pub struct Event {
     pub body: Bytes,
     pub created_at: Timestamp,
     pub emitted: Instant,
-    /// When it was first handed over.
+    /// When it was first delivered.
     pub delivered: Option<Instant>,
     pub deliveries: u32,
     pub acknowledged: Option<(Instant, Via)>,
@@ -85,7 +108,7 @@ pub struct Action {
 pub struct Request {
     /// `None` without a valid token.
     pub agent_id: Option<Arc<str>>,
-    /// `None` if this generation has no such route.
+    /// `None` if this API version has no such route.
     pub route: Option<Route>,
     pub method: String,
     pub path: String,
@@ -110,9 +133,9 @@ pub struct Resync {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Counts {
     pub emitted: usize,
-    /// Events handed over at least once.
+    /// Events delivered at least once.
     pub delivered: usize,
-    /// Hand-overs, repeats included.
+    /// Deliveries, repeats included.
     pub deliveries: usize,
     pub acknowledged: usize,
     /// See [`Event::lost`].
@@ -149,12 +172,14 @@ impl Counts {
     }
 }
 
+/// Something that happened to one agent, as [`Sim::happenings`](super::Sim::happenings) reports it.
 #[derive(Clone, Debug)]
 pub struct Happening {
     pub agent_id: Arc<str>,
     pub what: What,
 }
 
+/// The kinds of [`Happening`].
 #[derive(Clone, Debug)]
 pub enum What {
     /// A person wrote, in the conversation of this name.

@@ -1,17 +1,24 @@
-//! Standard Webhooks signatures.
+//! Signs webhooks by the Standard Webhooks scheme.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use ring::hmac;
 
-use super::WebhookError;
+#[derive(Debug, thiserror::Error)]
+pub enum WebhookError {
+    #[error("a webhook secret is `whsec_` followed by standard base64")]
+    Secret,
+    #[error("the simulator delivers webhooks to http:// URLs only, and needs at least one")]
+    Url,
+}
 
 #[derive(Clone)]
-pub struct Secret {
+pub struct SigningSecret {
     pub text: String,
     key: hmac::Key,
 }
 
-impl Secret {
+impl SigningSecret {
     pub fn random() -> Self {
         let mut key = [0; 32];
         fastrand::fill(&mut key);
@@ -49,7 +56,8 @@ mod tests {
 
     #[test]
     fn the_signature_matches_a_vector_made_with_openssl() {
-        let secret = Secret::parse("whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=\n").unwrap();
+        let secret =
+            SigningSecret::parse("whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=\n").unwrap();
         assert_eq!(
             secret.sign("evt_1", 1_790_000_000, br#"{"a":1}"#),
             "v1,yAKCnZWy1UUdybS7WEEBouKEMl+vLY6Rn5VPXC7Zq2g="

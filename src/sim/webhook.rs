@@ -1,12 +1,18 @@
-//! An agent's webhook subscriptions.
+//! Adds, changes and removes an agent's webhook subscriptions.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::{Request, StatusCode};
 use url::Url;
 
-use super::{
-    Agent, api::stream::Order, courier::Deliveries, ids::Millis, signing::Secret, state::State,
-};
+use super::agent::Agent;
+use super::ids::Millis;
+use super::signing::{SigningSecret, WebhookError};
+use super::state::AgentState;
+use super::state::sockets::SocketCommand;
+use super::state::webhooks::{WebhookSubscription, WebhookTarget};
 
 /// A well-formed signing secret, for when any will do.
 pub const WEBHOOK_SECRET: &str = "whsec_cmVsYXktYnJpZGdlIHNpbXVsYXRvciBzZWNyZXQgMDE=";
@@ -16,34 +22,6 @@ pub const WEBHOOK_SECRET: &str = "whsec_cmVsYXktYnJpZGdlIHNpbXVsYXRvciBzZWNyZXQg
 pub struct Webhook {
     agent: Agent,
     id: Arc<str>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum WebhookError {
-    #[error("a webhook secret is `whsec_` followed by standard base64")]
-    Secret,
-    #[error("the simulator delivers webhooks to http:// URLs only, and needs at least one")]
-    Url,
-}
-
-#[derive(Default)]
-pub struct Webhooks {
-    pub subscriptions: Vec<Subscription>,
-    pub deliveries: Deliveries,
-}
-
-pub struct Subscription {
-    pub id: Arc<str>,
-    /// As registered.
-    pub url: String,
-    /// Where requests go, in turn. With none, every attempt fails.
-    pub targets: Vec<Url>,
-    /// Newest first; each one signs.
-    pub secrets: Arc<[Secret]>,
-    /// `None` is every type.
-    pub event_types: Option<Vec<String>>,
-    pub active: bool,
-    pub created_at: Millis,
 }
 
 impl Agent {
@@ -58,8 +36,39 @@ impl Agent {
         urls: &[impl AsRef<str>],
         secret: &str,
     ) -> Result<Webhook, WebhookError> {
-        let (targets, secret) = (parse_targets(urls)?, Secret::parse(secret)?);
-        let url = targets.first().ok_or(WebhookError::Url)?.to_string();
+        let url = urls.first().ok_or(WebhookError::Url)?;
+        self.subscribe(url.as_ref(), parse_targets(urls)?, secret)
+    }
+
+    /// Like [`add_webhook`](Self::add_webhook), with a function in place of a server. `handler` gets
+    /// each request for `path`, and gives the status, or `None` for a failed connection.
+    pub fn add_webhook_handler<F>(
+        &self,
+        path: &str,
+        secret: &str,
+        handler: impl Fn(Request<Bytes>) -> F + Send + Sync + 'static,
+    ) -> Result<Webhook, WebhookError>
+    where
+        F: Future<Output = Option<StatusCode>> + Send + 'static,
+    {
+        let target = WebhookTarget::InProcess {
+            path: path.into(),
+            handler: Arc::new(move |request| handler(request).boxed()),
+        };
+        self.subscribe(
+            &format!("http://bridge.invalid{path}"),
+            vec![target],
+            secret,
+        )
+    }
+
+    fn subscribe(
+        &self,
+        url: &str,
+        targets: Vec<WebhookTarget>,
+        secret: &str,
+    ) -> Result<Webhook, WebhookError> {
+        let (url, secret) = (parse_url(url)?.into(), SigningSecret::parse(secret)?);
         let id = self.update(|state| state.subscribe(url, targets, secret, None));
         Ok(Webhook {
             agent: self.clone(),
@@ -68,10 +77,14 @@ impl Agent {
     }
 }
 
-fn parse_targets(urls: &[impl AsRef<str>]) -> Result<Vec<Url>, WebhookError> {
-    let parse = |url: &str| Url::parse(url).ok().filter(|url| url.scheme() == "http");
+fn parse_url(url: &str) -> Result<Url, WebhookError> {
+    let url = Url::parse(url).ok().filter(|url| url.scheme() == "http");
+    url.ok_or(WebhookError::Url)
+}
+
+fn parse_targets(urls: &[impl AsRef<str>]) -> Result<Vec<WebhookTarget>, WebhookError> {
     urls.iter()
-        .map(|url| parse(url.as_ref()).ok_or(WebhookError::Url))
+        .map(|url| parse_url(url.as_ref()).map(WebhookTarget::Http))
         .collect()
 }
 
@@ -83,28 +96,21 @@ impl Webhook {
     /// Changes the load balancer's targets. With none, attempts fail and are retried.
     pub fn set_urls(&self, urls: &[impl AsRef<str>]) -> Result<(), WebhookError> {
         let targets = parse_targets(urls)?;
-        self.agent.update(|state| {
-            state
-                .webhooks
-                .find(&self.id)
-                .map(|found| found.targets = targets)
-        });
+        self.change(|subscription| subscription.targets = targets);
         Ok(())
     }
 
     /// Signs with each of these from now on.
     pub fn set_secrets(&self, secrets: &[&str]) -> Result<(), WebhookError> {
-        let secrets = secrets
-            .iter()
-            .map(|secret| Secret::parse(secret))
-            .collect::<Result<_, _>>()?;
-        self.agent.update(|state| {
-            state
-                .webhooks
-                .find(&self.id)
-                .map(|found| found.secrets = secrets)
-        });
+        let secrets = secrets.iter().map(|secret| SigningSecret::parse(secret));
+        let secrets = secrets.collect::<Result<_, _>>()?;
+        self.change(|subscription| subscription.secrets = secrets);
         Ok(())
+    }
+
+    fn change(&self, change: impl FnOnce(&mut WebhookSubscription)) {
+        let find_and_change = |state: &mut AgentState| state.webhooks.find(&self.id).map(change);
+        self.agent.update(find_and_change);
     }
 
     /// Deletes the subscription. After the last one, pending events go back to socket or poll.
@@ -113,31 +119,16 @@ impl Webhook {
     }
 }
 
-impl Webhooks {
-    pub fn find(&mut self, id: &str) -> Option<&mut Subscription> {
-        self.subscriptions
-            .iter_mut()
-            .find(|subscription| &*subscription.id == id)
-    }
-
-    pub fn enabled(&self) -> usize {
-        self.subscriptions
-            .iter()
-            .filter(|subscription| subscription.active)
-            .count()
-    }
-}
-
-impl State {
+impl AgentState {
     pub fn subscribe(
         &mut self,
         url: String,
-        targets: Vec<Url>,
-        secret: Secret,
+        targets: Vec<WebhookTarget>,
+        secret: SigningSecret,
         event_types: Option<Vec<String>>,
     ) -> Arc<str> {
-        let id = self.mint("whk");
-        self.webhooks.subscriptions.push(Subscription {
+        let id = self.new_id("whk");
+        self.webhooks.subscriptions.push(WebhookSubscription {
             id: id.clone(),
             url,
             targets,
@@ -146,7 +137,7 @@ impl State {
             active: true,
             created_at: Millis::now(),
         });
-        self.dismiss_sockets(&Order::Close(4410));
+        self.close_all_sockets(&SocketCommand::Close(4410));
         self.reroute();
         id
     }

@@ -3,7 +3,7 @@
 use relay_bridge::sim::{Generation, Options, Sim};
 
 use crate::support::bots::Bot;
-use crate::support::{Kind, PATIENCE, Setup, TestBroker, Topic, on_every_server};
+use crate::support::{Kind, PATIENCE, Setup, TestBroker, Topic, on_every_server, texts_sent_to};
 
 on_every_server!(python_answers_200_conversations);
 
@@ -54,8 +54,8 @@ async fn answers_each_message_once(bot: Bot, kind: Kind, conversations: usize) {
     }
 
     for (n, person) in people.iter().enumerate() {
-        let heard: Vec<_> = person.transcript().into_iter().map(|s| s.text).collect();
-        assert_eq!(heard, texts(n).map(|text| format!("You said: {text}")));
+        let received = texts_sent_to(person);
+        assert_eq!(received, texts(n).map(|text| format!("You said: {text}")));
     }
     let mut results = Topic::open(&broker, "results").await;
     let results = results.at_least(2 * conversations).await;

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::Subcommand;
+use relay_bridge::cli;
 use relay_bridge::config::Config;
-use relay_bridge::{cli, command};
+use relay_bridge::model::command;
 use serde_json::{Deserializer, Value};
 
 use crate::support::ports::free_port;
@@ -53,7 +54,7 @@ impl Page {
             .collect()
     }
 
-    /// As GitHub makes them from headings.
+    /// The anchors that GitHub makes from the headings.
     fn anchors(&self) -> Vec<String> {
         let headings = self.prose.lines().filter(|line| line.starts_with('#'));
         let anchors = headings.map(|line| {
@@ -207,7 +208,7 @@ async fn the_simulators_page_runs_from_top_to_bottom() {
     let binary = Path::new(env!("CARGO_BIN_EXE_relay-bridge"));
     let path = std::env::var("PATH").unwrap();
 
-    // Whatever the page or the developer's shell says, the real Relay is not the default here.
+    // A clean environment that names the simulator, so that nothing can default to the real Relay.
     let mut shell = Command::new("env");
     shell
         .current_dir(folder.path())

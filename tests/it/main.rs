@@ -4,7 +4,6 @@
 
 mod admin;
 mod bots;
-mod company;
 mod config;
 mod contract;
 mod deploy;
@@ -15,9 +14,11 @@ mod journey;
 mod kafka;
 mod leadership;
 mod nats;
+mod operations;
 mod outbound;
 mod rabbitmq;
 mod sim;
+mod simulation;
 mod sqlite;
 pub mod support;
 mod tools;

@@ -8,7 +8,8 @@ use relay_bridge::sim::{Effect, Fault, Route};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::faults::traffic::{Traffic, Transport, leader_of};
+use crate::faults::deployment::{Deployment, leader_of};
+use crate::faults::traffic::Transport;
 use crate::support::tools::{installed, unblocked};
 use crate::support::{Bridge, Kind, PATIENCE, Setup, TestBroker, eventually, on_every_broker};
 
@@ -30,24 +31,27 @@ async fn a_rolling_upgrade_loses_and_doubles_nothing(kind: Kind) {
 }
 
 async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
-    let mut traffic = Traffic::new(TestBroker::shared(kind).await, transport);
+    let mut deployment = Deployment::new(TestBroker::shared(kind).await, transport);
     // The release sends a command once on RabbitMQ only if it has an id.
-    traffic.anonymous_commands = kind != Kind::RabbitMq;
-    let (old, new) = (traffic.setup().binary(released), traffic.current_setup());
+    deployment.traffic.anonymous_commands = kind != Kind::RabbitMq;
+    let (old, new) = (
+        deployment.setup().binary(released),
+        deployment.current_setup(),
+    );
     let mut replicas = [old.lead().await, old.start()];
-    traffic.deliver_to(&replicas);
+    deployment.deliver_to(&replicas);
 
-    let letters = leave_dead_letters(&mut traffic, &old).await;
-    fail_commands_to(UNAVAILABLE, Effect::status(503), &mut traffic).await;
-    fail_commands_to(UNCONFIRMED, Effect::LoseResponse, &mut traffic).await;
+    let letters = leave_dead_letters(&mut deployment, &old).await;
+    fail_commands_to(UNAVAILABLE, Effect::status(503), &mut deployment).await;
+    fail_commands_to(UNCONFIRMED, Effect::LoseResponse, &mut deployment).await;
 
     let rolled = CancellationToken::new();
     let load = async {
         while !rolled.is_cancelled() {
             // A backlog without end would starve a small machine's broker, and cost the lease.
-            if traffic.sim.agent().counts().pending() < 30 {
-                traffic.say(60);
-                traffic.command(10).await;
+            if deployment.traffic.sim.agent().counts().pending() < 30 {
+                deployment.traffic.say(60);
+                deployment.command(10).await;
             }
             sleep(Duration::from_millis(250)).await;
         }
@@ -61,12 +65,12 @@ async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
     };
     tokio::join!(load, roll);
 
-    traffic.sim.clear_faults();
+    deployment.traffic.sim.clear_faults();
     assert_eq!(new.dead_letter_ids().await, letters);
     new.output_of(&["dead-letters", "redrive", "--all"]).await;
-    let verdict = traffic.judge(&mut replicas).await;
+    let verdict = deployment.judge(&mut replicas).await;
     println!("{kind:?}, {transport:?}: {verdict}");
-    verdict.assert_promises_kept(0);
+    verdict.assert_guarantees_hold(0);
 }
 
 /// Stops a replica with SIGTERM, starts `setup` in its place, and lets the two work for a while.
@@ -80,22 +84,27 @@ async fn replace(replicas: &mut [Bridge; 2], replica: usize, setup: &Setup) {
 }
 
 /// Returns the commands' numbers, once Relay has had one of them.
-async fn fail_commands_to(person: usize, effect: Effect, traffic: &mut Traffic) -> Vec<usize> {
-    let fault = Fault::new(Route::Send, effect).conversation(&traffic.people[person].conversation);
-    let fault = traffic.sim.inject(fault);
+async fn fail_commands_to(
+    person: usize,
+    effect: Effect,
+    deployment: &mut Deployment,
+) -> Vec<usize> {
+    let fault = Fault::new(Route::Send, effect)
+        .conversation(&deployment.traffic.people[person].conversation);
+    let fault = deployment.traffic.sim.inject(fault);
     let commands = std::iter::repeat_n(person, COMMANDS_EACH);
-    let numbers = traffic.command_to(commands).await;
+    let numbers = deployment.command_to(commands).await;
     eventually("a failed send", PATIENCE, async || fault.hits() > 0).await;
     numbers
 }
 
 /// Returns their ids.
-async fn leave_dead_letters(traffic: &mut Traffic, setup: &Setup) -> Vec<String> {
-    for command in fail_commands_to(REFUSED, Effect::status(403), traffic).await {
-        traffic.checker.refused(command);
+async fn leave_dead_letters(deployment: &mut Deployment, setup: &Setup) -> Vec<String> {
+    for command in fail_commands_to(REFUSED, Effect::status(403), deployment).await {
+        deployment.traffic.checker.refused(command);
     }
     eventually("the dead letters", PATIENCE, async || {
-        Some(setup.dead_letter_ids().await).filter(|ids| ids.len() == traffic.commands())
+        Some(setup.dead_letter_ids().await).filter(|ids| ids.len() == deployment.traffic.commands())
     })
     .await
 }

@@ -70,7 +70,7 @@ groups:
           summary: Events reach the broker more than a minute after they happen.
           runbook_url: docs/runbook.md#relaybridgeeventslate
 
-      # Not increase(): a gap is often found just after a start, before the first scrape.
+      # increase() would miss a gap that is found just after a start, before the first scrape.
       - alert: RelayBridgeGap
         expr: |
           max by (namespace, job, agent) (
@@ -98,7 +98,7 @@ groups:
           summary: A command has waited for more than five minutes.
           runbook_url: docs/runbook.md#relaybridgecommandsstuck
 
-      # Not increase(), for the same reason as with gaps.
+      # increase() would miss removals that are found before the first scrape.
       - alert: RelayBridgeMessagesRemoved
         expr: |
           max by (namespace, job) (

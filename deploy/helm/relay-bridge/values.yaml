@@ -10,7 +10,7 @@ broker:
   # One leader runs per prefix, so two releases on one broker need two prefixes.
   prefix: relay
 
-# Several agents in place of one. Each reads the Secret's key `<name>-token` and, with webhooks,
+# List agents here to serve several. Each reads the Secret's key `<name>-token` and, with webhooks,
 # `<name>-webhook-secret`.
 agents: []
 #  - name: support
@@ -18,7 +18,8 @@ agents: []
 #    webhook: false
 
 webhook:
-  # Takes events by webhook, behind a Service. The signing secret is the key `webhook-secret`.
+  # Takes events by webhook, behind a Service. The signing secret is the Secret's key
+  # `webhook-secret`.
   enabled: false
   service:
     type: ClusterIP
@@ -51,7 +52,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# One leads. The others stand by, and take webhooks.
+# One replica is elected leader. The others are standbys, which also take webhooks.
 replicas: 2
 
 # The request covers one agent at full load, with HTTP/2 to Relay.
@@ -64,10 +65,10 @@ resources:
   limits:
     memory: 512Mi
 
-# How long a pod that is being deleted keeps serving, while load balancers forget it.
+# How long a pod that is being deleted keeps serving, while load balancers remove it.
 preStopSeconds: 5
 
-# "[::]" on a cluster whose pods have IPv6 addresses.
+# Use "[::]" on a cluster whose pods have IPv6 addresses.
 listenAddress: 0.0.0.0
 
 podDisruptionBudget:
@@ -82,7 +83,7 @@ networkPolicy:
   # Egress rules. Empty leaves egress open; a list has to allow DNS, the broker and Relay.
   egress: []
 
-# These two need the Prometheus Operator.
+# serviceMonitor and prometheusRule need the Prometheus Operator.
 serviceMonitor:
   enabled: false
   interval: 30s
@@ -90,7 +91,7 @@ serviceMonitor:
 prometheusRule:
   enabled: false
   labels: {}
-  # Where the alerts' links lead.
+  # The address of the runbook, which each alert links to.
   runbookUrl: docs/runbook.md
 
 podSecurityContext:

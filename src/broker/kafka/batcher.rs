@@ -1,8 +1,8 @@
-//! Batching without a timer: what arrives while one round of records is on its way forms the next.
+//! Sends a topic's records in rounds: those that arrive while one round is in flight form the next.
 //!
-//! librdkafka without linger sends a request for nearly every record, and with linger it delays a
-//! lone record by a millisecond or more. A request carries one partition and costs far more than a
-//! record, so a round also takes in all that the process is about to publish.
+//! Without `linger.ms`, librdkafka sends a request for nearly every record. With it, a lone record
+//! waits a millisecond or more. A request carries one partition and costs far more than a record,
+//! so a round also waits for the records that the process is just about to publish.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,69 +10,80 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::yield_now;
 
-use super::producer::Producer;
-use super::record::Record;
-use super::topics::Role;
+use super::context::KafkaContext;
+use super::producer::KafkaProducer;
+use super::record::{KafkaRecord, encode, size_limit};
+use super::topic::Topic;
 use crate::broker::{Pending, Receipt, Result};
+use crate::model::message::Message;
 
-type Waiting = (Record, oneshot::Sender<Receipt>);
+type QueuedRecord = (KafkaRecord, oneshot::Sender<Receipt>);
 
-const FULL_ROUND: usize = 256;
-const LONGEST_GATHERING: Duration = Duration::from_millis(5);
-/// A source that has itself just yielded publishes nothing for one turn.
+/// A round stops waiting for more at this many records, or after this long.
+const ENOUGH_RECORDS: usize = 256;
+const MAX_GATHER_TIME: Duration = Duration::from_millis(5);
+/// One turn is not enough: a task that has itself just yielded publishes nothing in it.
 const QUIET_TURNS: usize = 2;
 
-/// The queue of one topic. Its callers bound its length.
 pub struct Batcher {
-    producer: Arc<Producer>,
-    queue: mpsc::UnboundedSender<Waiting>,
+    /// The largest message that the topic takes.
+    pub size_limit: usize,
+    context: KafkaContext,
+    topic: Arc<Topic>,
+    /// Callers bound its length.
+    queue: mpsc::UnboundedSender<QueuedRecord>,
 }
 
 impl Batcher {
-    pub fn start(producer: &Arc<Producer>, role: Role) -> Self {
-        let (queue, waiting) = mpsc::unbounded_channel();
-        let sender = producer.clone();
-        tokio::spawn(async move {
-            let rounds = send_rounds(&sender, role, waiting);
-            sender.session.ending.guard(rounds).await.ok();
-        });
-        Self {
-            producer: producer.clone(),
+    pub fn start(producer: &Arc<KafkaProducer>, topic: &Arc<Topic>) -> Self {
+        let (queue, queued) = mpsc::unbounded_channel();
+        let batcher = Self {
+            size_limit: size_limit(topic.batch_limit(&producer.context.config)),
+            context: producer.context.clone(),
+            topic: topic.clone(),
             queue,
-        }
+        };
+        let (producer, topic) = (producer.clone(), topic.clone());
+        tokio::spawn(async move {
+            let rounds = send_rounds(&producer, &topic, queued);
+            producer.context.latch.guard(rounds).await.ok();
+        });
+        batcher
     }
 
-    pub fn publish(&self, record: Record) -> Pending {
+    pub fn publish(&self, message: &Message) -> Result<Pending> {
+        let event_key = self.context.config.kafka.key;
+        let record = encode(message, &self.topic, self.size_limit, event_key)?;
         let (confirm, receipt) = oneshot::channel();
         self.queue.send((record, confirm)).ok();
-        let ending = self.producer.session.ending.clone();
-        Box::pin(async move {
+        let latch = self.context.latch.clone();
+        Ok(Box::pin(async move {
             match receipt.await {
                 Ok(receipt) => Ok(receipt),
-                Err(_) => Err(ending.ended().await),
+                Err(_) => Err(latch.failed().await),
             }
-        })
+        }))
     }
 }
 
 async fn send_rounds(
-    producer: &Producer,
-    role: Role,
-    mut waiting: mpsc::UnboundedReceiver<Waiting>,
+    producer: &KafkaProducer,
+    topic: &Topic,
+    mut queued: mpsc::UnboundedReceiver<QueuedRecord>,
 ) -> Result<()> {
     let mut round = Vec::new();
-    while waiting.recv_many(&mut round, usize::MAX).await > 0 {
-        gather(&mut round, &mut waiting).await;
-        // The sort is stable, so each keeps its order.
+    while queued.recv_many(&mut round, usize::MAX).await > 0 {
+        gather(&mut round, &mut queued).await;
+        // The sort is stable, so each partition keeps its order.
         round.sort_by_key(|(record, _)| record.partition);
-        // One timestamp for all, so that the fence lets no record past one that it has refused.
-        let timestamp = producer.renewal().map(|renewal| renewal.timestamp());
-        let (reports, confirms): (Vec<_>, Vec<_>) = (round.drain(..))
-            .map(|(record, confirm)| (producer.send_at(role, record, timestamp), confirm))
+        // With one timestamp for all, the fence cannot accept a record after one that it refused.
+        let timestamp = producer.renewal.lock().map(|renewal| renewal.timestamp());
+        let (writes, confirms): (Vec<_>, Vec<_>) = (round.drain(..))
+            .map(|(record, confirm)| (producer.send(topic, record, timestamp), confirm))
             .unzip();
-        // Last first: by then the others have usually arrived, so a round wakes the runtime once.
-        for report in reports.into_iter().rev() {
-            report.await?;
+        // When the last write is confirmed the others usually are too, so this wakes only once.
+        for write in writes.into_iter().rev() {
+            write.await?;
         }
         for confirm in confirms {
             confirm.send(Receipt::confirmed()).ok();
@@ -81,13 +92,13 @@ async fn send_rounds(
     Ok(())
 }
 
-/// Lets the other tasks run for as long as they add records. When they are idle, it waits for nothing.
-async fn gather<T>(round: &mut Vec<T>, waiting: &mut mpsc::UnboundedReceiver<T>) {
-    let (mut quiet_turns, until) = (0, Instant::now() + LONGEST_GATHERING);
-    while quiet_turns < QUIET_TURNS && round.len() < FULL_ROUND && Instant::now() < until {
+/// Lets other tasks run for as long as they add records. If they are idle, it returns at once.
+async fn gather<T>(round: &mut Vec<T>, queued: &mut mpsc::UnboundedReceiver<T>) {
+    let (mut quiet_turns, deadline) = (0, Instant::now() + MAX_GATHER_TIME);
+    while quiet_turns < QUIET_TURNS && round.len() < ENOUGH_RECORDS && Instant::now() < deadline {
         yield_now().await;
         quiet_turns += 1;
-        while let Ok(record) = waiting.try_recv() {
+        while let Ok(record) = queued.try_recv() {
             round.push(record);
             quiet_turns = 0;
         }

@@ -1,4 +1,6 @@
-//! Dead letters on a compacted topic: a tombstone removes one, so only reading tells which are left.
+//! Counts, browses and removes the dead letters of a compacted topic.
+//!
+//! A tombstone removes a letter, so the topic has to be read to learn which are left.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,101 +10,104 @@ use futures_util::future::try_join_all;
 use rdkafka::message::{BorrowedMessage, Message as _};
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use super::producer::{Extent, Producer};
-use super::record::{Record, decode, position};
-use super::scan::{Scan, ends};
-use super::subscription::tag;
-use super::topics::Role;
-use crate::broker::{Browser, DeliveryTag, Detail, Mark, Position, Result, Stored};
+use super::metadata::MetadataClient;
+use super::offset_lists::{OffsetRanges, ends};
+use super::producer::KafkaProducer;
+use super::range_scan::RangeScan;
+use super::record::{KafkaRecord, decode, delivery_tag, position, tagged_position};
+use super::topic::Topic;
+use crate::broker::{Browser, DeliveryTag, Detail, Offsets, Position, Result, Stored};
 
 const TOMBSTONES_AT_ONCE: usize = 1000;
 
-/// The key that removes `record`. One without a key, on an uncompacted topic, goes by its offset.
-fn key_of(record: &BorrowedMessage<'_>) -> Vec<u8> {
+/// An uncompacted topic may hold a record without a key. Its tombstone names its offset instead.
+fn tombstone_key(record: &BorrowedMessage<'_>) -> Vec<u8> {
     let by_offset = || format!("offset:{}", record.offset()).into_bytes();
     record.key().map_or_else(by_offset, Vec::from)
 }
 
-/// Which letters are left. Each refresh reads only what is new, and may be cut short.
+/// The positions of the letters that are left in one topic.
 #[derive(Default)]
-pub struct Census {
+pub struct DeadLetterIndex {
     /// By the hash of partition and key.
     letters: HashMap<u128, Position>,
-    read: Mark,
+    read_until: Offsets,
 }
 
-impl Census {
+impl DeadLetterIndex {
     pub fn count(&self) -> u64 {
         self.letters.len() as u64
     }
 
-    pub async fn refresh(&mut self, producer: &Producer) -> Result<()> {
-        let extent = producer.extent(Role::DeadLetters).await?;
-        if extent
-            .iter()
-            .any(|(partition, kept)| kept.end < self.read.offset(*partition))
-        {
+    /// Reads what is new. Cancel-safe: the next call goes on from where this one stopped.
+    pub async fn refresh(&mut self, metadata: &MetadataClient, topic: &Topic) -> Result<()> {
+        let ranges = metadata.offset_ranges(topic).await?;
+        let was_truncated =
+            (ranges.iter()).any(|(at, range)| range.end < self.read_until.offset(*at));
+        if was_truncated {
             *self = Self::default();
         }
-        let mut unread = extent.clone();
-        for (partition, offsets) in &mut unread {
-            offsets.start = offsets.start.max(self.read.offset(*partition));
+        let mut unread = ranges.clone();
+        for (partition, range) in &mut unread {
+            range.start = range.start.max(self.read_until.offset(*partition));
         }
-        let mut scan = Scan::open(producer, Role::DeadLetters, unread).await?;
+        let mut scan = RangeScan::open(metadata.context(), topic, unread).await?;
         while let Some(record) = scan.next().await? {
             let at = position(&record);
-            let key = xxh3_128_with_seed(&key_of(&record), at.partition.into());
+            let key = xxh3_128_with_seed(&tombstone_key(&record), at.partition.into());
             match record.payload() {
                 Some(_) => self.letters.insert(key, at),
                 None => self.letters.remove(&key),
             };
-            self.read.pass(at);
+            self.read_until.pass(at);
         }
-        self.read = ends(&extent);
-        let kept = |at: &Position| {
-            extent
-                .get(&at.partition)
-                .is_some_and(|kept| kept.contains(&at.offset))
-        };
-        self.letters.retain(|_, at| kept(at));
+        self.read_until = ends(&ranges);
+        self.letters.retain(|_, at| {
+            (ranges.get(&at.partition)).is_some_and(|range| range.contains(&at.offset))
+        });
         Ok(())
     }
 
-    pub async fn browse(&mut self, producer: &Arc<Producer>) -> Result<Box<dyn Browser>> {
-        self.refresh(producer).await?;
-        let mut range = Extent::new();
+    /// Browses the letters that the last refresh found.
+    pub async fn browse(
+        &self,
+        producer: &Arc<KafkaProducer>,
+        topic: &Arc<Topic>,
+    ) -> Result<Box<dyn Browser>> {
+        let mut ranges = OffsetRanges::new();
         for at in self.letters.values() {
-            let offsets = range.entry(at.partition).or_insert(at.offset..at.offset);
-            *offsets = offsets.start.min(at.offset)..offsets.end.max(at.offset + 1);
+            let range = ranges.entry(at.partition).or_insert(at.offset..at.offset);
+            *range = range.start.min(at.offset)..range.end.max(at.offset + 1);
         }
-        Ok(Box::new(Letters {
-            scan: Scan::open(producer, Role::DeadLetters, range).await?,
+        Ok(Box::new(KafkaBrowser {
+            scan: RangeScan::open(&producer.context, topic, ranges).await?,
             producer: producer.clone(),
-            unseen: self.letters.values().map(|at| tag(*at)).collect(),
-            seen: HashMap::new(),
+            topic: topic.clone(),
+            remaining: self.letters.values().copied().collect(),
+            tombstone_keys: HashMap::new(),
         }))
     }
 }
 
-struct Letters {
-    producer: Arc<Producer>,
-    scan: Scan,
-    unseen: HashSet<DeliveryTag>,
-    /// The partition and key of each letter returned.
-    seen: HashMap<DeliveryTag, (u32, Vec<u8>)>,
+struct KafkaBrowser {
+    producer: Arc<KafkaProducer>,
+    topic: Arc<Topic>,
+    scan: RangeScan,
+    /// The letters that `next` has yet to return.
+    remaining: HashSet<Position>,
+    /// For the letters that it has returned.
+    tombstone_keys: HashMap<Position, Vec<u8>>,
 }
 
 #[async_trait]
-impl Browser for Letters {
+impl Browser for KafkaBrowser {
     async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
         while let Some(record) = self.scan.next().await? {
             let at = position(&record);
-            if self.unseen.remove(&tag(at)) {
-                self.seen.insert(tag(at), (at.partition, key_of(&record)));
-                return Ok(Some((
-                    tag(at),
-                    decode(&record, Role::DeadLetters, Detail::Whole),
-                )));
+            if self.remaining.remove(&at) {
+                self.tombstone_keys.insert(at, tombstone_key(&record));
+                let letter = decode(&record, self.topic.kind, Detail::Whole);
+                return Ok(Some((delivery_tag(at), letter)));
             }
         }
         Ok(None)
@@ -110,17 +115,17 @@ impl Browser for Letters {
 
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
         for tags in tags.chunks(TOMBSTONES_AT_ONCE) {
-            let letters = tags.iter().filter_map(|tag| self.seen.remove(tag));
-            let tombstones = letters.map(|(partition, key)| {
-                let tombstone = Record {
-                    partition,
-                    key: Some(key.into()),
+            let writes = tags.iter().filter_map(|tag| {
+                let at = tagged_position(*tag);
+                let tombstone = KafkaRecord {
+                    partition: at.partition,
+                    key: Some(self.tombstone_keys.remove(&at)?.into()),
                     value: None,
                     headers: None,
                 };
-                self.producer.send(Role::DeadLetters, tombstone)
+                Some(self.producer.send(&self.topic, tombstone, None))
             });
-            try_join_all(tombstones).await?;
+            try_join_all(writes).await?;
         }
         Ok(())
     }

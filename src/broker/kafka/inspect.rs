@@ -1,39 +1,46 @@
-//! `check` for Kafka: topics, settings and permissions, tried without changing anything.
-
-use std::sync::Arc;
+//! `check` for Kafka: tries topics, settings and permissions without changing anything.
 
 use futures_util::future::join_all;
 
+use super::admin::{KafkaAdmin, may_create};
 use super::client::{self, group_id};
-use super::failure::{SEE_REQUIREMENTS, TOO_LARGE_FIX};
-use super::producer::{Client, enqueue, extent};
-use super::provision::{Admin, creator, find};
-use super::reader::{Purpose, Reader};
-use super::record::Record;
-use super::scan::ends;
-use super::session::{FAILOVER, Session};
-use super::topics::{Role, Topic};
-use super::upgrade;
-use crate::broker::{BrokerError, Check, Mark, Result};
+use super::consumer::{AssignedConsumer, ReadMode};
+use super::context::{FAILOVER_TIMEOUT, KafkaContext};
+use super::errors::{SEE_REQUIREMENTS, is_too_large};
+use super::metadata::MetadataClient;
+use super::offset_lists::ends;
+use super::producer::enqueue;
+use super::record::KafkaRecord;
+use super::topic::{Topic, TopicKind, TopicLayout, TopicSpec};
+use super::{fence_upgrade, topic_warnings};
+use crate::broker::{BrokerError, Check, Offsets, Result};
+use crate::model::destination::Destination;
 
-/// Above this limit, trying a write would cost too much.
-const LARGEST_TRIAL: usize = 16 << 20;
+/// On a topic with a higher size limit, trying a write would cost too much.
+const MAX_TRIAL_BYTES: usize = 16 << 20;
 
-pub async fn inspect(session: &Arc<Session>, client: &Client) -> Result<Vec<Check>> {
-    let admin = Admin::open(session).await?;
-    let inspector = Inspector {
-        session,
-        client,
-        admin: admin.as_ref(),
+pub async fn inspect(
+    metadata: &MetadataClient,
+    destinations: &[Destination],
+) -> Result<Vec<Check>> {
+    let context = metadata.context();
+    let specs = TopicSpec::all(&context.config, destinations);
+    let is_consumed =
+        |spec: &&TopicSpec| matches!(spec.kind, TopicKind::Commands | TopicKind::Inbox);
+    let inspector = TopicInspector {
+        context,
+        metadata,
+        admin: KafkaAdmin::open(context).await?,
+        group_topic: specs.iter().find(is_consumed).map(|spec| spec.name.clone()),
     };
     let mut checks = Vec::new();
-    for found in join_all(Role::ALL.map(|role| inspector.topic(role))).await {
-        checks.extend(found?);
+    for of_topic in join_all(specs.into_iter().map(|spec| inspector.inspect(spec))).await {
+        checks.extend(of_topic?);
     }
     Ok(checks)
 }
 
-/// A failure that someone has to act on is a finding; any other ends the inspection.
+/// A failure that someone has to act on is a finding. Any other ends the inspection.
 fn check(subject: String, outcome: Result<String>) -> Result<Check> {
     let outcome = match outcome {
         Ok(found) => Ok(found),
@@ -43,125 +50,123 @@ fn check(subject: String, outcome: Result<String>) -> Result<Check> {
     Ok(Check { subject, outcome })
 }
 
-struct Inspector<'a> {
-    session: &'a Arc<Session>,
-    client: &'a Client,
-    admin: Option<&'a Admin>,
+struct TopicInspector<'a> {
+    context: &'a KafkaContext,
+    metadata: &'a MetadataClient,
+    admin: Option<KafkaAdmin>,
+    /// All consumed topics share one group, so its permission is tried only on this one.
+    group_topic: Option<String>,
 }
 
-impl Inspector<'_> {
-    async fn topic(&self, role: Role) -> Result<Vec<Check>> {
-        let config = &self.session.config;
-        let subject = format!("topic {}", role.topic(config));
-        let mut topic = match find(self.session, self.client, role, FAILOVER).await {
-            Ok(Some(topic)) => topic,
-            Ok(None) => return Ok(vec![check(subject, self.missing(role).await)?]),
+impl TopicInspector<'_> {
+    async fn inspect(&self, spec: TopicSpec) -> Result<Vec<Check>> {
+        let (config, name) = (&self.context.config, spec.name.clone());
+        let subject = format!("topic {name}");
+        let mut topic = match self.metadata.find_topic(&name, FAILOVER_TIMEOUT).await {
+            Ok(Some(layout)) => Topic::new(spec, layout),
+            Ok(None) => return Ok(vec![check(subject, self.try_create(&spec).await)?]),
             Err(error) => return Ok(vec![check(subject, Err(error))?]),
         };
-        let described = self.describe(&mut topic).await;
-        let mut checks = vec![check(subject.clone(), described)?];
-        checks.extend(topic.problems(config).into_iter().map(|problem| Check {
-            subject: subject.clone(),
-            outcome: Err(problem),
-        }));
-        checks.push(check(
-            format!("reading {}", topic.name),
-            self.read(&topic).await,
-        )?);
-        checks.push(check(
-            format!("writing to {}", topic.name),
-            self.write(&topic).await,
-        )?);
-        if role == Role::Commands {
-            checks.push(check(
-                format!("group {}", group_id(config)),
-                self.group(&topic).await,
-            )?);
+        let mut checks = vec![check(subject.clone(), self.describe(&mut topic).await)?];
+        for warning in topic_warnings::warnings(&topic, config) {
+            let (subject, outcome) = (subject.clone(), Err(warning));
+            checks.push(Check { subject, outcome });
         }
-        if let (Role::Inbox, Some(admin)) = (role, self.admin) {
-            let before_the_first = Mark::single(0);
-            let nothing = admin.trim(&topic.name, &before_the_first);
-            let outcome = self.session.within(FAILOVER, nothing).await;
-            checks.push(check(
-                format!("trimming {}", topic.name),
-                outcome.map(|()| "allowed".into()),
-            )?);
+        let reading = self.try_read(&topic).await;
+        checks.push(check(format!("reading {name}"), reading)?);
+        let writing = self.try_write(&topic).await;
+        checks.push(check(format!("writing to {name}"), writing)?);
+        if self.group_topic.as_ref() == Some(&name) {
+            let group = self.try_group(&topic).await;
+            checks.push(check(format!("group {}", group_id(config)), group)?);
+        }
+        if let (TopicKind::Inbox, Some(admin)) = (topic.kind, &self.admin) {
+            let trimming = self.try_trim(admin, &topic).await;
+            checks.push(check(format!("trimming {name}"), trimming)?);
         }
         Ok(checks)
     }
 
-    async fn missing(&self, role: Role) -> Result<String> {
-        let rehearsal = creator(self.session, self.admin, role)?.rehearse_creation(role);
-        self.session.within(FAILOVER, rehearsal).await?;
+    async fn try_create(&self, spec: &TopicSpec) -> Result<String> {
+        let admin = may_create(&self.context.config, self.admin.as_ref(), spec)?;
+        let dry_run = admin.create_topic(spec, true);
+        self.context.with_timeout(FAILOVER_TIMEOUT, dry_run).await?;
         Ok("missing; the bridge will create it".into())
     }
 
+    /// Also fills in the settings of `topic`.
     async fn describe(&self, topic: &mut Topic) -> Result<String> {
-        let shape = format!(
-            "partitions: {}, replicas: {}",
-            topic.partitions, topic.replicas
-        );
-        let Some(admin) = self.admin else {
+        let TopicLayout {
+            partitions,
+            replicas,
+            ..
+        } = topic.layout;
+        let layout = format!("partitions: {partitions}, replicas: {replicas}");
+        let Some(admin) = &self.admin else {
             return Ok(format!(
-                "{shape}; settings cannot be read over OAUTHBEARER. {SEE_REQUIREMENTS}"
+                "{layout}; settings cannot be read over OAUTHBEARER. {SEE_REQUIREMENTS}"
             ));
         };
-        self.session.within(FAILOVER, admin.describe(topic)).await?;
-        upgrade::rehearse(self.session, self.client, topic).await;
-        Ok(if topic.role == Role::Commands && topic.partitions > 1 {
-            format!("{shape}; to keep their order, key commands by conversation")
+        let read = admin.read_settings(topic);
+        self.context.with_timeout(FAILOVER_TIMEOUT, read).await?;
+        topic.upgradable = fence_upgrade::may_upgrade(self.metadata, topic).await;
+        Ok(if topic.kind == TopicKind::Commands && partitions > 1 {
+            format!("{layout}; to keep their order, key commands by conversation")
         } else if topic.upgradable {
-            format!("{shape}; the bridge will add its timestamp settings")
+            format!("{layout}; the bridge will add its timestamp settings")
         } else {
-            shape
+            layout
         })
     }
 
-    async fn read(&self, topic: &Topic) -> Result<String> {
-        let end = ends(&extent(self.session, self.client, topic).await?).offset(0);
-        let reader = Reader::open(self.session, topic, Purpose::Scan).await?;
-        reader.start_at(&Mark::single(end)).await?;
-        self.session.within(FAILOVER, reader.next()).await?;
+    async fn try_read(&self, topic: &Topic) -> Result<String> {
+        let end = ends(&self.metadata.offset_ranges(topic).await?).offset(0);
+        let consumer = AssignedConsumer::open(self.context, topic, ReadMode::Scan).await?;
+        consumer.assign(Offsets::single(end)).await?;
+        let fetch = consumer.next();
+        self.context.with_timeout(FAILOVER_TIMEOUT, fetch).await?;
         Ok("allowed".into())
     }
 
-    async fn group(&self, topic: &Topic) -> Result<String> {
-        let reader = Reader::open(self.session, topic, Purpose::Consume).await?;
-        reader.committed(&Mark::single(0)).await?;
+    async fn try_group(&self, topic: &Topic) -> Result<String> {
+        let consumer = AssignedConsumer::open(self.context, topic, ReadMode::Consume).await?;
+        consumer.group_offsets(Offsets::single(0)).await?;
         Ok("allowed".into())
     }
 
-    /// Offers a record that is too large to be stored: Kafka looks at the permission first.
-    async fn write(&self, topic: &Topic) -> Result<String> {
-        let Some(limit) = topic.stated_limit().filter(|limit| *limit <= LARGEST_TRIAL) else {
+    /// Deletes the records before offset 0, of which there are none.
+    async fn try_trim(&self, admin: &KafkaAdmin, topic: &Topic) -> Result<String> {
+        let start = Offsets::single(0);
+        let delete = admin.delete_records(&topic.name, &start);
+        self.context.with_timeout(FAILOVER_TIMEOUT, delete).await?;
+        Ok("allowed".into())
+    }
+
+    /// Sends a record that is too large to be stored. Kafka checks the permission before the size.
+    async fn try_write(&self, topic: &Topic) -> Result<String> {
+        let Some(limit) = (topic.stated_batch_limit()).filter(|limit| *limit <= MAX_TRIAL_BYTES)
+        else {
             return Ok("not tried: only a real write would tell".into());
         };
-        // A failed write ends its session.
-        let trial = Session::new(&self.session.config);
+        // A failed write fails its connection, so the trial gets one of its own.
+        let trial = KafkaContext::new(&self.context.config);
         let fixed = [
             ("compression.type", "none"),
-            ("message.max.bytes", &*(2 * LARGEST_TRIAL).to_string()),
+            ("message.max.bytes", &*(2 * MAX_TRIAL_BYTES).to_string()),
         ];
-        let client: Client = client::open(&trial, &[], &fixed).await?;
-        let value = vec![0; limit + 1];
-        drop(enqueue(
-            &client,
-            &topic.name,
-            Record {
-                partition: 0,
-                key: None,
-                value: Some(value.into()),
-                headers: None,
-            },
-            None,
-        ));
-        match self
-            .session
-            .within(FAILOVER, async { Ok(trial.ending.ended().await) })
-            .await?
-        {
-            BrokerError::Setup(problem) if problem.fix == TOO_LARGE_FIX => Ok("allowed".into()),
-            other => Err(other),
+        let client = client::open(&trial, &[], &fixed).await?;
+        let too_large = KafkaRecord {
+            partition: 0,
+            key: None,
+            value: Some(vec![0; limit + 1].into()),
+            headers: None,
+        };
+        let mut outcome = enqueue(&client, topic, too_large, None);
+        let failure = async { Ok(trial.latch.failed().await) };
+        let cause = self.context.with_timeout(FAILOVER_TIMEOUT, failure).await?;
+        match outcome.try_recv() {
+            Ok(Err(Some(code))) if is_too_large(code) => Ok("allowed".into()),
+            _ => Err(cause),
         }
     }
 }

@@ -1,27 +1,36 @@
-//! The register's lease, and what its holder does to keep deposed leaders out.
+//! Kafka's lease: a [`RegisterLease`] whose holder also fences out deposed leaders.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::producer::Producer;
-use super::state::State;
-use super::upgrade;
-use crate::broker::{Lease, RegisterLease, Result};
+use super::fence_upgrade;
+use super::metadata::MetadataClient;
+use super::state_topic::StateTopic;
+use super::topic::Topics;
+use crate::broker::register_lease::RegisterLease;
+use crate::broker::{Lease, Result};
 
 pub struct FencedLease {
-    lease: RegisterLease<State>,
-    state: State,
-    producer: Arc<Producer>,
+    lease: RegisterLease<Arc<StateTopic>>,
+    state: Arc<StateTopic>,
+    metadata: MetadataClient,
+    topics: Arc<Topics>,
 }
 
 impl FencedLease {
-    pub fn new(producer: &Arc<Producer>, state: &State, holder: &str) -> Self {
+    pub fn new(
+        metadata: &MetadataClient,
+        topics: &Arc<Topics>,
+        state: &Arc<StateTopic>,
+        holder: &str,
+    ) -> Self {
         Self {
             lease: RegisterLease::new(state.clone(), holder),
             state: state.clone(),
-            producer: producer.clone(),
+            metadata: metadata.clone(),
+            topics: topics.clone(),
         }
     }
 }
@@ -31,8 +40,13 @@ impl Lease for FencedLease {
     async fn acquire(&mut self) -> Result<Duration> {
         let wait = self.lease.acquire().await?;
         let claim = self.state.begin_term()?;
-        upgrade::finish(&self.producer, self.state.has_kafkas_time()).await;
-        // Longer only after a session of this process that has just ended.
+        fence_upgrade::finish(
+            &self.metadata,
+            &self.topics,
+            self.state.has_log_append_time(),
+        )
+        .await;
+        // The fence makes the wait longer only if this same process has just held the lease.
         Ok(match wait {
             Duration::ZERO => wait,
             _ => wait.max(claim.earlier_writes_may_land_for()),
@@ -41,11 +55,11 @@ impl Lease for FencedLease {
 
     async fn renew(&mut self) -> Result<()> {
         self.lease.renew().await?;
-        self.state.restore().await
+        self.state.restore_overwritten().await
     }
 
     async fn release(&mut self) -> Result<()> {
-        self.state.restore().await?;
+        self.state.restore_overwritten().await?;
         self.lease.release().await
     }
 

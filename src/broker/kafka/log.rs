@@ -1,73 +1,69 @@
-//! Reading by position, and watching from the end.
+//! Reads a topic without consuming it: by offset, or from its end on.
 
 use async_stream::try_stream;
-use async_trait::async_trait;
 use rdkafka::consumer::Consumer;
 
-use super::Kafka;
-use super::producer::Producer;
-use super::reader::{Next, Purpose, Reader, checked, list};
+use super::consumer::{AssignedConsumer, Fetched, ReadMode};
+use super::context::ATTEMPT_TIMEOUT;
+use super::metadata::MetadataClient;
+use super::offset_lists::{check_partitions, ends, from_list, starts, to_list};
+use super::range_scan::RangeScan;
 use super::record::decode;
-use super::scan::{Scan, ends, starts};
-use super::session::ATTEMPT;
-use super::topics::Role;
-use crate::broker::{Destination, Detail, Log, Mark, Messages, Moment, Removals, Result};
+use super::topic::Topic;
+use crate::broker::{Detail, Messages, Offsets, Result, SeekPosition};
 
-#[async_trait]
-impl Log for Kafka {
-    async fn mark(&self, destination: Destination, moment: Moment) -> Result<Mark> {
-        let (producer, role) = (self.producer()?, destination.into());
-        let extent = producer.extent(role).await?;
-        let time = match moment {
-            Moment::Start => return Ok(starts(&extent)),
-            Moment::End => return Ok(ends(&extent)),
-            Moment::At(time) => time.as_millisecond().try_into().unwrap_or(0),
-        };
-        let times = Mark(extent.keys().map(|partition| (*partition, time)).collect());
-        let reader = Reader::open(&self.session, &producer.topics[role], Purpose::Scan).await?;
-        let found = reader.ask(move |consumer, topic| {
-            checked(&consumer.offsets_for_times(list(topic, &times)?, ATTEMPT)?)
-        });
-        let mut mark = ends(&extent);
-        mark.0.extend(found.await?.0);
-        Ok(mark)
-    }
-
-    async fn read(
-        &self,
-        destination: Destination,
-        from: &Mark,
-        until: &Mark,
-        detail: Detail,
-    ) -> Result<Messages> {
-        let (producer, role) = (self.producer()?, destination.into());
-        let mut range = producer.extent(role).await?;
-        for (partition, kept) in &mut range {
-            *kept = kept.start.max(from.offset(*partition))..kept.end.min(until.offset(*partition));
-        }
-        let mut scan = Scan::open(producer, role, range).await?;
-        Ok(Box::pin(try_stream! {
-            while let Some(stored) = scan.next().await?.map(|record| decode(&record, role, detail)) {
-                yield stored;
-            }
-        }))
-    }
-
-    fn removals(&self) -> Option<&Removals> {
-        Some(&self.session.removals)
-    }
+pub async fn offsets(
+    metadata: &MetadataClient,
+    topic: &Topic,
+    position: SeekPosition,
+) -> Result<Offsets> {
+    let ranges = metadata.offset_ranges(topic).await?;
+    let time = match position {
+        SeekPosition::Start => return Ok(starts(&ranges)),
+        SeekPosition::End => return Ok(ends(&ranges)),
+        SeekPosition::At(time) => time.as_millisecond().try_into().unwrap_or(0),
+    };
+    // librdkafka takes the times in the place of offsets.
+    let times = Offsets(ranges.keys().map(|partition| (*partition, time)).collect());
+    let consumer = AssignedConsumer::open(metadata.context(), topic, ReadMode::Scan).await?;
+    let found = consumer.request(move |client, topic| {
+        check_partitions(client.offsets_for_times(to_list(topic, &times)?, ATTEMPT_TIMEOUT)?)
+    });
+    let mut offsets = ends(&ranges);
+    offsets.0.extend(from_list(&found.await?).0);
+    Ok(offsets)
 }
 
-pub async fn watch(producer: &Producer, role: Role) -> Result<Messages> {
-    let reader = Reader::open(&producer.session, &producer.topics[role], Purpose::Follow).await?;
-    reader
-        .start_at(&ends(&producer.extent(role).await?))
-        .await?;
+pub async fn read(
+    metadata: &MetadataClient,
+    topic: &Topic,
+    from: &Offsets,
+    until: &Offsets,
+    detail: Detail,
+) -> Result<Messages> {
+    let mut ranges = metadata.offset_ranges(topic).await?;
+    for (partition, range) in &mut ranges {
+        *range = range.start.max(from.offset(*partition))..range.end.min(until.offset(*partition));
+    }
+    let mut scan = RangeScan::open(metadata.context(), topic, ranges).await?;
+    let kind = topic.kind;
+    Ok(Box::pin(try_stream! {
+        while let Some(stored) = scan.next().await?.map(|record| decode(&record, kind, detail)) {
+            yield stored;
+        }
+    }))
+}
+
+pub async fn watch(metadata: &MetadataClient, topic: &Topic) -> Result<Messages> {
+    let consumer = AssignedConsumer::open(metadata.context(), topic, ReadMode::Follow).await?;
+    let end = ends(&metadata.offset_ranges(topic).await?);
+    consumer.assign(end).await?;
+    let kind = topic.kind;
     Ok(Box::pin(try_stream! {
         loop {
-            let stored = match reader.next().await? {
-                Next::Record(record) => decode(&record, role, Detail::Whole),
-                Next::End(_) => continue,
+            let stored = match consumer.next().await? {
+                Fetched::Record(record) => decode(&record, kind, Detail::Whole),
+                Fetched::EndOfPartition(_) => continue,
             };
             yield stored;
         }

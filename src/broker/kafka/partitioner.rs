@@ -1,5 +1,6 @@
-//! The partition that Java's producer gives a key. librdkafka can only hash the record key, and
-//! the bridge partitions by conversation.
+//! Picks the partition that Java's producer would pick for a key.
+//!
+//! librdkafka's partitioner can only hash the record key, but the bridge partitions by conversation.
 
 pub fn partition(key: &[u8], partitions: u32) -> u32 {
     (murmur2(key) & 0x7fff_ffff) % partitions.max(1)

@@ -1,4 +1,4 @@
-//! Consuming with acknowledgements in any order, on a log that only knows a floor.
+//! Consumes a topic. Acknowledgements come in any order, and the oldest unfinished offset is committed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,83 +10,76 @@ use rdkafka::TopicPartitionList;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::message::BorrowedMessage;
 
-use super::floor::{Committed, Fingerprint, Floors};
-use super::producer::Producer;
-use super::provision::Admin;
-use super::reader::{Next, Purpose, Reader, list};
-use super::record::{decode, position};
-use super::scan::starts;
-use super::state::State;
-use super::topics::Role;
-use crate::broker::{
-    Acknowledger, Delivery, DeliveryTag, Destination, Detail, Mark, Position, Receipt, Result,
-    Subscription,
-};
-
-/// A tag is a position: the partition above this many bits of offset.
-const OFFSET_BITS: u32 = 48;
+use super::admin::KafkaAdmin;
+use super::committed_offsets::{CommittedOffsets, GroupOffset};
+use super::consumer::{AssignedConsumer, Fetched, ReadMode};
+use super::fingerprint::RecordFingerprint;
+use super::metadata::MetadataClient;
+use super::offset_lists::{starts, to_list};
+use super::record::{decode, delivery_tag, position, tagged_position};
+use super::state_topic::StateTopic;
+use super::topic::{Topic, TopicKind};
+use crate::broker::{Acknowledger, Delivery, DeliveryTag, Detail, Offsets, Result, Subscription};
 
 /// The inbox never expires, so its finished records are deleted whenever there are this many.
 const TRIM_AFTER: u64 = 10_000;
 
-pub fn tag(at: Position) -> DeliveryTag {
-    DeliveryTag((u64::from(at.partition) << OFFSET_BITS) | at.offset)
-}
-
+/// `report_removed` is told how many records were deleted before they were finished.
 pub async fn consume(
-    producer: &Arc<Producer>,
-    state: &State,
-    destination: Destination,
+    metadata: &MetadataClient,
+    state: &Arc<StateTopic>,
+    topic: &Arc<Topic>,
+    report_removed: impl FnOnce(u64),
 ) -> Result<Subscription> {
-    let role = destination.into();
-    let reader = Reader::open(&producer.session, &producer.topics[role], Purpose::Consume).await?;
-    let partitions = starts(&producer.extent(role).await?);
-    let committed = read_commit(&reader.committed(&partitions).await?);
-    // Asked again, so that no offset read above can lie past the end.
-    let extent = producer.extent(role).await?;
-    let (floors, removed) = Floors::resume(producer, state, role, &extent, &committed).await?;
-    producer.session.removals.report(destination, removed);
-    // An offset left from lost records must be gone before a fingerprint vouches for new ones.
-    let start = floors.mark();
-    if (committed.iter()).any(|(partition, group)| group.offset > start.offset(*partition)) {
-        commit(&reader, &floors).await?;
+    let context = metadata.context();
+    let consumer = AssignedConsumer::open(context, topic, ReadMode::Consume).await?;
+    let partitions = starts(&metadata.offset_ranges(topic).await?);
+    let group = parse_group_offsets(&consumer.group_offsets(partitions).await?);
+    // Asked again, so that no group offset can lie past the end.
+    let ranges = metadata.offset_ranges(topic).await?;
+    let mut committed = CommittedOffsets::load(state, topic).await?;
+    report_removed(committed.reconcile(context, topic, &ranges, &group).await?);
+    // A group offset left from lost records must be reset before new records get fingerprints.
+    // Otherwise the next leader would take it for an operator's skip.
+    let start = committed.offsets();
+    if (group.iter()).any(|(partition, group)| group.offset > start.offset(*partition)) {
+        commit_to_group(&consumer, committed.clone()).await?;
     }
-    // So that the next leader can tell what is removed from now on, and reports nothing twice.
-    floors.save(producer, role).await?;
+    // Saved now, so that the next leader can tell what is removed later, and reports nothing twice.
+    committed.save(state, topic).await?;
 
-    let (mut cursors, mut from) = (BTreeMap::new(), Mark::default());
-    for (&partition, floor) in &floors.0 {
-        let cursor = Cursor {
-            next: floor.next(),
-            read: floor.offset,
-            last: floor.last(),
-            open: BTreeMap::new(),
+    let (mut partitions, mut from) = (BTreeMap::new(), Offsets::default());
+    for (&partition, committed) in &committed.0 {
+        let progress = PartitionProgress {
+            next_delivery: committed.resume_at(),
+            read_until: committed.offset,
+            last_read: committed.last_finished(),
+            unfinished: BTreeMap::new(),
         };
         // One record early: librdkafka notices a truncation only by the epoch of one that it read.
-        let early = cursor.next.saturating_sub(1);
-        from.0
-            .insert(partition, early.max(extent[&partition].start));
-        cursors.insert(partition, cursor);
+        let early = progress.next_delivery.saturating_sub(1);
+        (from.0).insert(partition, early.max(ranges[&partition].start));
+        partitions.insert(partition, progress);
     }
-    reader.start_at(&from).await?;
+    consumer.assign(from).await?;
 
-    let acks = Arc::new(Acks {
-        producer: producer.clone(),
-        reader,
-        role,
-        ledger: Mutex::new(Ledger {
-            cursors,
-            saved: floors,
-            trimmed: starts(&extent).0.values().sum(),
+    let subscription = Arc::new(KafkaSubscription {
+        consumer,
+        state: state.clone(),
+        topic: topic.clone(),
+        tracker: Mutex::new(OffsetTracker {
+            partitions,
+            saved: committed,
+            trimmed: starts(&ranges).0.values().sum(),
         }),
     });
-    let source = acks.clone();
+    let acks = subscription.clone();
     let deliveries = Box::pin(try_stream! {
         loop {
-            let delivery = match source.reader.next().await? {
-                Next::Record(record) => source.deliver(&record),
-                Next::End(partition) => {
-                    source.pass_markers(partition);
+            let delivery = match subscription.consumer.next().await? {
+                Fetched::Record(record) => subscription.deliver(&record),
+                Fetched::EndOfPartition(partition) => {
+                    subscription.skip_transaction_markers(partition);
                     continue;
                 }
             };
@@ -99,143 +92,141 @@ pub async fn consume(
 }
 
 /// Each offset's metadata is the fingerprint of the last finished record.
-async fn commit(reader: &Reader, floors: &Floors) -> Result<()> {
-    let floors = floors.clone();
-    let request = reader.ask(move |consumer, topic| {
-        let offsets = list(topic, &floors.mark())?;
-        for (mut offset, floor) in offsets.elements().into_iter().zip(floors.0.values()) {
-            if let Some(Ok(json)) = floor.last().as_ref().map(serde_json::to_string) {
-                offset.set_metadata(json);
+async fn commit_to_group(consumer: &AssignedConsumer, committed: CommittedOffsets) -> Result<()> {
+    let request = consumer.request(move |client, topic| {
+        let list = to_list(topic, &committed.offsets())?;
+        for (mut element, each) in list.elements().into_iter().zip(committed.0.values()) {
+            if let Some(Ok(json)) = each.last_finished().as_ref().map(serde_json::to_string) {
+                element.set_metadata(json);
             }
         }
-        consumer.commit(&offsets, CommitMode::Sync)
+        client.commit(&list, CommitMode::Sync)
     });
     request.await
 }
 
-fn read_commit(offsets: &TopicPartitionList) -> BTreeMap<u32, Committed> {
-    let known = offsets.elements().into_iter().filter_map(|each| {
-        let committed = Committed {
+fn parse_group_offsets(list: &TopicPartitionList) -> BTreeMap<u32, GroupOffset> {
+    let known = list.elements().into_iter().filter_map(|each| {
+        let offset = GroupOffset {
             offset: each.offset().to_raw()?.try_into().ok()?,
-            last: serde_json::from_str(each.metadata()).ok(),
+            last_finished: serde_json::from_str(each.metadata()).ok(),
         };
-        Some((each.partition().unsigned_abs(), committed))
+        Some((each.partition().unsigned_abs(), offset))
     });
     known.collect()
 }
 
-struct Acks {
-    producer: Arc<Producer>,
-    reader: Reader,
-    role: Role,
-    ledger: Mutex<Ledger>,
+struct KafkaSubscription {
+    consumer: AssignedConsumer,
+    state: Arc<StateTopic>,
+    topic: Arc<Topic>,
+    tracker: Mutex<OffsetTracker>,
 }
 
-struct Ledger {
-    cursors: BTreeMap<u32, Cursor>,
-    saved: Floors,
+struct OffsetTracker {
+    partitions: BTreeMap<u32, PartitionProgress>,
+    saved: CommittedOffsets,
     /// How many records had been deleted at the last trim, over all partitions.
     trimmed: u64,
 }
 
-/// The reading of one partition.
-struct Cursor {
-    /// Earlier records have been delivered.
-    next: u64,
-    /// The floor, were every delivery finished.
-    read: u64,
-    /// The last record that was read.
-    last: Option<Fingerprint>,
+struct PartitionProgress {
+    /// The records before this offset have been delivered.
+    next_delivery: u64,
+    /// The offset to commit when every delivery is finished.
+    read_until: u64,
+    last_read: Option<RecordFingerprint>,
     /// The offsets of the unfinished deliveries, each with the record before it.
-    open: BTreeMap<u64, Option<Fingerprint>>,
+    unfinished: BTreeMap<u64, Option<RecordFingerprint>>,
 }
 
-impl Ledger {
-    fn floors(&self) -> Floors {
-        let mut now = self.saved.clone();
-        for (floor, cursor) in now.0.values_mut().zip(self.cursors.values()) {
-            let oldest = cursor.open.first_key_value();
-            let (offset, last) = oldest.unwrap_or((&cursor.read, &cursor.last));
-            floor.advance(*offset, *last, self.cursors.len());
+impl OffsetTracker {
+    fn offsets_to_commit(&self) -> CommittedOffsets {
+        let mut offsets = self.saved.clone();
+        for (committed, progress) in offsets.0.values_mut().zip(self.partitions.values()) {
+            let oldest = progress.unfinished.first_key_value();
+            let (offset, last) = oldest.unwrap_or((&progress.read_until, &progress.last_read));
+            committed.advance(*offset, *last, self.partitions.len());
         }
-        now
+        offsets
     }
 }
 
-impl Acks {
-    /// In the background and at best effort: only disk space depends on it.
-    fn trim(&self, floor: &Mark) {
-        let finished = floor.0.values().sum();
-        let mut ledger = self.ledger.lock();
-        if finished < ledger.trimmed + TRIM_AFTER {
+impl KafkaSubscription {
+    /// `None` for a record that was delivered before. librdkafka can fetch one again after a
+    /// partition changes its leader.
+    fn deliver(&self, record: &BorrowedMessage<'_>) -> Option<Delivery> {
+        let (at, fingerprint) = (position(record), RecordFingerprint::of(record));
+        let mut tracker = self.tracker.lock();
+        let progress = tracker.partitions.get_mut(&at.partition)?;
+        if at.offset < progress.next_delivery {
+            progress.last_read.get_or_insert(fingerprint);
+            return None;
+        }
+        (progress.next_delivery, progress.read_until) = (at.offset + 1, at.offset + 1);
+        let previous = progress.last_read.replace(fingerprint);
+        progress.unfinished.insert(at.offset, previous);
+        Some(Delivery {
+            stored: decode(record, self.topic.kind, Detail::Whole),
+            tag: delivery_tag(at),
+            redelivered: false,
+        })
+    }
+
+    /// Lets the next commit pass the markers. Otherwise their deletion would look like a loss.
+    fn skip_transaction_markers(&self, partition: u32) {
+        let position = self.consumer.position(partition);
+        if let Some(progress) = self.tracker.lock().partitions.get_mut(&partition) {
+            progress.read_until = progress.read_until.max(position);
+        }
+    }
+
+    /// Deletes finished records in the background, at best effort: only disk space depends on it.
+    fn trim(&self, committed: &Offsets) {
+        let finished = committed.0.values().sum();
+        let mut tracker = self.tracker.lock();
+        if finished < tracker.trimmed + TRIM_AFTER {
             return;
         }
-        ledger.trimmed = finished;
-        let (producer, role, floor) = (self.producer.clone(), self.role, floor.clone());
+        tracker.trimmed = finished;
+        let (context, topic) = (self.consumer.context.clone(), self.topic.clone());
+        let committed = committed.clone();
         tokio::spawn(async move {
-            let (session, topic) = (&producer.session, &producer.topics[role].name);
             let trim = async {
-                match Admin::open(session).await? {
-                    Some(admin) => admin.trim(topic, &floor).await,
+                match KafkaAdmin::open(&context).await? {
+                    Some(admin) => admin.delete_records(&topic.name, &committed).await,
                     None => Ok(()),
                 }
             };
-            if let Err(error) = session.ending.guard(trim).await
-                && session.ending.check().is_ok()
+            if let Err(error) = context.latch.guard(trim).await
+                && context.latch.check().is_ok()
             {
                 tracing::warn!(%error, "the inbox keeps its finished records");
             }
         });
     }
-
-    /// `None` for a repeat, which librdkafka can also fetch after a change of leader.
-    fn deliver(&self, record: &BorrowedMessage<'_>) -> Option<Delivery> {
-        let (at, fingerprint) = (position(record), Fingerprint::of(record));
-        let mut ledger = self.ledger.lock();
-        let cursor = ledger.cursors.get_mut(&at.partition)?;
-        if at.offset < cursor.next {
-            cursor.last.get_or_insert(fingerprint);
-            return None;
-        }
-        (cursor.next, cursor.read) = (at.offset + 1, at.offset + 1);
-        let before = cursor.last.replace(fingerprint);
-        cursor.open.insert(at.offset, before);
-        Some(Delivery {
-            stored: decode(record, self.role, Detail::Whole),
-            tag: tag(at),
-            redelivered: false,
-        })
-    }
-
-    /// Moves the floor past transactions' markers, whose deletion would else look like a loss.
-    fn pass_markers(&self, partition: u32) {
-        let position = self.reader.position(partition);
-        if let Some(cursor) = self.ledger.lock().cursors.get_mut(&partition) {
-            cursor.read = cursor.read.max(position);
-        }
-    }
 }
 
 #[async_trait]
-impl Acknowledger for Acks {
-    fn ack(&self, DeliveryTag(tag): DeliveryTag, _: Receipt) {
-        let (partition, offset) = ((tag >> OFFSET_BITS) as u32, tag % (1 << OFFSET_BITS));
-        if let Some(cursor) = self.ledger.lock().cursors.get_mut(&partition) {
-            cursor.open.remove(&offset);
+impl Acknowledger for KafkaSubscription {
+    fn ack(&self, tag: DeliveryTag) {
+        let at = tagged_position(tag);
+        if let Some(progress) = self.tracker.lock().partitions.get_mut(&at.partition) {
+            progress.unfinished.remove(&at.offset);
         }
     }
 
-    async fn commit(&self) -> Result<Mark> {
-        let now = self.ledger.lock().floors();
-        if now != self.ledger.lock().saved {
-            now.save(&self.producer, self.role).await?;
-            self.ledger.lock().saved = now.clone();
+    async fn commit(&self) -> Result<Offsets> {
+        let committed = self.tracker.lock().offsets_to_commit();
+        if committed != self.tracker.lock().saved {
+            committed.save(&self.state, &self.topic).await?;
+            self.tracker.lock().saved = committed.clone();
         }
-        commit(&self.reader, &now).await?;
-        let floor = now.mark();
-        if self.role == Role::Inbox {
-            self.trim(&floor);
+        let offsets = committed.offsets();
+        commit_to_group(&self.consumer, committed).await?;
+        if self.topic.kind == TopicKind::Inbox {
+            self.trim(&offsets);
         }
-        Ok(floor)
+        Ok(offsets)
     }
 }

@@ -1,183 +1,208 @@
-//! JetStream's request API, with its errors sorted into the contract's three kinds.
+//! Calls to JetStream's API, which stop with the session and fail with a [`BrokerError`].
 
-use std::collections::HashMap;
+use std::error::Error;
+use std::iter::successors;
 
-use async_nats::RequestErrorKind;
+use async_nats::datetime::DateTime;
+use async_nats::jetstream::context::{
+    CreateStreamErrorKind, GetStreamByNameErrorKind, RequestError, RequestErrorKind,
+};
 use async_nats::jetstream::response::Response;
-use async_nats::jetstream::stream::Config;
-use async_nats::jetstream::{Error as Rejection, ErrorCode};
+use async_nats::jetstream::stream::{self, ConsumerErrorKind, RawMessage, State};
+use async_nats::jetstream::{self, Error as Rejection, ErrorCode, consumer};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use futures_util::{FutureExt, TryStreamExt};
 use jiff::Timestamp;
+use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
-use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Value, json};
 
-use super::link::{Answer, Link};
+use super::error::{Reply, jetstream_disabled, rejected};
+use crate::broker::failure_latch::FailureLatch;
 use crate::broker::{BrokerError, Result};
 
-#[derive(Deserialize)]
-pub struct StreamInfo {
-    pub config: Config,
-    pub state: StreamState,
-    #[serde(default)]
-    pub cluster: Cluster,
+#[derive(Clone)]
+pub struct JetStreamApi {
+    context: jetstream::Context,
+    latch: FailureLatch,
 }
 
-#[derive(Deserialize)]
-pub struct StreamState {
-    pub first_seq: u64,
-    pub first_ts: Timestamp,
-    pub last_seq: u64,
-    pub last_ts: Timestamp,
-    /// Message counts, for the subjects that were asked about.
-    #[serde(default)]
-    pub subjects: HashMap<String, u64>,
-}
-
-#[derive(Default, Deserialize)]
-pub struct Cluster {
-    pub name: Option<String>,
-    pub leader: Option<String>,
-}
-
-/// A message as it is stored.
-#[derive(Deserialize)]
-pub struct Raw {
-    #[serde(rename = "seq")]
-    pub sequence: u64,
-    pub time: Timestamp,
-    #[serde(rename = "hdrs", default, deserialize_with = "from_base64")]
-    pub headers: Vec<u8>,
-    #[serde(rename = "data", default, deserialize_with = "from_base64")]
-    pub body: Vec<u8>,
-}
-
-fn from_base64<'de, D: Deserializer<'de>>(text: D) -> std::result::Result<Vec<u8>, D::Error> {
-    let bytes = BASE64_STANDARD.decode(String::deserialize(text)?);
-    bytes.map_err(serde::de::Error::custom)
-}
-
-impl Link {
-    /// Leaves it to the caller to judge a rejection.
-    pub async fn try_call<T: DeserializeOwned>(
-        &self,
-        operation: &str,
-        request: impl Serialize,
-    ) -> Result<std::result::Result<T, Rejection>> {
-        let subject = format!("$JS.API.{operation}");
-        Ok(match self.request(subject, request).await? {
-            Response::Ok(answer) => Ok(answer),
-            Response::Err { error } => Err(error),
-        })
+impl JetStreamApi {
+    pub fn new(client: async_nats::Client, latch: FailureLatch) -> Self {
+        let context = jetstream::new(client);
+        Self { context, latch }
     }
 
-    pub async fn call<T: DeserializeOwned>(
-        &self,
-        operation: &str,
-        request: impl Serialize,
-    ) -> Result<T> {
-        let answer = self.try_call(operation, request).await?;
-        answer.map_err(|rejection| rejected(operation, &rejection))
+    /// A round trip, which shows that JetStream is on and that the server has read all before it.
+    pub async fn ping(&self) -> Result<()> {
+        let _: IgnoredAny = self.request("INFO", json!({})).await?;
+        Ok(())
     }
 
-    pub async fn request<T: DeserializeOwned>(
-        &self,
-        subject: String,
-        request: impl Serialize,
-    ) -> Result<T> {
-        let request = serde_json::to_vec(&request).map_err(BrokerError::unavailable)?;
-        let answer = self.ending.guard(async {
-            let answer = self.client.request(subject.clone(), request.into()).await;
-            answer.map_err(|error| match error.kind() {
-                RequestErrorKind::NoResponders if !self.client.server_info().jetstream => {
-                    turned_off()
-                }
-                _ => BrokerError::Unavailable(format!("{subject}: {error}")),
-            })
+    /// The name of a stream that holds any of the subjects that `filter` matches.
+    pub async fn stream_name(&self, filter: &str) -> Result<Option<String>> {
+        match self.guard(self.context.stream_by_subject(filter)).await? {
+            Ok(name) => Ok(Some(name)),
+            Err(error) if error.kind() == GetStreamByNameErrorKind::NotFound => Ok(None),
+            Err(error) => Err(self.failed("STREAM.NAMES", &error)),
+        }
+    }
+
+    pub async fn stream_info(&self, stream: &str) -> Result<stream::Info> {
+        let info = self.guard(self.stream(stream).await?.get_info()).await?;
+        info.map_err(|error| self.failed(&format!("STREAM.INFO.{stream}"), &error))
+    }
+
+    /// The stream's state, and how many of its messages have the literal `subject`.
+    pub async fn state_and_count(&self, stream: &str, subject: &str) -> Result<(State, u64)> {
+        let handle = self.stream(stream).await?;
+        let found = self.guard(async {
+            let mut counts = handle.info_with_subjects(subject).await?;
+            let (_, count) = counts.try_next().await?.unwrap_or_default();
+            Ok::<_, RequestError>((counts.info.state, count as u64))
         });
-        serde_json::from_slice(&answer.await?.payload)
-            .map_err(|_| BrokerError::Unavailable(format!("{subject}: an unreadable answer")))
+        (found.await?).map_err(|error| self.failed(&format!("STREAM.INFO.{stream}"), &error))
     }
 
-    pub async fn stream_info(&self, stream: &str) -> Result<StreamInfo> {
-        self.call(&format!("STREAM.INFO.{stream}"), json!({})).await
+    pub async fn create_stream(&self, config: stream::Config) -> Result<Reply<()>> {
+        let operation = format!("STREAM.CREATE.{}", config.name);
+        let Err(error) = self.guard(self.context.create_stream(config)).await? else {
+            return Ok(Ok(()));
+        };
+        match error.kind() {
+            CreateStreamErrorKind::JetStream(rejection) => Ok(Err(rejection)),
+            _ => Err(self.failed(&operation, &error)),
+        }
     }
 
-    /// With the counts of the destination's subjects.
-    pub async fn subject_info(&self, stream: &str, filter: &str) -> Result<StreamInfo> {
-        let request = json!({"subjects_filter": filter});
-        self.call(&format!("STREAM.INFO.{stream}"), request).await
+    /// With `strict`, it is rejected if the consumer exists with other settings.
+    ///
+    /// The library's call adds the filter to the subject, which the user's permissions do not allow.
+    pub async fn create_consumer(
+        &self,
+        stream: &str,
+        config: &consumer::Config,
+        strict: bool,
+    ) -> Result<Reply<consumer::Info>> {
+        let mut request = json!({"stream_name": stream, "config": config});
+        if strict {
+            request["action"] = "create".into();
+        }
+        let name = config.name.as_deref().unwrap_or_default();
+        self.try_request(&format!("CONSUMER.CREATE.{stream}.{name}"), request)
+            .await
     }
 
-    /// One message, from the stream's leader: a replica may be behind.
-    pub async fn get(&self, stream: &str, which: Value) -> Result<Option<Raw>> {
+    /// Succeeds also if there is no such consumer.
+    pub async fn delete_consumer(&self, stream: &str, name: &str) -> Result<()> {
+        let deleted = self.guard(self.context.delete_consumer_from_stream(name, stream));
+        let Err(error) = deleted.await? else {
+            return Ok(());
+        };
+        let operation = format!("CONSUMER.DELETE.{stream}.{name}");
+        match error.kind() {
+            ConsumerErrorKind::JetStream(rejection) => match rejection.kind() {
+                ErrorCode::CONSUMER_NOT_FOUND => Ok(()),
+                _ => Err(rejected(&operation, &rejection)),
+            },
+            _ => Err(self.failed(&operation, &error)),
+        }
+    }
+
+    /// The first message at or after `sequence` that `filter` matches.
+    pub async fn first_message(
+        &self,
+        stream: &str,
+        filter: &str,
+        sequence: u64,
+    ) -> Result<Option<RawMessage>> {
+        let query = json!({"seq": sequence.max(1), "next_by_subj": filter});
+        self.message(stream, query).await
+    }
+
+    pub async fn last_message(&self, stream: &str, subject: &str) -> Result<Option<RawMessage>> {
+        self.message(stream, json!({"last_by_subj": subject})).await
+    }
+
+    /// Asks the stream's leader, since a replica may be behind. The library's calls for this fail
+    /// on headers that they cannot parse, and any sender can store such headers.
+    async fn message(&self, stream: &str, query: Value) -> Result<Option<RawMessage>> {
         #[derive(Deserialize)]
         struct Found {
-            message: Raw,
+            message: RawMessage,
         }
 
         let operation = format!("STREAM.MSG.GET.{stream}");
-        match self.try_call(&operation, which).await? {
+        match self.try_request(&operation, query).await? {
             Ok(Found { message }) => Ok(Some(message)),
             Err(rejection) if rejection.kind() == ErrorCode::NO_MESSAGE_FOUND => Ok(None),
             Err(rejection) => Err(rejected(&operation, &rejection)),
         }
     }
 
-    /// Succeeds also if someone else has removed the message.
-    pub async fn remove(&self, stream: &str, sequence: u64) -> Result<()> {
+    /// Succeeds also if the message is already gone. The library's call cannot set `no_erase`,
+    /// without which the server overwrites the message on disk.
+    pub async fn delete_message(&self, stream: &str, sequence: u64) -> Result<()> {
         let operation = format!("STREAM.MSG.DELETE.{stream}");
         let request = json!({"seq": sequence, "no_erase": true});
-        match self.try_call::<IgnoredAny>(&operation, request).await? {
+        match self.try_request::<IgnoredAny>(&operation, request).await? {
             Ok(_) => Ok(()),
             Err(rejection) if rejection.kind() == ErrorCode::SEQUENCE_NOT_FOUND => Ok(()),
+            // The code of this rejection only says that the deletion failed.
             Err(rejection) if rejection.to_string().contains("no message found") => Ok(()),
             Err(rejection) => Err(rejected(&operation, &rejection)),
         }
     }
-}
 
-/// The sequence of a publish, if the answer proves that it is stored.
-pub fn confirmation(answer: Answer) -> Result<u64> {
-    match answer {
-        // A replicated stream calls a message a duplicate as soon as it has seen its id.
-        Ok(0) => Err(BrokerError::unavailable(
-            "NATS has not yet stored an earlier copy of a message",
-        )),
-        Ok(sequence) => Ok(sequence),
-        Err(rejection) => Err(rejected("a publish", &rejection)),
+    /// For the requests that the library has no fitting call for.
+    pub async fn request<T: DeserializeOwned>(&self, operation: &str, body: Value) -> Result<T> {
+        let reply = self.try_request(operation, body).await?;
+        reply.map_err(|rejection| rejected(operation, &rejection))
+    }
+
+    async fn try_request<T: DeserializeOwned>(&self, name: &str, body: Value) -> Result<Reply<T>> {
+        let response = self.context.request(name.to_owned(), &body);
+        match self.guard(response).await? {
+            Ok(Response::Ok(reply)) => Ok(Ok(reply)),
+            Ok(Response::Err { error }) => Ok(Err(error)),
+            Err(error) => Err(self.failed(name, &error)),
+        }
+    }
+
+    async fn stream(&self, name: &str) -> Result<stream::Stream<()>> {
+        let handle = self.context.get_stream_no_info(name).await;
+        handle.map_err(BrokerError::unavailable)
+    }
+
+    /// The server answers a request without permission only with an error event, which fails the
+    /// latch. The library's call would wait for its timeout.
+    async fn guard<T>(&self, call: impl Future<Output = T>) -> Result<T> {
+        self.latch.guard(call.map(Ok)).await
+    }
+
+    /// Classifies a library error by the causes that it wraps.
+    fn failed(&self, operation: &str, error: &(dyn Error + 'static)) -> BrokerError {
+        for cause in successors(Some(error), |&cause| cause.source()) {
+            if let Some(rejection) = cause.downcast_ref::<Rejection>() {
+                return rejected(operation, rejection);
+            }
+            let kind = cause.downcast_ref::<RequestError>().map(RequestError::kind);
+            if kind == Some(RequestErrorKind::NoResponders)
+                && !self.context.client().server_info().jetstream
+            {
+                return jetstream_disabled();
+            }
+        }
+        BrokerError::Unavailable(format!("$JS.API.{operation}: {error}"))
     }
 }
 
-pub fn rejected(what: &str, rejection: &Rejection) -> BrokerError {
-    let cause = format!("NATS rejected {what}: {rejection}");
-    match rejection.kind() {
-        ErrorCode::JETSTREAM_NOT_ENABLED | ErrorCode::JETSTREAM_NOT_ENABLED_FOR_ACCOUNT => {
-            turned_off()
-        }
-        ErrorCode::STREAM_MESSAGE_EXCEEDS_MAXIMUM | ErrorCode::STREAM_HEADER_EXCEEDS_MAXIMUM => {
-            BrokerError::Refused(rejection.to_string())
-        }
-        ErrorCode::STREAM_STORE_FAILED
-        | ErrorCode::ACCOUNT_RESOURCES_EXCEEDED
-        | ErrorCode::STORAGE_RESOURCES_EXCEEDED
-        | ErrorCode::INSUFFICIENT_RESOURCES => BrokerError::setup(
-            cause,
-            "Make room in the stream, or raise its limits or the account's.",
-        ),
-        ErrorCode::CLUSTER_NO_PEERS => BrokerError::Unavailable(cause),
-        _ if rejection.code() == 400 => BrokerError::setup(
-            cause,
-            "Compare the streams and the account's limits with what \
-             `relay-bridge check --requirements` prints.",
-        ),
-        _ => BrokerError::Unavailable(cause),
-    }
+/// The bytes of a [`RawMessage`]'s payload or headers.
+pub fn decode(base64: &str) -> Result<Vec<u8>> {
+    let unreadable = |_| BrokerError::unavailable("NATS sent a message that is not in base64");
+    BASE64_STANDARD.decode(base64).map_err(unreadable)
 }
 
-fn turned_off() -> BrokerError {
-    BrokerError::setup(
-        "JetStream is turned off on this NATS server or account",
-        "Start the server with `-js`, and give the account `jetstream: enabled`.",
-    )
+pub fn timestamp(time: DateTime) -> Timestamp {
+    Timestamp::from_nanosecond(time.unix_timestamp_nanos()).unwrap_or_default()
 }

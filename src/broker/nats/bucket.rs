@@ -1,8 +1,8 @@
 //! The key-value bucket: the lease at `lease`, and each saved value at `state.<key>`.
 //!
-//! Reads go to the stream's leader, where a key-value client would take any replica's word.
-//! Each write names the revision that it replaces, so a deposed leader's cannot follow its
-//! successor's, however late it arrives.
+//! The library's key-value client is not used, because it reads from any replica, however stale.
+//! Each write names the revision that it replaces, so a deposed leader's late write cannot
+//! overwrite its successor's.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,51 +13,63 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
-use serde_json::json;
 
-use super::api::confirmation;
-use super::link::{Link, in_time};
-use super::reading;
-use super::streams::Stream;
-use crate::broker::{BrokerError, Detail, Register, Result, Revision};
+use super::api::decode;
+use super::client::NatsClient;
+use super::log;
+use super::provision::ResolvedStream;
+use super::write_queue::{stored_sequence, with_write_timeout};
+use crate::broker::register_lease::{Register, Revision};
+use crate::broker::{BrokerError, Result};
 
-const LEASE: &str = "lease";
+const LEASE_KEY: &str = "lease";
 
 #[derive(Clone)]
 pub struct Bucket {
-    pub link: Link,
-    pub stream: Stream,
-    pub known: Arc<Mutex<Known>>,
+    pub client: NatsClient,
+    stream: ResolvedStream,
+    last_seen: Arc<Mutex<LastSeen>>,
 }
 
-/// What a session has seen of the bucket.
+/// What this session has read from the bucket or written to it.
 #[derive(Default)]
-pub struct Known {
+struct LastSeen {
     /// By subject.
     revisions: HashMap<String, Revision>,
-    /// What it last wrote to the lease.
+    /// The value that this session last wrote to the lease.
     claim: Option<Bytes>,
 }
 
 impl Bucket {
+    pub fn new(client: NatsClient, stream: ResolvedStream) -> Self {
+        Self {
+            client,
+            stream,
+            last_seen: Arc::default(),
+        }
+    }
+
     fn subject(&self, key: &str) -> String {
         format!("{}.{key}", self.stream.subject)
     }
 
+    /// Also notes the revision, which the next `put` of the key replaces.
     pub async fn get(&self, key: &str) -> Result<Option<(Revision, Vec<u8>)>> {
-        let found = self.peek(key).await?;
-        self.remember(self.subject(key), revision_of(&found));
+        let found = self.fetch(key).await?;
+        self.note_revision(self.subject(key), revision_of(&found));
         Ok(found)
     }
 
-    fn remember(&self, subject: String, revision: Revision) {
-        self.known.lock().revisions.insert(subject, revision);
+    fn note_revision(&self, subject: String, revision: Revision) {
+        self.last_seen.lock().revisions.insert(subject, revision);
     }
 
-    async fn peek(&self, key: &str) -> Result<Option<(Revision, Vec<u8>)>> {
-        let newest = json!({"last_by_subj": self.subject(key)});
-        let newest = self.link.get(&self.stream.name, newest).await?;
-        Ok(newest.map(|entry| (entry.sequence, entry.body)))
+    async fn fetch(&self, key: &str) -> Result<Option<(Revision, Vec<u8>)>> {
+        let (api, subject) = (&self.client.api, self.subject(key));
+        let newest = api.last_message(&self.stream.name, &subject).await?;
+        newest
+            .map(|entry| Ok((entry.sequence, decode(&entry.payload)?)))
+            .transpose()
     }
 
     pub async fn put(&self, key: &str, value: Bytes) -> Result<()> {
@@ -68,33 +80,30 @@ impl Bucket {
             ));
         }
         let subject = self.subject(key);
-        let mut expected = self
-            .known
-            .lock()
-            .revisions
-            .get(&subject)
-            .map_or(0, |known| *known);
+        let revision = self.last_seen.lock().revisions.get(&subject).copied();
+        let mut expected = revision.unwrap_or(0);
         let write = async {
             loop {
-                if let Some(revision) = self.write_after(key, expected, value.clone()).await? {
+                if let Some(revision) = self.compare_and_set(key, expected, value.clone()).await? {
                     return Ok(revision);
                 }
-                // If the lease is still held after this read, it found a predecessor's write.
-                expected = revision_of(&self.peek(key).await?);
-                let claim = self.peek(LEASE).await?.map(|(_, claim)| claim.into());
-                if claim.is_none() || claim != self.known.lock().claim {
+                // Someone else wrote the key. If this session still holds the lease after reading
+                // the new revision, that was a predecessor, and its write may be replaced.
+                expected = revision_of(&self.fetch(key).await?);
+                let claim = self.fetch(LEASE_KEY).await?.map(|(_, claim)| claim.into());
+                if claim.is_none() || claim != self.last_seen.lock().claim {
                     return Err(BrokerError::unavailable(
                         "this replica does not hold the lease",
                     ));
                 }
             }
         };
-        self.remember(subject, in_time(write).await?);
+        self.note_revision(subject, with_write_timeout(write).await?);
         Ok(())
     }
 
     /// `None` if the key is no longer at `expected`.
-    async fn write_after(
+    async fn compare_and_set(
         &self,
         key: &str,
         expected: Revision,
@@ -106,13 +115,18 @@ impl Bucket {
         ];
         let condition = (header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, expected.into());
         let headers = Some(HeaderMap::from_iter([condition]));
-        match self.link.write(self.subject(key), headers, value).await? {
+        match self
+            .client
+            .writes
+            .write(self.subject(key), headers, value)
+            .await?
+        {
             Err(rejection) if CONFLICTS.contains(&rejection.kind()) => Ok(None),
-            answer => confirmation(answer).map(Some),
+            reply => stored_sequence(reply).map(Some),
         }
     }
 
-    /// A key may have dots where a subject may not, and never has an underscore.
+    /// Dots become underscores, which no key has, so that the key is one token of its subject.
     pub async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {
         self.put(&format!("state.{}", key.replace('.', "_")), value)
             .await
@@ -120,18 +134,17 @@ impl Bucket {
 
     pub async fn load_state(&self) -> Result<HashMap<String, Bytes>> {
         let start = self.subject("state.");
-        let values = Stream {
+        let values = ResolvedStream {
             filter: format!("{start}*"),
             ..self.stream.clone()
         };
-        let all = 0..reading::end(&self.link, &values).await?;
-        let mut found = reading::between(&self.link, &values, all, Detail::Whole);
+        let mut found = log::read_all(&self.client, &values).await?;
         let mut state = HashMap::new();
         while let Some(pulled) = found.try_next().await? {
             let key = pulled.subject.trim_start_matches(&start).replace('_', ".");
-            self.remember(pulled.subject.to_string(), pulled.sequence);
+            self.note_revision(pulled.subject.to_string(), pulled.sequence);
             let message = pulled.stored.message;
-            // What `nats kv del` leaves behind.
+            // `nats kv del` leaves a tombstone with this header.
             match message.header("kv-operation") {
                 Some(_) => state.remove(&key),
                 None => state.insert(key, message.body),
@@ -148,13 +161,14 @@ fn revision_of(entry: &Option<(Revision, Vec<u8>)>) -> Revision {
 #[async_trait]
 impl Register for Bucket {
     async fn read(&mut self) -> Result<Option<(Revision, Vec<u8>)>> {
-        self.peek(LEASE).await
+        self.fetch(LEASE_KEY).await
     }
 
     async fn replace(&mut self, expected: Revision, value: Vec<u8>) -> Result<Option<Revision>> {
         let claim = Bytes::from(value);
-        let written = in_time(self.write_after(LEASE, expected, claim.clone())).await?;
-        self.known.lock().claim = written.map(|_| claim);
+        let written =
+            with_write_timeout(self.compare_and_set(LEASE_KEY, expected, claim.clone())).await?;
+        self.last_seen.lock().claim = written.map(|_| claim);
         Ok(written)
     }
 }

@@ -1,27 +1,29 @@
-//! How a message is spelled in NATS: subject, headers and the id that JetStream dedupes by.
+//! Encodes and decodes messages: their subjects, headers, and the id that JetStream deduplicates by.
 
 use std::borrow::Cow;
 
 use async_nats::{HeaderMap, HeaderName, header};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, utf8_percent_encode};
 
-use crate::broker::{Attributes, BrokerError, Message, ReplyTo, Result, Stored};
+use crate::broker::{BrokerError, ReplyTo, Result, Stored};
+use crate::model::message::{Attributes, Message};
 
-pub const INBOX: &str = "_INBOX.";
+pub const INBOX_PREFIX: &str = "_INBOX.";
 
-/// CloudEvents' NATS binding; non-ASCII is always escaped.
-const IN_HEADER: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
-const IN_SUBJECT: &AsciiSet = &CONTROLS.add(b' ').add(b'*').add(b'>').add(b'%');
+/// What CloudEvents' NATS binding escapes, besides all that is not ASCII.
+const HEADER_ESCAPES: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'%');
+const SUBJECT_ESCAPES: &AsciiSet = &CONTROLS.add(b' ').add(b'*').add(b'>').add(b'%');
 
 /// A server drops the connection on a protocol line of over 4096 bytes.
-const LONGEST_SUBJECT: usize = 1024;
-const LARGEST_HEADERS: usize = u16::MAX as usize;
+const MAX_SUBJECT_SIZE: usize = 1024;
+const MAX_HEADERS_SIZE: usize = u16::MAX as usize;
 
 const JSON: &str = "application/json";
 
-/// What goes into `Nats-Msg-Id` after the message's own id, which is unique only so far.
+/// What follows a message's id in `Nats-Msg-Id`. An id is unique only for one agent and destination.
 #[derive(Clone, Default)]
 pub struct IdScope {
+    /// Whether an event's agent is added.
     pub agent: bool,
     /// The destination, where its stream holds other subjects too.
     pub destination: Option<String>,
@@ -33,18 +35,18 @@ pub fn event_subject(events: &str, event_type: &str) -> Result<String> {
     subject.push_str(events);
     for token in event_type.split('.') {
         subject.push_str(if token.is_empty() { ".%" } else { "." });
-        subject.extend(utf8_percent_encode(token, IN_SUBJECT));
+        subject.extend(utf8_percent_encode(token, SUBJECT_ESCAPES));
     }
     match subject.len() {
-        ..=LONGEST_SUBJECT => Ok(subject),
+        ..=MAX_SUBJECT_SIZE => Ok(subject),
         _ => Err(BrokerError::Refused(format!(
-            "its type makes a subject of over {LONGEST_SUBJECT} bytes"
+            "its type makes a subject of over {MAX_SUBJECT_SIZE} bytes"
         ))),
     }
 }
 
 fn escape(text: &str) -> String {
-    Cow::from(utf8_percent_encode(text, IN_HEADER)).into_owned()
+    Cow::from(utf8_percent_encode(text, HEADER_ESCAPES)).into_owned()
 }
 
 fn unescape(text: &str) -> String {
@@ -66,7 +68,7 @@ pub fn headers(message: &Message, scope: &IdScope, limit: usize) -> Result<Heade
         // No escaped part holds a space, so different parts never make the same id.
         for part in agent.into_iter().chain(&scope.destination) {
             id.push(' ');
-            id.extend(utf8_percent_encode(part, IN_HEADER));
+            id.extend(utf8_percent_encode(part, HEADER_ESCAPES));
         }
         add(header::NATS_MESSAGE_ID, id);
     }
@@ -84,13 +86,13 @@ pub fn headers(message: &Message, scope: &IdScope, limit: usize) -> Result<Heade
         Err(BrokerError::Refused(reason))
     };
     match size + message.body.len() {
-        _ if size > LARGEST_HEADERS => too_large("its headers have", size, LARGEST_HEADERS),
+        _ if size > MAX_HEADERS_SIZE => too_large("its headers have", size, MAX_HEADERS_SIZE),
         whole if whole > limit => too_large("it has", whole, limit),
         _ => Ok(headers),
     }
 }
 
-/// Spelt out, because making and checking a name for each event took longer than its value.
+/// The names are static, because building and validating them for each event is slow.
 fn attribute_header(attribute: &str) -> Result<HeaderName> {
     Ok(HeaderName::from_static(match attribute {
         "specversion" => "ce-specversion",
@@ -153,11 +155,12 @@ pub fn stored(received: async_nats::Message, scope: &IdScope) -> Stored {
     }
 }
 
-/// Any other subject would let a sender publish with the bridge's permissions.
+/// Whether `subject` is a literal subject under `_INBOX.`. A reply to any other subject would let
+/// a sender publish with the bridge's permissions.
 pub fn is_inbox(subject: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_graphic() && !matches!(byte, b'*' | b'>');
-    subject.starts_with(INBOX)
-        && subject.len() <= LONGEST_SUBJECT
+    subject.starts_with(INBOX_PREFIX)
+        && subject.len() <= MAX_SUBJECT_SIZE
         && (subject.split('.')).all(|token| !token.is_empty() && token.bytes().all(plain))
 }
 

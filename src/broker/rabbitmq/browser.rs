@@ -1,7 +1,7 @@
-//! Looking at dead letters, by holding them all unacknowledged and then giving them back.
+//! Browses dead letters by holding them all unacknowledged, and then giving them back.
 //!
-//! All, because a quorum queue puts returned messages behind those returned earlier: taking only
-//! the first few would rotate the queue.
+//! It takes all because a quorum queue puts returned messages behind those returned earlier, so
+//! taking only the first few would rotate the queue.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,59 +11,65 @@ use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use tokio::time::{sleep, timeout};
 
-use super::failure::{RESOURCE_LOCKED, has_code};
-use super::link::Link;
-use super::provision::look_at;
-use super::session::Session;
-use super::topology::{Topology, name};
-use super::watch::declare_temporary;
-use super::{reader, wire};
+use super::client::AmqpClient;
+use super::connection::AmqpConnection;
+use super::declare::{queue_status, temporary_queue};
+use super::error::{RESOURCE_LOCKED, has_code};
+use super::topology::Topology;
+use super::{consumer, wire};
 use crate::broker::{BrokerError, Browser, DeliveryTag, Result, Stored};
+use crate::model::destination::Destination;
 
-const WAIT_FOR_TURN: Duration = Duration::from_secs(10);
-const LOOK_EVERY: Duration = Duration::from_millis(250);
-const WAIT_FOR_LETTER: Duration = Duration::from_secs(60);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
+const DELIVERY_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct DeadLetters {
-    /// Dropped first: the end of the connection gives everything back at once, and frees the lock.
-    _link: Arc<Link>,
-    session: Arc<Session>,
+pub struct QueueBrowser {
+    /// Dropped first: closing the connection gives everything back at once, and frees the lock.
+    _connection: Arc<AmqpConnection>,
+    client: Arc<AmqpClient>,
     channel: Channel,
+    queue: String,
     /// One consumer holds 65,535 messages at most. With each, how many it has yet to deliver.
-    shares: Vec<(Consumer, u16)>,
+    consumers: Vec<(Consumer, u16)>,
 }
 
-impl DeadLetters {
-    pub async fn open(session: &Arc<Session>, topology: &Topology) -> Result<Self> {
-        let queue = &session.config.names.dead_letters;
-        let link = session.side_link("dead letters").await?;
-        let lock = format!("{}browsing", topology.temporary);
-        let locked = timeout(WAIT_FOR_TURN, take_lock(&link, &lock)).await;
+impl QueueBrowser {
+    pub async fn open(
+        client: &Arc<AmqpClient>,
+        topology: &Topology,
+        destination: &Destination,
+    ) -> Result<Self> {
+        let queue = destination.name();
+        let connection = client.connect_auxiliary("dead letters").await?;
+        let lock = topology.temporary_prefix.clone() + &topology.qualify("browsing", destination);
+        let locked = timeout(LOCK_TIMEOUT, take_lock(&connection, &lock)).await;
         locked.map_err(|_| in_use(queue))??;
-        let (channel, scout, mut left) = count_when_alone(&link, queue).await?;
-        let mut shares = Vec::from_iter(scout.map(|scout| (scout, 1)));
+        let (channel, probe, mut left) = count_when_alone(&connection, queue).await?;
+        let mut consumers = Vec::from_iter(probe.map(|probe| (probe, 1)));
         while left > 0 {
-            let share = u16::try_from(left).unwrap_or(u16::MAX);
-            let consumer = reader::consume(&channel, queue, share, FieldTable::default());
-            shares.push((consumer.await?, share));
-            left -= u32::from(share);
+            let prefetch = u16::try_from(left).unwrap_or(u16::MAX);
+            let consumer = consumer::consume(&channel, queue, prefetch, FieldTable::default());
+            consumers.push((consumer.await?, prefetch));
+            left -= u32::from(prefetch);
         }
         Ok(Self {
-            _link: link,
-            session: Arc::clone(session),
+            _connection: connection,
+            client: Arc::clone(client),
             channel,
-            shares,
+            queue: queue.to_owned(),
+            consumers,
         })
     }
 }
 
-/// The lock lasts as long as the connection.
-async fn take_lock(link: &Link, lock: &str) -> Result<()> {
+/// The lock is an exclusive queue, so it lasts as long as the connection.
+async fn take_lock(connection: &AmqpConnection, lock: &str) -> Result<()> {
     loop {
-        let channel = link.connection.create_channel().await?;
-        match declare_temporary(&channel, name(lock)?, FieldTable::default()).await {
+        let channel = connection.channel().await?;
+        match temporary_queue(&channel, wire::name(lock)?, FieldTable::default()).await {
             Ok(_) => return Ok(()),
-            Err(error) if has_code(&error, RESOURCE_LOCKED) => sleep(LOOK_EVERY).await,
+            Err(error) if has_code(&error, RESOURCE_LOCKED) => sleep(RETRY_INTERVAL).await,
             Err(error) => return Err(error.into()),
         }
     }
@@ -72,25 +78,28 @@ async fn take_lock(link: &Link, lock: &str) -> Result<()> {
 /// Waits to be the queue's only reader, and counts its messages.
 ///
 /// A quorum queue that is busy, as with taking back a predecessor's messages, is reported with no
-/// messages and no consumers. So a zero is tested with a scout, a consumer of one message: a report
-/// that counts the scout is true. The scout is returned if it holds the oldest message.
-async fn count_when_alone(link: &Link, queue: &str) -> Result<(Channel, Option<Consumer>, u32)> {
-    let mut channel = link.connection.create_channel().await?;
-    let (mut scout, mut nearly_empty, mut waited) = (None, false, Duration::ZERO);
-    while waited < WAIT_FOR_TURN {
-        let found = look_at(&channel, queue).await?;
-        if found.consumer_count() != u32::from(scout.is_some()) {
-            sleep(LOOK_EVERY).await;
-            waited += LOOK_EVERY;
+/// messages and no consumers. So a zero is tested with a probe, a consumer of one message: a report
+/// that counts the probe is true. The probe is returned if it holds the oldest message.
+async fn count_when_alone(
+    connection: &AmqpConnection,
+    queue: &str,
+) -> Result<(Channel, Option<Consumer>, u32)> {
+    let mut channel = connection.channel().await?;
+    let (mut probe, mut nearly_empty, mut waited) = (None, false, Duration::ZERO);
+    while waited < LOCK_TIMEOUT {
+        let found = queue_status(&channel, queue).await?;
+        if found.consumer_count() != u32::from(probe.is_some()) {
+            sleep(RETRY_INTERVAL).await;
+            waited += RETRY_INTERVAL;
         } else if found.message_count() > 0 || nearly_empty {
-            return Ok((channel, scout, found.message_count()));
-        } else if scout.is_none() {
-            scout = Some(reader::consume(&channel, queue, 1, FieldTable::default()).await?);
+            return Ok((channel, probe, found.message_count()));
+        } else if probe.is_none() {
+            probe = Some(consumer::consume(&channel, queue, 1, FieldTable::default()).await?);
         } else {
-            // The scout may hold the only message. Give it back, and count again.
+            // The probe may hold the only message. Give it back, and count again.
             channel.close(200, "OK".into()).await?;
-            channel = link.connection.create_channel().await?;
-            (scout, nearly_empty) = (None, true);
+            channel = connection.channel().await?;
+            (probe, nearly_empty) = (None, true);
         }
     }
     Err(in_use(queue))
@@ -104,12 +113,12 @@ fn in_use(queue: &str) -> BrokerError {
 }
 
 #[async_trait]
-impl Browser for DeadLetters {
+impl Browser for QueueBrowser {
     async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
-        let Some((consumer, left)) = self.shares.iter_mut().find(|(_, left)| *left > 0) else {
+        let Some((consumer, left)) = self.consumers.iter_mut().find(|(_, left)| *left > 0) else {
             return Ok(None);
         };
-        let delivery = timeout(WAIT_FOR_LETTER, self.session.run(reader::next(consumer))).await;
+        let delivery = timeout(DELIVERY_TIMEOUT, self.client.run(consumer::next(consumer))).await;
         let delivery = delivery.map_err(|_| {
             BrokerError::unavailable("dead letters went missing while being read")
         })??;
@@ -120,11 +129,10 @@ impl Browser for DeadLetters {
 
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
         for tag in tags {
-            reader::ack(&self.channel, tag.0);
+            consumer::ack(&self.channel, tag.0);
         }
-        // A letter that is newer than the browser may be taken here, and goes back with the rest.
-        let queue = &self.session.config.names.dead_letters;
-        let flush = reader::flush_acks(&self.channel, queue);
-        self.session.run(flush).await.map(drop)
+        // The flush may take a message that is newer than the browser. It goes back with the rest.
+        let flush = consumer::flush_acks(&self.channel, &self.queue);
+        self.client.run(flush).await.map(drop)
     }
 }

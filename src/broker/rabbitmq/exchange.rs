@@ -1,44 +1,44 @@
-//! Exchanges that someone else has declared: their type, and whether messages get through them.
+//! Checks that messages get through an exchange that someone else has declared.
 //!
-//! The bridge hears when a publish of its own is not routed. A bot mostly does not ask to, so the
-//! commands' exchange must be known to take every routing key.
+//! The server returns a publish of the bridge's that is not routed. Most bots do not ask for that,
+//! so an exchange for commands must be known to route every key.
 
-use lapin::options::{ConfirmSelectOptions, ExchangeDeclareOptions};
-use lapin::types::{FieldTable, ShortString};
+use lapin::options::ExchangeDeclareOptions;
+use lapin::types::ShortString;
 use lapin::{BasicProperties, Channel, Confirmation, ExchangeKind};
 use serde_json::json;
 use uuid::Uuid;
 
-use super::provision::look_at;
-use super::publisher::MANDATORY;
-use super::session::Session;
-use super::settings::{self, AUTO_DELETE, DURABLE};
-use super::topology::{Arguments, Topology, name};
+use super::client::AmqpClient;
+use super::declare::{self, AUTO_DELETE, Arguments, DURABLE, bind, queue_status};
+use super::topology::Topology;
+use super::wire::{MANDATORY, name};
 use crate::broker::{BrokerError, Result};
-use crate::problem::Problem;
+use crate::config::BrokerConfig;
+use crate::util::problem::Problem;
 
-/// The `type` property of the message with which [`probe_commands`] tries the route.
-pub const PROBE: &str = "relay-bridge-probe";
+/// The `type` property of the message with which [`probe_command_route`] tries the route.
+pub const ROUTE_PROBE_TYPE: &str = "relay-bridge-probe";
 
 const TYPE: &str = "type";
 const INTERNAL: &str = "internal";
 
-/// An exchange's type, flags and arguments, under the names that the server's refusals use.
+/// An exchange's type, flags and arguments.
 #[derive(Clone)]
-pub struct Settings(Arguments);
+pub struct ExchangeSettings(Arguments);
 
-impl Default for Settings {
+impl Default for ExchangeSettings {
     fn default() -> Self {
         Self([(TYPE.into(), json!("topic")), (DURABLE.into(), json!(true))].into())
     }
 }
 
-impl Settings {
+impl ExchangeSettings {
     /// `None` if the server does not tell, as to a user without the `configure` permission.
-    pub async fn discover(session: &Session, exchange: &str) -> Result<Option<Self>> {
+    pub async fn discover(client: &AmqpClient, exchange: &str) -> Result<Option<Self>> {
         let declare =
             |channel, found| async move { Self(found).declare(&channel, exchange, false).await };
-        let found = settings::converge(&session.consuming, Self::default().0, declare).await?;
+        let found = declare::discover(&client.consuming, Self::default().0, declare).await?;
         Ok(found.map(Self))
     }
 
@@ -55,7 +55,7 @@ impl Settings {
             internal: self.is(INTERNAL),
             ..ExchangeDeclareOptions::default()
         };
-        let arguments = settings::table(&self.0, &[TYPE, DURABLE, AUTO_DELETE, INTERNAL]);
+        let arguments = declare::field_table(&self.0, &[TYPE, DURABLE, AUTO_DELETE, INTERNAL]);
         let kind = ExchangeKind::Custom(self.kind().to_owned());
         let exchange = ShortString::truncated(exchange);
         (channel.exchange_declare(exchange, kind, options, arguments)).await
@@ -75,34 +75,33 @@ impl Settings {
         self.0.get(flag).is_some_and(|value| value == true)
     }
 
-    /// Fails where messages cannot get through, and returns what breaks a lesser promise.
-    pub fn judge(
+    /// Fails if messages cannot get through. Returns a warning if a lesser guarantee is broken.
+    pub fn check(
         &self,
-        session: &Session,
+        config: &BrokerConfig,
         topology: &Topology,
         exchange: &str,
     ) -> Result<Option<Problem>> {
-        let (kind, takes_commands) = (self.kind(), exchange == session.config.names.outbound);
+        let (kind, takes_commands) = (self.kind(), topology.takes_commands(exchange));
         let problem = |fault: &str| {
             Problem::new(
                 format!("Exchange `{exchange}`, of type `{kind}`, {fault}"),
                 format!(
                     "Make the program that declares it ask for a durable `topic` exchange, or not \
                      declare it. Then delete it, and {}.",
-                    match session.config.create {
+                    match config.create {
                         true => "the bridge creates it at its next start",
                         false => "create it as `relay-bridge check --requirements` prints",
                     }
                 ),
             )
         };
-        let filters = exchange == topology.copies
-            || topology.bindings(exchange).any(|pattern| pattern != "#");
+        let filters = exchange == topology.copies_exchange
+            || topology.patterns(exchange).any(|pattern| pattern != "#");
         let fault = match kind {
             _ if self.is(INTERNAL) => {
-                return Err(BrokerError::Setup(problem(
-                    "is internal, so it takes no publish",
-                )));
+                let fault = "is internal, so it takes no publish";
+                return Err(BrokerError::Setup(problem(fault)));
             }
             "direct" if takes_commands => {
                 let fault = "drops each command whose routing key no binding spells out";
@@ -123,30 +122,29 @@ impl Settings {
     }
 }
 
-/// Keeps the commands with the likeliest routing keys while a direct exchange is being replaced.
-pub async fn bind_usual_keys(session: &Session) -> Result<()> {
-    let commands = &session.config.names.outbound;
-    let channel = session.consuming.connection.create_channel().await?;
-    for key in ["", commands] {
-        let (to, from, options) = (name(commands)?, name(commands)?, Default::default());
-        (channel.queue_bind(to, from, name(key)?, options, FieldTable::default())).await?;
-    }
-    Ok(())
+/// Saves the commands with the likeliest routing keys until a direct exchange has been replaced.
+pub async fn bind_usual_keys(client: &AmqpClient, commands: &str) -> Result<()> {
+    let keys = [String::new(), commands.to_owned()];
+    bind(
+        &client.consuming.channel().await?,
+        commands,
+        commands,
+        &keys,
+    )
+    .await
 }
 
-/// Tries the route where the bridge cannot see the exchange's type or make the binding itself. The
-/// probe expires at once. A queue that is in use is spared it, so that no consumer gets one.
-pub async fn probe_commands(session: &Session) -> Result<()> {
-    let commands = &session.config.names.outbound;
-    let channel = session.publishing.connection.create_channel().await?;
-    let queue = look_at(&channel, commands).await?;
+/// Publishes a probe, for when the bridge cannot see the exchange's type or make the binding itself.
+/// The probe expires at once. A queue that is in use gets none, so that no consumer sees it.
+pub async fn probe_command_route(client: &AmqpClient, commands: &str) -> Result<()> {
+    let channel = client.publishing.confirm_channel().await?;
+    let queue = queue_status(&channel, commands).await?;
     if queue.consumer_count() > 0 || queue.message_count() > 0 {
         return Ok(());
     }
-    (channel.confirm_select(ConfirmSelectOptions::default())).await?;
-    let key = format!("{PROBE}.{}", Uuid::new_v4().simple());
+    let key = format!("{ROUTE_PROBE_TYPE}.{}", Uuid::new_v4().simple());
     let properties = BasicProperties::default()
-        .with_type(PROBE.into())
+        .with_type(ROUTE_PROBE_TYPE.into())
         .with_expiration("0".into());
     let sent = channel.basic_publish(name(commands)?, name(&key)?, MANDATORY, b"", properties);
     match sent.await?.await? {

@@ -1,4 +1,4 @@
-//! The lease, and the state that only its holder sees.
+//! The state queue, which elects the leader and gives its state to the holder of the lease alone.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -8,23 +8,27 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::publisher::Publisher;
-use super::session::Session;
-use super::tenure::{Resigning, Tenure, lost};
-use crate::broker::{LEASE_TERM, LONGEST_WRITE, Lease, Result};
+use super::client::AmqpClient;
+use super::held_lease::{HeldLease, HeldLeaseGuard, not_holder};
+use super::publisher::ExchangePublisher;
+use crate::broker::{LEASE_DURATION, LONGEST_WRITE, Lease, Result};
 
 pub struct StateQueue {
-    session: Arc<Session>,
-    publisher: Arc<Publisher>,
-    tenure: Mutex<Weak<Tenure>>,
+    client: Arc<AmqpClient>,
+    publisher: Arc<ExchangePublisher>,
+    held: Mutex<Weak<HeldLease>>,
 }
 
 impl StateQueue {
-    pub async fn open(session: &Arc<Session>) -> Result<Arc<Self>> {
+    pub async fn open(
+        client: &Arc<AmqpClient>,
+        direct_patterns: Option<Vec<String>>,
+    ) -> Result<Arc<Self>> {
+        let exchange = &client.config.state_name;
         Ok(Arc::new(Self {
-            session: Arc::clone(session),
-            publisher: Publisher::open(session, &session.config.names.state, None).await?,
-            tenure: Mutex::default(),
+            client: Arc::clone(client),
+            publisher: ExchangePublisher::open(client, exchange, direct_patterns, None).await?,
+            held: Mutex::default(),
         }))
     }
 
@@ -38,21 +42,30 @@ impl StateQueue {
 
     /// Empty for all but the holder: reading the queue would take its records away.
     pub fn load(&self) -> Result<HashMap<String, Bytes>> {
-        self.session.ending.check()?;
-        Ok(self.tenure().map(|held| held.values()).unwrap_or_default())
+        self.client.latch.check()?;
+        Ok(self
+            .held_lease()
+            .map(|held| held.values())
+            .unwrap_or_default())
     }
 
     pub async fn save(&self, key: &str, value: Bytes) -> Result<()> {
-        self.session.ending.check()?;
-        self.tenure().ok_or_else(lost)?.save(key, value).await
+        self.client.latch.check()?;
+        self.held_lease()
+            .ok_or_else(not_holder)?
+            .save(key, value)
+            .await
     }
 
     pub fn is_idle(&self) -> bool {
         self.publisher.is_idle()
     }
 
-    fn tenure(&self) -> Option<Arc<Tenure>> {
-        self.tenure.lock().upgrade().filter(|held| !held.is_over())
+    fn held_lease(&self) -> Option<Arc<HeldLease>> {
+        self.held
+            .lock()
+            .upgrade()
+            .filter(|held| !held.is_released())
     }
 }
 
@@ -60,37 +73,33 @@ impl StateQueue {
 struct QueueLease {
     queue: Arc<StateQueue>,
     holder: Bytes,
-    held: Option<Resigning>,
+    held: Option<HeldLeaseGuard>,
 }
 
 #[async_trait]
 impl Lease for QueueLease {
     async fn acquire(&mut self) -> Result<Duration> {
         self.held = None;
-        let StateQueue {
-            session,
-            publisher,
-            tenure,
-        } = &*self.queue;
-        let begun = Tenure::begin(session, publisher, self.holder.clone());
-        let (held, previous) = session.run(begun).await?;
-        *tenure.lock() = Arc::downgrade(&held.0);
+        let queue = &*self.queue;
+        let acquiring = HeldLease::acquire(&queue.client, &queue.publisher, self.holder.clone());
+        let (held, previous) = queue.client.run(acquiring).await?;
+        *queue.held.lock() = Arc::downgrade(&held.0);
         self.held = Some(held);
         Ok(match previous.unwrap_or_default() {
             nobody if nobody.is_empty() => Duration::ZERO,
             same if same == self.holder => LONGEST_WRITE,
             // It may have renewed just now, and not know yet that its connection is gone.
-            _ => LEASE_TERM + LONGEST_WRITE,
+            _ => LEASE_DURATION + LONGEST_WRITE,
         })
     }
 
     async fn renew(&mut self) -> Result<()> {
-        let held = self.held.as_ref().ok_or_else(lost)?;
+        let held = self.held.as_ref().ok_or_else(not_holder)?;
         held.0.claim(self.holder.clone()).await
     }
 
     async fn release(&mut self) -> Result<()> {
-        let held = self.held.take().ok_or_else(lost)?;
+        let held = self.held.take().ok_or_else(not_holder)?;
         held.0.claim(Bytes::new()).await
     }
 }

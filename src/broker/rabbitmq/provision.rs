@@ -1,182 +1,171 @@
-//! Creates, checks and keeps watch over the exchanges, queues and bindings.
+//! Creates the missing exchanges, queues and bindings, and keeps checking that they exist.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use lapin::Channel;
-use lapin::options::{QueueBindOptions, QueueDeclareOptions};
-use lapin::types::{FieldTable, ShortString};
 use tokio::time::sleep;
 
-use super::exchange::{self, Settings};
-use super::failure::{NOT_FOUND, PROVISION, has_code};
-use super::session::Session;
-use super::settings;
-use super::topology::{Arguments, Queue, SINGLE_ACTIVE, Topology, name};
+use super::client::AmqpClient;
+use super::declare::{Arguments, bind, queue_status};
+use super::error::{CREATE_MISSING, if_found};
+use super::exchange::{self, ExchangeSettings};
+use super::queue::QueueSpec;
+use super::topology::Topology;
+use super::wire::name;
 use crate::broker::{BrokerError, Result};
-use crate::problem::Problem;
+use crate::config::Purpose;
+use crate::util::problem::Problem;
 
-const PATROL_EVERY: Duration = Duration::from_secs(3);
+const MONITOR_INTERVAL: Duration = Duration::from_secs(3);
 
+/// What provisioning has learnt about the exchanges and queues.
 #[derive(Default)]
-pub struct Findings {
-    pub problems: Vec<Problem>,
+pub struct FoundTopology {
+    pub warnings: Vec<Problem>,
     /// The queues known to serve several consumers at once.
-    pub shared: HashSet<String>,
-    /// Those of the commands' exchange, if they can be known.
-    pub commands: Option<Settings>,
+    pub shared_queues: HashSet<String>,
+    /// The exchanges of type `direct`, each with the patterns of its bindings.
+    pub direct_exchanges: HashMap<String, Vec<String>>,
+    /// The settings of the exchanges for commands, where the server tells them.
+    pub command_exchanges: HashMap<String, ExchangeSettings>,
 }
 
-pub async fn provision(session: &Session, topology: &Topology) -> Result<Findings> {
+pub async fn provision(client: &AmqpClient, topology: &Topology) -> Result<FoundTopology> {
     let (exchanges, queues) = (topology.exchanges.iter(), topology.queues.iter());
-    let exchanges =
-        try_join_all(exchanges.map(|exchange| provide_exchange(session, exchange))).await?;
-    let found = try_join_all(queues.map(|queue| provide_queue(session, queue))).await?;
+    let exchanges = try_join_all(exchanges.map(|name| provide_exchange(client, name))).await?;
+    let queues = try_join_all(queues.map(|queue| provide_queue(client, queue))).await?;
 
-    let mut findings = Findings::default();
+    let (config, mut found) = (&client.config, FoundTopology::default());
     for (name, settings) in topology.exchanges.iter().zip(exchanges) {
-        let Some(settings) = settings else { continue };
-        if settings.is_direct() {
-            let patterns = topology.bindings(name).cloned().collect();
-            (session.direct_exchanges.lock()).insert(name.clone(), patterns);
+        let takes_commands = topology.takes_commands(name);
+        let is_direct = settings.as_ref().is_some_and(ExchangeSettings::is_direct);
+        if is_direct {
+            let patterns = topology.patterns(name).cloned().collect();
+            found.direct_exchanges.insert(name.clone(), patterns);
         }
-        if *name == session.config.names.outbound {
-            if !session.config.needs_command_route {
-                continue;
-            }
-            if settings.is_direct() && session.config.create {
-                exchange::bind_usual_keys(session).await?;
-            }
-            findings.commands = Some(settings.clone());
+        if takes_commands && config.purpose == Purpose::OtherTool {
+            continue;
         }
-        (findings.problems).extend(settings.judge(session, topology, name)?);
+        if let Some(settings) = &settings {
+            if takes_commands {
+                if is_direct && config.create {
+                    exchange::bind_usual_keys(client, name).await?;
+                }
+                found
+                    .command_exchanges
+                    .insert(name.clone(), settings.clone());
+            }
+            found
+                .warnings
+                .extend(settings.check(config, topology, name)?);
+        }
+        if takes_commands && (settings.is_none() || !config.create) {
+            exchange::probe_command_route(client, name).await?;
+        }
     }
-    if session.config.needs_command_route && (findings.commands.is_none() || !session.config.create)
-    {
-        exchange::probe_commands(session).await?;
-    }
-    for (queue, arguments) in topology.queues.iter().zip(found) {
+    for (queue, arguments) in topology.queues.iter().zip(queues) {
         let Some(arguments) = arguments else { continue };
-        let problems = settings::broken_promises(queue, &arguments);
-        if arguments.get(SINGLE_ACTIVE).is_none_or(|on| on != true) {
-            if let (None, Some(problem)) = (queue.destination, problems.last()) {
-                // The lease rests on it.
-                return Err(BrokerError::Setup(problem.clone()));
+        let warnings = queue.warnings(&arguments);
+        if !QueueSpec::has_single_consumer(&arguments) {
+            // The lease depends on the state queue having one. That warning comes last.
+            if let (None, Some(warning)) = (queue.kind, warnings.last()) {
+                return Err(BrokerError::Setup(warning.clone()));
             }
-            findings.shared.insert(queue.name.clone());
+            found.shared_queues.insert(queue.name.clone());
         }
-        findings.problems.extend(problems);
+        found.warnings.extend(warnings);
     }
-    Ok(findings)
+    Ok(found)
 }
 
-/// Returns the exchange's settings, if they can be known.
-async fn provide_exchange(session: &Session, exchange: &str) -> Result<Option<Settings>> {
-    if exchange_exists(session, exchange).await? {
-        return Settings::discover(session, exchange).await;
+/// Returns the exchange's settings, if the server tells them.
+async fn provide_exchange(client: &AmqpClient, exchange: &str) -> Result<Option<ExchangeSettings>> {
+    if exchange_exists(client, exchange).await? {
+        return ExchangeSettings::discover(client, exchange).await;
     }
-    may_create(session, "Exchange", exchange)?;
-    let channel = session.consuming.connection.create_channel().await?;
-    let settings = Settings::default();
+    let (channel, settings) = (
+        client.consuming.channel().await?,
+        ExchangeSettings::default(),
+    );
     settings.declare(&channel, exchange, false).await?;
     Ok(Some(settings))
 }
 
-/// Returns the queue's arguments, if they can be known.
-async fn provide_queue(session: &Session, queue: &Queue) -> Result<Option<Arguments>> {
-    let channel = session.consuming.connection.create_channel().await?;
-    let arguments = if find_queue(session, &queue.name).await?.is_some() {
-        settings::discover(&session.consuming, queue).await?
+/// Returns the queue's arguments, if the server tells them.
+async fn provide_queue(client: &AmqpClient, queue: &QueueSpec) -> Result<Option<Arguments>> {
+    let channel = client.consuming.channel().await?;
+    let arguments = if find_queue(client, &queue.name).await?.is_some() {
+        queue.discover_arguments(client).await?
     } else {
-        may_create(session, "Queue", &queue.name)?;
-        settings::declare(&channel, name(&queue.name)?, &queue.arguments()).await?;
+        queue.declare(&channel, &queue.arguments()).await?;
         Some(queue.arguments())
     };
-    if session.config.create {
-        bind(&channel, queue).await?;
+    if client.config.create {
+        bind(&channel, &queue.name, &queue.exchange, &queue.patterns).await?;
     }
     Ok(arguments)
 }
 
-pub fn may_create(session: &Session, kind: &str, name: &str) -> Result<()> {
-    if session.config.create {
-        return Ok(());
-    }
-    let vhost = &session.config.path;
-    let cause = format!("{kind} `{name}` does not exist in virtual host `{vhost}`");
-    Err(BrokerError::setup(cause, PROVISION))
-}
-
-pub async fn exchange_exists(session: &Session, exchange: &str) -> Result<bool> {
+/// Fails if the exchange is missing and may not be created.
+pub async fn exchange_exists(client: &AmqpClient, exchange: &str) -> Result<bool> {
     name(exchange)?;
-    let channel = session.consuming.connection.create_channel().await?;
-    Ok(found(look_at_exchange(&channel, exchange).await)?.is_some())
+    let (channel, any) = (
+        client.consuming.channel().await?,
+        ExchangeSettings::default(),
+    );
+    let found = if_found(any.declare(&channel, exchange, true).await)?;
+    Ok(or_creatable(found, client, "Exchange", exchange)?.is_some())
 }
 
-pub async fn find_queue(session: &Session, queue: &str) -> Result<Option<lapin::Queue>> {
+/// Fails if the queue is missing and may not be created.
+pub async fn find_queue(client: &AmqpClient, queue: &str) -> Result<Option<lapin::Queue>> {
     name(queue)?;
-    let channel = session.consuming.connection.create_channel().await?;
-    found(look_at(&channel, queue).await)
+    let channel = client.consuming.channel().await?;
+    let found = if_found(queue_status(&channel, queue).await)?;
+    or_creatable(found, client, "Queue", queue)
 }
 
-fn found<T>(outcome: lapin::Result<T>) -> Result<Option<T>> {
-    match outcome {
-        Ok(thing) => Ok(Some(thing)),
-        Err(error) if has_code(&error, NOT_FOUND) => Ok(None),
-        Err(error) => Err(error.into()),
+fn or_creatable<T>(
+    found: Option<T>,
+    client: &AmqpClient,
+    kind: &str,
+    name: &str,
+) -> Result<Option<T>> {
+    if found.is_some() || client.config.create {
+        return Ok(found);
     }
+    let vhost = &client.config.path;
+    let cause = format!("{kind} `{name}` does not exist in virtual host `{vhost}`");
+    Err(BrokerError::missing(&client.config, cause, CREATE_MISSING))
 }
 
-/// Counts a queue's ready messages and its consumers. A missing queue closes the channel.
-pub async fn look_at(channel: &Channel, queue: &str) -> lapin::Result<lapin::Queue> {
-    let options = QueueDeclareOptions {
-        passive: true,
-        ..QueueDeclareOptions::default()
-    };
-    let queue = ShortString::truncated(queue);
-    channel
-        .queue_declare(queue, options, FieldTable::default())
-        .await
-}
-
-async fn look_at_exchange(channel: &Channel, exchange: &str) -> lapin::Result<()> {
-    Settings::default().declare(channel, exchange, true).await
-}
-
-pub async fn bind(channel: &Channel, queue: &Queue) -> Result<()> {
-    for pattern in &queue.bindings {
-        let (to, from, pattern) = (name(&queue.name)?, name(&queue.exchange)?, name(pattern)?);
-        let options = QueueBindOptions::default();
-        channel
-            .queue_bind(to, from, pattern, options, FieldTable::default())
-            .await?;
-    }
-    Ok(())
-}
-
-/// The server tells nobody of a deletion, and returns a publish only if no queue at all takes it.
-/// This notices one while the bridge is idle, or while another queue hides it.
-pub async fn patrol(
-    session: Arc<Session>,
+/// Fails when an exchange or queue is gone, and restores bindings. The server announces no
+/// deletion, and returns a publish only if no queue at all takes it, so one would go unnoticed
+/// while the bridge is idle or while another queue takes the same messages.
+pub async fn monitor_topology(
+    client: Arc<AmqpClient>,
     topology: Arc<Topology>,
-    commands: Option<Settings>,
+    command_exchanges: HashMap<String, ExchangeSettings>,
 ) -> Result<()> {
-    let channel = session.consuming.connection.create_channel().await?;
+    let (channel, any) = (
+        client.consuming.channel().await?,
+        ExchangeSettings::default(),
+    );
     loop {
-        sleep(PATROL_EVERY).await;
+        sleep(MONITOR_INTERVAL).await;
         for exchange in &topology.exchanges {
-            look_at_exchange(&channel, exchange).await?;
+            any.declare(&channel, exchange, true).await?;
         }
-        // Fails if the exchange has been replaced by one of another type since the last round.
-        if let Some(settings) = &commands {
-            (settings.declare(&channel, &session.config.names.outbound, false)).await?;
+        // Fails if an exchange has been replaced by one of another type since the last round.
+        for (exchange, settings) in &command_exchanges {
+            settings.declare(&channel, exchange, false).await?;
         }
         for queue in &topology.queues {
-            look_at(&channel, &queue.name).await?;
-            if session.config.create {
-                bind(&channel, queue).await?;
+            queue_status(&channel, &queue.name).await?;
+            if client.config.create {
+                bind(&channel, &queue.name, &queue.exchange, &queue.patterns).await?;
             }
         }
     }

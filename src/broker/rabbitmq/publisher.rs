@@ -7,68 +7,62 @@ use std::task::{Context, Poll, Waker};
 
 use futures_util::FutureExt;
 use futures_util::future::{self, BoxFuture};
-use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::{AMQPValue, ShortString};
 use lapin::{BasicProperties, Channel, Confirmation};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::session::Session;
-use super::topic;
-use super::topology::name;
-use super::watch::Copier;
-use super::wire::{self, Limits};
-use crate::broker::{BrokerError, Message, Pending, Receipt, Result};
+use super::client::AmqpClient;
+use super::routing_key;
+use super::watch::CopyPublisher;
+use super::wire::{self, MANDATORY, SizeLimits, name};
+use crate::broker::{BrokerError, Pending, Receipt, Result};
+use crate::model::message::Message;
 
-pub const MANDATORY: BasicPublishOptions = BasicPublishOptions {
-    mandatory: true,
-    immediate: false,
-};
-
-pub struct Publisher {
-    session: Arc<Session>,
-    /// Cloned for every publish, and a `Channel` is a dozen reference counts.
+pub struct ExchangePublisher {
+    client: Arc<AmqpClient>,
+    /// In an `Arc`, because each publish clones it, and a `Channel` has a dozen reference counts.
     channel: Arc<Channel>,
     exchange: ShortString,
     /// The patterns of the bindings, if the exchange is `direct`.
-    literal_patterns: Option<Vec<String>>,
-    limits: Limits,
-    copier: Option<Arc<Copier>>,
+    direct_patterns: Option<Vec<String>>,
+    limits: SizeLimits,
+    copies: Option<Arc<CopyPublisher>>,
     /// In the order of publishing.
-    open: Mutex<VecDeque<Write>>,
+    in_flight: Mutex<VecDeque<PendingPublish>>,
     started: Notify,
 }
 
-struct Write {
-    confirm: Confirm,
+struct PendingPublish {
+    confirm: PublishConfirm,
     message: Message,
     receipt: oneshot::Sender<Receipt>,
 }
 
-/// The server's answer to one publish, which can be asked for repeatedly.
-enum Confirm {
+/// The server's answer to one publish. Unlike a future, it can be polled after it is ready.
+enum PublishConfirm {
     Awaited(BoxFuture<'static, lapin::Result<Confirmation>>),
     Acked,
-    Failed(Failure),
+    Failed(ConfirmFailure),
 }
 
 #[derive(Clone, Debug)]
-enum Failure {
+enum ConfirmFailure {
     Returned,
     Nacked,
     Channel(lapin::Error),
 }
 
-impl Confirm {
-    fn acked(&mut self, waker: &Waker) -> std::result::Result<bool, Failure> {
+impl PublishConfirm {
+    fn acked(&mut self, waker: &Waker) -> std::result::Result<bool, ConfirmFailure> {
         if let Self::Awaited(answer) = self
             && let Poll::Ready(answer) = answer.poll_unpin(&mut Context::from_waker(waker))
         {
             *self = match answer {
                 Ok(Confirmation::Ack(None)) => Self::Acked,
-                Ok(Confirmation::Ack(Some(_))) => Self::Failed(Failure::Returned),
-                Ok(_) => Self::Failed(Failure::Nacked),
-                Err(error) => Self::Failed(Failure::Channel(error)),
+                Ok(Confirmation::Ack(Some(_))) => Self::Failed(ConfirmFailure::Returned),
+                Ok(_) => Self::Failed(ConfirmFailure::Nacked),
+                Err(error) => Self::Failed(ConfirmFailure::Channel(error)),
             };
         }
         match self {
@@ -81,13 +75,13 @@ impl Confirm {
 
 /// How many of the oldest publishes are stored. The waker is told when there are more.
 ///
-/// lapin pins a return on whichever publish is confirmed next, so a returned message can show a
-/// clean ack. But the return precedes that ack, so by then some open publish shows it: acks count
-/// only if a look at all the others, made afterwards, finds no failure.
+/// lapin attaches a return to whichever publish is confirmed next, so a returned message can show
+/// a clean ack. But the return arrives before that ack, so by then some publish in flight shows it.
+/// Acks therefore count only if all the other publishes, polled afterwards, show no failure.
 fn stored_prefix<'a>(
-    mut confirms: impl Iterator<Item = &'a mut Confirm>,
+    mut confirms: impl Iterator<Item = &'a mut PublishConfirm>,
     waker: &Waker,
-) -> std::result::Result<usize, Failure> {
+) -> std::result::Result<usize, ConfirmFailure> {
     let mut stored = 0;
     for confirm in confirms.by_ref() {
         if !confirm.acked(waker)? {
@@ -105,12 +99,12 @@ fn stored_prefix<'a>(
 
 /// A direct exchange cannot match patterns, so those that match `key` go along as further routing
 /// keys. The server removes the `BCC` header.
-fn also_routed_by(
+fn with_bcc_keys(
     patterns: &[String],
     key: &ShortString,
     properties: BasicProperties,
 ) -> BasicProperties {
-    let matching = (patterns.iter()).filter(|pattern| topic::matches(pattern, key.as_str()));
+    let matching = (patterns.iter()).filter(|pattern| routing_key::matches(pattern, key.as_str()));
     let keys = matching.map(|pattern| AMQPValue::LongString(pattern.as_str().into()));
     let mut headers = properties.headers().clone().unwrap_or_default();
     headers.insert(
@@ -120,27 +114,25 @@ fn also_routed_by(
     properties.with_headers(headers)
 }
 
-impl Publisher {
+impl ExchangePublisher {
     pub async fn open(
-        session: &Arc<Session>,
+        client: &Arc<AmqpClient>,
         exchange: &str,
-        copier: Option<Arc<Copier>>,
+        direct_patterns: Option<Vec<String>>,
+        copies: Option<Arc<CopyPublisher>>,
     ) -> Result<Arc<Self>> {
-        let channel = session.publishing.connection.create_channel().await?;
-        channel
-            .confirm_select(ConfirmSelectOptions::default())
-            .await?;
+        let channel = client.publishing.confirm_channel().await?;
         let publisher = Arc::new(Self {
-            session: Arc::clone(session),
+            client: Arc::clone(client),
             channel: Arc::new(channel),
             exchange: name(exchange)?,
-            literal_patterns: session.direct_exchanges.lock().get(exchange).cloned(),
-            limits: session.limits(),
-            copier,
-            open: Mutex::default(),
+            direct_patterns,
+            limits: client.size_limits(),
+            copies,
+            in_flight: Mutex::default(),
             started: Notify::new(),
         });
-        tokio::spawn(Arc::clone(&publisher).settle());
+        tokio::spawn(Arc::clone(&publisher).process_confirms());
         Ok(publisher)
     }
 
@@ -150,11 +142,11 @@ impl Publisher {
             Ok(receipt) => receipt,
             Err(error) => return future::err(error).boxed(),
         };
-        let session = Arc::clone(&self.session);
+        let client = Arc::clone(&self.client);
         Box::pin(async move {
             match receipt.await {
                 Ok(receipt) => Ok(receipt),
-                Err(_) => Err(session.ending.ended().await),
+                Err(_) => Err(client.latch.failed().await),
             }
         })
     }
@@ -162,94 +154,94 @@ impl Publisher {
     fn start(&self, message: Message) -> Result<oneshot::Receiver<Receipt>> {
         let mut properties = wire::properties(&message, self.limits)?;
         let event = message.attributes.as_ref();
-        let key = event.map(|event| topic::routing_key(&event.event_type));
+        let key = event.map(|event| routing_key::of(&event.event_type));
         let key = key.unwrap_or_default();
-        if let Some(patterns) = &self.literal_patterns {
-            properties = also_routed_by(patterns, &key, properties);
+        if let Some(patterns) = &self.direct_patterns {
+            properties = with_bcc_keys(patterns, &key, properties);
         }
         let (channel, exchange) = (Arc::clone(&self.channel), self.exchange.clone());
         let body = message.body.clone();
-        let mut confirm = Confirm::Awaited(Box::pin(async move {
+        let mut confirm = PublishConfirm::Awaited(Box::pin(async move {
             let sent = channel.basic_publish(exchange, key, MANDATORY, &body, properties);
             sent.await?.await
         }));
 
         let (receipt, awaited) = oneshot::channel();
-        let mut open = self.open.lock();
-        self.session.ending.check()?;
-        // The first poll hands the frames to lapin. A failure is kept for `settle`.
+        let mut in_flight = self.in_flight.lock();
+        self.client.latch.check()?;
+        // The first poll hands the frames to lapin. A failure is kept for `process_confirms`.
         confirm.acked(Waker::noop()).ok();
-        open.push_back(Write {
+        in_flight.push_back(PendingPublish {
             confirm,
             message,
             receipt,
         });
-        if open.len() == 1 {
+        if in_flight.len() == 1 {
             self.started.notify_one();
         }
         Ok(awaited)
     }
 
     pub fn is_idle(&self) -> bool {
-        self.open.lock().is_empty()
+        self.in_flight.lock().is_empty()
     }
 
-    async fn settle(self: Arc<Self>) {
+    async fn process_confirms(self: Arc<Self>) {
         let until_failure = async {
             loop {
                 self.started.notified().await;
-                let emptied = poll_fn(|context| self.hand_out_receipts(context.waker())).await;
+                let emptied = poll_fn(|context| self.poll_receipts(context.waker())).await;
                 if let Err(failure) = emptied {
-                    return self.explain(failure);
+                    return self.to_error(failure);
                 }
             }
         };
         let cause = tokio::select! {
             biased;
-            cause = self.session.ending.ended() => cause,
+            cause = self.client.latch.failed() => cause,
             cause = until_failure => cause,
         };
-        self.session.ending.end(cause);
-        let abandoned = std::mem::take(&mut *self.open.lock());
+        self.client.latch.fail(cause);
+        let abandoned = std::mem::take(&mut *self.in_flight.lock());
         if !abandoned.is_empty() {
             // lapin may still hold some of them, and they must not land under a successor.
-            self.session.publishing.sever();
+            self.client.publishing.abort();
         }
     }
 
-    /// Ready once nothing is open.
-    fn hand_out_receipts(&self, waker: &Waker) -> Poll<std::result::Result<(), Failure>> {
-        let mut open = self.open.lock();
-        let stored = stored_prefix(open.iter_mut().map(|write| &mut write.confirm), waker)?;
-        let copier = self.copier.as_ref();
-        let copier = copier.filter(|copier| stored > 0 && copier.may_be_watched());
-        for write in open.drain(..stored) {
-            if let Some(copier) = copier {
-                copier.copy(&write.message);
+    /// Ready once nothing is in flight.
+    fn poll_receipts(&self, waker: &Waker) -> Poll<std::result::Result<(), ConfirmFailure>> {
+        let mut in_flight = self.in_flight.lock();
+        let stored = stored_prefix(in_flight.iter_mut().map(|write| &mut write.confirm), waker)?;
+        let copies = self.copies.as_ref();
+        let copies = copies.filter(|copies| stored > 0 && copies.may_be_watched());
+        for write in in_flight.drain(..stored) {
+            if let Some(copies) = copies {
+                copies.copy(&write.message);
             }
             write.receipt.send(Receipt::confirmed()).ok();
         }
-        if open.is_empty() {
+        if in_flight.is_empty() {
             Poll::Ready(Ok(()))
         } else {
             Poll::Pending
         }
     }
 
-    fn explain(&self, failure: Failure) -> BrokerError {
+    fn to_error(&self, failure: ConfirmFailure) -> BrokerError {
         let exchange = &self.exchange;
         match failure {
-            Failure::Returned => BrokerError::setup(
+            ConfirmFailure::Returned => BrokerError::setup(
                 format!("No queue is bound to take a message from exchange `{exchange}`"),
                 "Restore the queue and binding that `relay-bridge check --requirements` prints; \
                  with `broker.create = true` the bridge does so itself. If they exist, see that \
                  the exchange is of type `topic`.",
             ),
-            Failure::Nacked => BrokerError::unavailable(format!(
+            ConfirmFailure::Nacked => BrokerError::unavailable(format!(
                 "a queue of exchange `{exchange}` is full or down, and rejected a message"
             )),
-            Failure::Channel(error) => {
-                self.session.learn_from(&error);
+            ConfirmFailure::Channel(error) => {
+                self.client.learn_size_limit(&error);
                 error.into()
             }
         }
@@ -260,23 +252,26 @@ impl Publisher {
 mod tests {
     use super::*;
 
-    fn awaited() -> Confirm {
-        Confirm::Awaited(future::pending().boxed())
+    fn awaited() -> PublishConfirm {
+        PublishConfirm::Awaited(future::pending().boxed())
     }
 
     #[test]
     fn receipts_stop_at_the_first_unconfirmed_publish() {
-        let mut open = [Confirm::Acked, awaited(), Confirm::Acked];
-        assert_eq!(stored_prefix(open.iter_mut(), Waker::noop()).unwrap(), 1);
+        let mut in_flight = [PublishConfirm::Acked, awaited(), PublishConfirm::Acked];
+        assert_eq!(
+            stored_prefix(in_flight.iter_mut(), Waker::noop()).unwrap(),
+            1
+        );
     }
 
     #[test]
     fn a_return_pinned_on_a_later_publish_voids_an_earlier_ack() {
-        let mut open = [
-            Confirm::Acked,
+        let mut in_flight = [
+            PublishConfirm::Acked,
             awaited(),
-            Confirm::Failed(Failure::Returned),
+            PublishConfirm::Failed(ConfirmFailure::Returned),
         ];
-        assert!(stored_prefix(open.iter_mut(), Waker::noop()).is_err());
+        assert!(stored_prefix(in_flight.iter_mut(), Waker::noop()).is_err());
     }
 }

@@ -1,4 +1,5 @@
-//! lapin takes only the stream type that its runtime names. This is tokio, naming a [`Sieve`].
+//! A tokio runtime for lapin whose stream type is [`FrameSanitizer`]: lapin takes no other stream
+//! than the one that its runtime names.
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,25 +11,23 @@ use async_rs::{Runtime, Tokio};
 use futures_io::{AsyncRead, AsyncWrite};
 use futures_util::Stream;
 
-use super::sieve::Sieve;
+use super::frame_sanitizer::FrameSanitizer;
 
 #[derive(Clone, Debug)]
-pub struct Sifting(Tokio);
+pub struct SanitizingReactor(Tokio);
 
-pub fn runtime() -> Runtime<RuntimeParts<Tokio, Sifting>> {
-    Runtime::new(RuntimeParts::new(
-        Tokio::current(),
-        Sifting(Tokio::current()),
-    ))
+pub fn runtime() -> Runtime<RuntimeParts<Tokio, SanitizingReactor>> {
+    let reactor = SanitizingReactor(Tokio::current());
+    Runtime::new(RuntimeParts::new(Tokio::current(), reactor))
 }
 
 /// lapin is handed its stream, and opens none.
-fn no_stream() -> io::Result<Sieve> {
+fn no_stream() -> io::Result<FrameSanitizer> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-impl Reactor for Sifting {
-    type TcpStream = Sieve;
+impl Reactor for SanitizingReactor {
+    type TcpStream = FrameSanitizer;
     type Sleep = tokio::time::Sleep;
 
     fn register<H>(
@@ -49,7 +48,7 @@ impl Reactor for Sifting {
     fn tcp_connect_addr(
         &self,
         _: SocketAddr,
-    ) -> impl Future<Output = io::Result<Sieve>> + Send + 'static {
+    ) -> impl Future<Output = io::Result<FrameSanitizer>> + Send + 'static {
         std::future::ready(no_stream())
     }
 }

@@ -1,4 +1,4 @@
-//! Consuming commands and the inbox.
+//! Consumes commands and the inbox.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -10,20 +10,20 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::exchange::PROBE;
-use super::provision::look_at;
-use super::reader::{self, Reader};
-use super::session::Session;
-use super::tags::{Ack, Tags};
-use super::topology::SINGLE_ACTIVE;
+use super::ack_batcher::{AckBatcher, BasicAck};
+use super::client::AmqpClient;
+use super::consumer::{self, ChannelConsumer};
+use super::declare::queue_status;
+use super::exchange::ROUTE_PROBE_TYPE;
+use super::queue::SINGLE_ACTIVE;
 use super::wire;
 use crate::broker::{
-    Acknowledger, BrokerError, Delivery, DeliveryTag, Mark, Receipt, Result, Subscription,
+    Acknowledger, BrokerError, Delivery, DeliveryTag, Offsets, Result, Subscription,
 };
 
-struct Acks {
-    session: Arc<Session>,
-    outbox: Arc<AckOutbox>,
+struct ChannelAcknowledger {
+    client: Arc<AmqpClient>,
+    pending: Arc<PendingAcks>,
     queue: String,
     /// Whether the queue is known to serve several consumers at once.
     shared: bool,
@@ -32,19 +32,24 @@ struct Acks {
     _stop_reading: DropGuard,
 }
 
-/// Gathers the acks of one turn of the scheduler.
-struct AckOutbox {
+/// Collects the acks made before the reading task next runs, to send them together.
+struct PendingAcks {
     channel: Channel,
-    tags: Mutex<Tags>,
+    batcher: Mutex<AckBatcher>,
     filled: Notify,
 }
 
-impl AckOutbox {
+impl PendingAcks {
+    fn add(&self, tag: u64) {
+        self.batcher.lock().finish(tag);
+        self.filled.notify_one();
+    }
+
     fn send(&self) {
         // Under the lock, or an ack could arrive after a later one that covers it.
-        let mut tags = self.tags.lock();
-        for Ack { tag, multiple } in tags.take_acks() {
-            reader::send_ack(&self.channel, tag, BasicAckOptions { multiple });
+        let mut batcher = self.batcher.lock();
+        for BasicAck { tag, multiple } in batcher.take_acks() {
+            consumer::send_ack(&self.channel, tag, BasicAckOptions { multiple });
         }
     }
 }
@@ -52,42 +57,41 @@ impl AckOutbox {
 /// The prefetch is the whole window from the start. A quorum queue puts returned messages behind
 /// those returned earlier, so a consumer that took only some of them and died would reorder them.
 pub async fn subscribe(
-    session: &Arc<Session>,
+    client: &Arc<AmqpClient>,
     queue: &str,
     shared: bool,
     window: usize,
 ) -> Result<Subscription> {
-    let channel = session.consuming.connection.create_channel().await?;
+    let channel = client.consuming.channel().await?;
     let prefetch = u16::try_from(window.max(1)).unwrap_or(u16::MAX);
-    let mut reader = Reader::start(channel.clone(), queue, prefetch).await?;
+    let mut consumer = ChannelConsumer::start(channel.clone(), queue, prefetch).await?;
 
     // Reading ahead, within the prefetch, notices a cancellation although nobody polls.
     let (sender, mut received) = mpsc::unbounded_channel();
-    let unwanted = CancellationToken::new();
-    let outbox = Arc::new(AckOutbox {
+    let dropped = CancellationToken::new();
+    let pending = Arc::new(PendingAcks {
         channel,
-        tags: Mutex::default(),
+        batcher: Mutex::default(),
         filled: Notify::new(),
     });
-    let acks = Arc::new(Acks {
-        session: Arc::clone(session),
-        outbox: Arc::clone(&outbox),
+    let acks = Arc::new(ChannelAcknowledger {
+        client: Arc::clone(client),
+        pending: Arc::clone(&pending),
         queue: queue.to_owned(),
         shared,
         acked: AtomicU64::new(0),
         committed: AtomicU64::new(0),
-        _stop_reading: unwanted.clone().drop_guard(),
+        _stop_reading: dropped.clone().drop_guard(),
     });
-    session.spawn(async move {
+    client.spawn(async move {
         let read = async {
             loop {
-                let delivery = reader.next().await?;
-                outbox.tags.lock().deliver(delivery.delivery_tag);
-                // From a replica that saw no consumer a moment ago.
-                if (delivery.properties.kind().as_ref()).is_some_and(|kind| kind.as_str() == PROBE)
-                {
-                    outbox.tags.lock().finish(delivery.delivery_tag);
-                    outbox.filled.notify_one();
+                let delivery = consumer.next().await?;
+                pending.batcher.lock().deliver(delivery.delivery_tag);
+                // A route probe, from a process that saw no consumer a moment ago.
+                let kind = delivery.properties.kind().as_ref();
+                if kind.is_some_and(|kind| kind.as_str() == ROUTE_PROBE_TYPE) {
+                    pending.add(delivery.delivery_tag);
                     continue;
                 }
                 let delivery = Delivery {
@@ -99,10 +103,10 @@ pub async fn subscribe(
             }
         };
         let acknowledge = async {
-            while (unwanted.run_until_cancelled(outbox.filled.notified()).await).is_some() {
-                outbox.send();
+            while (dropped.run_until_cancelled(pending.filled.notified()).await).is_some() {
+                pending.send();
             }
-            outbox.send();
+            pending.send();
             Ok(())
         };
         tokio::select! {
@@ -112,43 +116,42 @@ pub async fn subscribe(
     });
 
     let held = Arc::clone(&acks);
-    let deliveries = session.ending.guard_stream(async_stream::stream! {
+    let deliveries = client.latch.guard_stream(async_stream::stream! {
         while let Some(delivery) = received.recv().await {
             yield Ok(*delivery);
         }
-        yield Err(held.session.ending.ended().await);
+        yield Err(held.client.latch.failed().await);
     });
     Ok(Subscription { deliveries, acks })
 }
 
 #[async_trait]
-impl Acknowledger for Acks {
-    fn ack(&self, tag: DeliveryTag, _receipt: Receipt) {
-        self.outbox.tags.lock().finish(tag.0);
-        self.outbox.filled.notify_one();
+impl Acknowledger for ChannelAcknowledger {
+    fn ack(&self, tag: DeliveryTag) {
+        self.pending.add(tag.0);
         self.acked.fetch_add(1, Ordering::AcqRel);
     }
 
-    async fn commit(&self) -> Result<Mark> {
-        self.session.ending.check()?;
+    async fn commit(&self) -> Result<Offsets> {
+        self.client.latch.check()?;
         let acked = self.acked.load(Ordering::Acquire);
         if acked != self.committed.load(Ordering::Acquire) {
-            self.session.run(self.flush()).await?;
+            self.client.run(self.flush()).await?;
             self.committed.store(acked, Ordering::Release);
         }
-        Ok(Mark::default())
+        Ok(Offsets::default())
     }
 }
 
-impl Acks {
+impl ChannelAcknowledger {
     async fn flush(&self) -> Result<()> {
-        self.outbox.send();
-        let channel = &self.outbox.channel;
+        self.pending.send();
+        let channel = &self.pending.channel;
         if self.shared {
             // A second consumer would be given messages, so a round trip has to do.
-            look_at(channel, &self.queue).await?;
-        } else if reader::flush_acks(channel, &self.queue).await? {
-            return Err(self.session.ending.end(BrokerError::setup(
+            queue_status(channel, &self.queue).await?;
+        } else if consumer::flush_acks(channel, &self.queue).await? {
+            return Err(self.client.latch.fail(BrokerError::setup(
                 format!("Queue `{}` lacks `{SINGLE_ACTIVE}`", self.queue),
                 "Drain it and declare it again as `relay-bridge check --requirements` prints.",
             )));

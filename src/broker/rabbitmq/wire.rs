@@ -1,41 +1,58 @@
-//! Messages in AMQP's spelling.
+//! Encodes and decodes messages, and checks that names are legal in AMQP.
 
 use lapin::BasicProperties;
 use lapin::message::Delivery;
+use lapin::options::BasicPublishOptions;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use xxhash_rust::xxh3::xxh3_128;
 
-use crate::broker::{BrokerError, Message, ReplyTo, Result, Stored};
+use crate::broker::{BrokerError, ReplyTo, Result, Stored};
+use crate::model::message::Message;
 
-const CLOUD_EVENTS: &str = "cloudEvents_";
-/// Carries an id that `message_id` cannot, which then holds its hash.
-const WHOLE_ID: &str = "relay-bridge-message-id";
+const CLOUD_EVENTS_PREFIX: &str = "cloudEvents_";
+/// Carries an id that is not legal as a `message_id`. That property then holds the id's hash.
+const FULL_ID_HEADER: &str = "relay-bridge-message-id";
 /// What a quorum queue adds on redelivery.
 const SERVER_HEADERS: [&str; 2] = ["x-delivery-count", "x-acquired-count"];
 const PERSISTENT: u8 = 2;
-/// A header's type and two lengths.
-const PER_HEADER: usize = 6;
-/// The other properties at their longest, and the frame around them.
-const FIXED_PROPERTIES: usize = 640;
+/// Makes the server return a message that no queue takes.
+pub const MANDATORY: BasicPublishOptions = BasicPublishOptions {
+    mandatory: true,
+    immediate: false,
+};
+/// The bytes of a header's type and its two lengths.
+const HEADER_OVERHEAD: usize = 6;
+/// The bytes of the other properties at their longest, and of the frame around them.
+const FRAME_OVERHEAD: usize = 640;
 
 /// What the server takes without closing the channel or the connection.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct SizeLimits {
     pub message: usize,
     /// All properties travel in one frame.
     pub frame: usize,
 }
 
 /// `None` for text that is too long for a name or holds a NUL.
-pub fn short(text: impl Into<String>) -> Option<ShortString> {
+pub fn short_string(text: impl Into<String>) -> Option<ShortString> {
     let text = ShortString::try_new(text).ok()?;
     (!text.as_str().contains('\0')).then_some(text)
 }
 
-pub fn properties(message: &Message, limits: Limits) -> Result<BasicProperties> {
-    let mut headers = Headers::default();
+/// A configured name or pattern, as AMQP takes it.
+pub fn name(text: &str) -> Result<ShortString> {
+    short_string(text).ok_or_else(|| {
+        BrokerError::setup(
+            format!("{text:?} is not a legal name in RabbitMQ"),
+            "Keep names and bindings within 255 bytes: see `broker.prefix`, `broker.names` and `rabbitmq.queues`.",
+        )
+    })
+}
+
+pub fn properties(message: &Message, limits: SizeLimits) -> Result<BasicProperties> {
+    let mut headers = HeaderTable::default();
     for (name, value) in message.attributes.iter().flat_map(|all| all.pairs()) {
-        headers.add([CLOUD_EVENTS, name].concat(), value)?;
+        headers.add([CLOUD_EVENTS_PREFIX, name].concat(), value)?;
     }
     for (name, value) in &message.headers {
         headers.add(name.to_string(), value)?;
@@ -44,20 +61,20 @@ pub fn properties(message: &Message, limits: Limits) -> Result<BasicProperties> 
         .with_content_type("application/json".into())
         .with_delivery_mode(PERSISTENT);
     if let Some(id) = &message.id {
-        properties = properties.with_message_id(match short(id) {
+        properties = properties.with_message_id(match short_string(id) {
             Some(id) => id,
             None => {
-                headers.add(WHOLE_ID.to_owned(), id)?;
+                headers.add(FULL_ID_HEADER.to_owned(), id)?;
                 format!("{:032x}", xxh3_128(id.as_bytes())).into()
             }
         });
     }
-    within("headers", headers.size + FIXED_PROPERTIES, limits.frame)?;
-    within("message", headers.size + message.body.len(), limits.message)?;
+    check_size("headers", headers.size + FRAME_OVERHEAD, limits.frame)?;
+    check_size("message", headers.size + message.body.len(), limits.message)?;
     Ok(properties.with_headers(headers.table))
 }
 
-fn within(what: &str, size: usize, limit: usize) -> Result<()> {
+fn check_size(what: &str, size: usize, limit: usize) -> Result<()> {
     if size <= limit {
         return Ok(());
     }
@@ -67,16 +84,16 @@ fn within(what: &str, size: usize, limit: usize) -> Result<()> {
 }
 
 #[derive(Default)]
-struct Headers {
+struct HeaderTable {
     table: FieldTable,
     size: usize,
 }
 
-impl Headers {
+impl HeaderTable {
     fn add(&mut self, name: String, value: &str) -> Result<()> {
-        self.size += name.len() + value.len() + PER_HEADER;
+        self.size += name.len() + value.len() + HEADER_OVERHEAD;
         let refused = || BrokerError::Refused("a header's name is not legal in AMQP".into());
-        let name = short(name).ok_or_else(refused)?;
+        let name = short_string(name).ok_or_else(refused)?;
         self.table.insert(name, AMQPValue::LongString(value.into()));
         Ok(())
     }
@@ -97,9 +114,9 @@ pub fn stored(delivery: Delivery) -> Stored {
         let (name, Some(value)) = (name.as_str(), text(value)) else {
             continue;
         };
-        if let Some(name) = name.strip_prefix(CLOUD_EVENTS) {
+        if let Some(name) = name.strip_prefix(CLOUD_EVENTS_PREFIX) {
             message.attributes.get_or_insert_default().set(name, value);
-        } else if name == WHOLE_ID {
+        } else if name == FULL_ID_HEADER {
             message.id = Some(value);
         } else if !SERVER_HEADERS.contains(&name) {
             message.headers.push((name.to_lowercase().into(), value));

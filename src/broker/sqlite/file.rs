@@ -1,4 +1,4 @@
-//! Opening the database file: whose it is, which format it has, and what its failures mean.
+//! Opens and creates the database file, checks its format, and explains its errors.
 
 use std::fs::Metadata;
 use std::io;
@@ -14,13 +14,13 @@ use crate::broker::{BrokerError, Result};
 pub const FORMAT: i32 = 1;
 
 /// `PRAGMA application_id`.
-const APPLICATION: i32 = i32::from_be_bytes(*b"RlyB");
+const APPLICATION_ID: i32 = i32::from_be_bytes(*b"RlyB");
 
-/// How long another process may hold the write lock before the session ends.
-const PATIENCE: Duration = Duration::from_secs(4);
+/// How long another process may hold the write lock before the connection fails.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(4);
 
-/// Whether `path` holds a broker, rather than nothing yet. Refuses any other content.
-pub fn holds_broker(path: &Path) -> Result<bool> {
+/// False if the file is missing or empty. Fails if it holds anything but a bridge's database.
+pub fn is_initialized(path: &Path) -> Result<bool> {
     if !path.try_exists().map_err(|error| unusable(path, error))? {
         return Ok(false);
     }
@@ -28,14 +28,14 @@ pub fn holds_broker(path: &Path) -> Result<bool> {
 }
 
 pub fn open(path: &Path) -> Result<Connection> {
-    connect(path, OpenFlags::empty())
+    open_with(path, OpenFlags::empty())
 }
 
-/// Makes `path` an empty broker, unless another process has just done so.
-pub fn create(path: &Path) -> Result<()> {
-    let failed = |error| failure(path, error);
-    let mut connection = connect(path, OpenFlags::SQLITE_OPEN_CREATE)?;
-    let deadline = Instant::now() + PATIENCE;
+/// Creates the file and its tables, unless another process has just done so.
+pub fn initialize(path: &Path) -> Result<()> {
+    let failed = |error| classify(path, error);
+    let mut connection = open_with(path, OpenFlags::SQLITE_OPEN_CREATE)?;
+    let deadline = Instant::now() + BUSY_TIMEOUT;
     // SQLite does not wait for the lock that changing the journal mode needs.
     while let Err(error) = connection.pragma_update(None, "journal_mode", "WAL") {
         if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || Instant::now() > deadline {
@@ -48,18 +48,18 @@ pub fn create(path: &Path) -> Result<()> {
     if !has_schema(&transaction, path)? {
         let schema = include_str!("schema.sql");
         let stamp =
-            format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT}");
+            format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}");
         transaction.execute_batch(schema).map_err(failed)?;
         transaction.execute_batch(&stamp).map_err(failed)?;
     }
     transaction.commit().map_err(failed)
 }
 
-fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
-    let failed = |error| failure(path, error);
+fn open_with(path: &Path, flags: OpenFlags) -> Result<Connection> {
+    let failed = |error| classify(path, error);
     let flags = flags | OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(path, flags).map_err(failed)?;
-    connection.busy_timeout(PATIENCE).map_err(failed)?;
+    connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
     let durable = "PRAGMA synchronous = FULL; PRAGMA fullfsync = ON";
     connection.execute_batch(durable).map_err(failed)?;
     let log_limit = connection.pragma_update(None, "journal_size_limit", 16 << 20);
@@ -74,21 +74,27 @@ fn has_schema(connection: &Connection, path: &Path) -> Result<bool> {
         [],
         |row| <(i32, i32, i64)>::try_from(row),
     );
-    match stamp.map_err(|error| failure(path, error))? {
-        (APPLICATION, FORMAT, _) => Ok(true),
+    match stamp.map_err(|error| classify(path, error))? {
+        (APPLICATION_ID, FORMAT, _) => Ok(true),
         (0, 0, 0) => Ok(false),
-        (APPLICATION, format, _) if format > FORMAT => Err(BrokerError::setup(
+        (APPLICATION_ID, format, _) if format > FORMAT => Err(BrokerError::setup(
             format!(
                 "{} has format {format}, and this release reads format {FORMAT}",
                 path.display()
             ),
             "Upgrade relay-bridge to the release that wrote the file.",
         )),
-        _ => Err(foreign(path)),
+        _ => Err(not_a_bridge_database(path)),
     }
 }
 
-fn foreign(path: &Path) -> BrokerError {
+pub fn read_pragma(connection: &Connection, path: &Path, sql: &str) -> Result<i64> {
+    (connection.prepare_cached(sql))
+        .and_then(|mut statement| statement.query_row([], |row| row.get(0)))
+        .map_err(|error| classify(path, error))
+}
+
+fn not_a_bridge_database(path: &Path) -> BrokerError {
     BrokerError::setup(
         format!("{} is not a relay-bridge database", path.display()),
         "Point `broker.url` at a file of its own; the bridge creates it.",
@@ -102,10 +108,10 @@ pub fn unusable(path: &Path, cause: impl std::fmt::Display) -> BrokerError {
     )
 }
 
-pub fn failure(path: &Path, error: rusqlite::Error) -> BrokerError {
+pub fn classify(path: &Path, error: rusqlite::Error) -> BrokerError {
     let cause = || format!("{}: {error}", path.display());
     match error.sqlite_error_code() {
-        Some(ErrorCode::NotADatabase) => foreign(path),
+        Some(ErrorCode::NotADatabase) => not_a_bridge_database(path),
         Some(ErrorCode::CannotOpen) => unusable(path, "the file cannot be opened"),
         Some(ErrorCode::ReadOnly | ErrorCode::PermissionDenied) => unusable(path, error),
         Some(ErrorCode::DiskFull) => BrokerError::setup(cause(), "Free some space on that disk."),
@@ -117,14 +123,14 @@ pub fn failure(path: &Path, error: rusqlite::Error) -> BrokerError {
     }
 }
 
-/// Which file a path named when it was opened. A deleted file still takes writes and locks, but
-/// nobody else would see them.
-pub struct Identity {
+/// Detects that an open file was deleted or replaced. Such a file still takes writes and locks, but
+/// no other process would see them.
+pub struct OpenedInode {
     path: PathBuf,
     inode: (u64, u64),
 }
 
-impl Identity {
+impl OpenedInode {
     pub fn new(path: &Path, metadata: io::Result<Metadata>) -> Result<Self> {
         let metadata = metadata.map_err(|error| unusable(path, error))?;
         Ok(Self {
@@ -144,17 +150,14 @@ impl Identity {
     }
 }
 
-/// Changes when a backup is restored into the open file. Positions then go back, and a session
-/// that went on would skip new messages, or remove them in place of finished ones.
+/// Detects that a backup was restored into the open file. Positions are then used again, so a
+/// connection that went on would skip new messages, or delete them in place of finished ones.
 #[derive(PartialEq, Eq)]
 pub struct SchemaVersion(i64);
 
 impl SchemaVersion {
     pub fn of(connection: &Connection, path: &Path) -> Result<Self> {
-        (connection.prepare_cached("PRAGMA schema_version"))
-            .and_then(|mut statement| statement.query_row([], |row| row.get(0)))
-            .map(Self)
-            .map_err(|error| failure(path, error))
+        read_pragma(connection, path, "PRAGMA schema_version").map(Self)
     }
 
     pub fn check(&self, connection: &Connection, path: &Path) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The lease as a lock on a file beside the database, which the kernel drops with its process.
+//! The lease is a lock on a file beside the database. The kernel frees it when its process dies.
 
 use std::fs::{File, TryLockError};
 use std::io::Write;
@@ -9,29 +9,29 @@ use std::time::Duration;
 use async_trait::async_trait;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-use super::file::{Identity, unusable};
-use super::store::Store;
-use super::writer::Change;
+use super::database::Database;
+use super::file::{OpenedInode, unusable};
+use super::writer::WriteOp;
 use crate::broker::{BrokerError, Lease, Result};
 
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+const ESCAPED_IN_FILE_NAME: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
 pub struct FileLease {
-    store: Arc<Store>,
+    database: Arc<Database>,
     path: PathBuf,
     holder: String,
-    held: Option<Identity>,
+    held: Option<OpenedInode>,
 }
 
 impl FileLease {
-    pub fn new(store: Arc<Store>, holder: &str) -> Self {
-        let mut path = store.path.clone().into_os_string();
-        let name = utf8_percent_encode(&store.names.state, ESCAPED);
+    pub fn new(database: Arc<Database>, holder: &str) -> Self {
+        let mut path = database.path.clone().into_os_string();
+        let name = utf8_percent_encode(&database.state_name, ESCAPED_IN_FILE_NAME);
         path.push(format!("-{name}.lock"));
         Self {
-            store,
+            database,
             path: path.into(),
             holder: holder.to_owned(),
             held: None,
@@ -43,11 +43,9 @@ impl FileLease {
         let mut file = file.map_err(|error| unusable(&self.path, error))?;
         match file.try_lock() {
             Ok(()) => {
-                // The name is only for display, so a full disk may leave it out.
-                (file
-                    .set_len(0)
-                    .and_then(|()| file.write_all(self.holder.as_bytes())))
-                .ok();
+                // The holder's name is only for display, so a full disk is no reason to fail.
+                let name = self.holder.as_bytes();
+                file.set_len(0).and_then(|()| file.write_all(name)).ok();
                 Ok(Some(file))
             }
             Err(TryLockError::WouldBlock) => Ok(None),
@@ -60,22 +58,26 @@ impl FileLease {
 impl Lease for FileLease {
     async fn acquire(&mut self) -> Result<Duration> {
         while self.held.is_none() {
-            self.store.ending.check()?;
+            self.database.latch.check()?;
             match self.try_lock()? {
                 Some(file) => {
-                    self.held = Some(Identity::new(&self.path, file.metadata())?);
-                    self.store.write(Change::Lock(Some(file))).await?;
+                    self.held = Some(OpenedInode::new(&self.path, file.metadata())?);
+                    self.database
+                        .write(WriteOp::SetLeaseFile(Some(file)))
+                        .await?;
                 }
-                None => tokio::time::sleep(LOOK_EVERY).await,
+                None => tokio::time::sleep(POLL_INTERVAL).await,
             }
         }
         self.renew().await.map(|()| Duration::ZERO)
     }
 
     async fn renew(&mut self) -> Result<()> {
-        self.store.ending.check()?;
+        self.database.latch.check()?;
         match &self.held {
-            Some(file) => file.check().map_err(|cause| self.store.ending.end(cause)),
+            Some(file) => file
+                .check()
+                .map_err(|cause| self.database.latch.fail(cause)),
             None => Err(BrokerError::unavailable("the lease is not held")),
         }
     }
@@ -83,7 +85,7 @@ impl Lease for FileLease {
     async fn release(&mut self) -> Result<()> {
         self.renew().await?;
         self.held = None;
-        self.store.write(Change::Lock(None)).await
+        self.database.write(WriteOp::SetLeaseFile(None)).await
     }
 
     async fn holder(&mut self) -> Result<Option<String>> {
@@ -95,7 +97,7 @@ impl Lease for FileLease {
 impl Drop for FileLease {
     fn drop(&mut self) {
         if self.held.is_some() {
-            drop(self.store.write(Change::Lock(None)));
+            drop(self.database.write(WriteOp::SetLeaseFile(None)));
         }
     }
 }

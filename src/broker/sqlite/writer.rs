@@ -1,4 +1,4 @@
-//! A session's one writing thread. All that queued up during a commit goes into the next one.
+//! The one thread that writes for a connection. Writes that arrive during a commit share the next.
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -10,137 +10,140 @@ use jiff::SignedDuration;
 use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::oneshot;
 
-use super::bells::Bells;
-use super::file::{self, Identity, SchemaVersion};
-use super::rows::{self, Columns};
-use crate::broker::ending::Ending;
-use crate::broker::{BrokerError, DeliveryTag, Destination, Result};
-use crate::config::Names;
+use super::file::{self, OpenedInode, SchemaVersion};
+use super::notifier::Notifier;
+use super::queries::{self, MessageColumns};
+use crate::broker::destination_map::DestinationMap;
+use crate::broker::failure_latch::FailureLatch;
+use crate::broker::{DeliveryTag, Result};
+use crate::model::destination::{Destination, DestinationKind};
 
-const RETENTION: [(Destination, SignedDuration); 2] = [
-    (Destination::Events, SignedDuration::from_hours(35 * 24)),
-    (Destination::Results, SignedDuration::from_hours(7 * 24)),
-];
-const EXPIRE_EVERY: Duration = Duration::from_secs(60);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// SQLite cannot signal another process, but asking whether one has written takes microseconds.
-const LOOK_EVERY: Duration = Duration::from_millis(25);
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-const LARGEST_GROUP: usize = 1024;
+const MAX_BATCH_WRITES: usize = 1024;
 
-pub enum Change {
-    Append(Destination, Columns),
-    Remove(Destination, Vec<DeliveryTag>),
-    Save(String, bytes::Bytes),
-    /// Takes or drops the lease's locked file. It is kept here so that no write outlasts it.
-    Lock(Option<File>),
+pub enum WriteOp {
+    Append(Destination, MessageColumns),
+    Delete(Destination, Vec<DeliveryTag>),
+    SaveState(String, bytes::Bytes),
+    /// Hands the thread the lease's locked file, or makes it close that file. The thread owns it,
+    /// so that no write can happen after it is unlocked.
+    SetLeaseFile(Option<File>),
 }
 
-pub struct Job {
-    pub change: Change,
-    /// Dropped unanswered if the session ends first.
+pub struct WriteRequest {
+    pub op: WriteOp,
+    /// Dropped unanswered if the connection fails first.
     pub committed: oneshot::Sender<()>,
 }
 
-pub struct Writer {
+pub struct WriterThread {
     pub connection: Connection,
     pub path: PathBuf,
-    pub identity: Identity,
+    pub inode: OpenedInode,
     pub schema: SchemaVersion,
-    pub names: Names,
-    pub bells: Arc<Bells>,
-    pub ending: Ending,
+    pub state_name: String,
+    pub destinations: Vec<Destination>,
+    pub notifiers: Arc<DestinationMap<Arc<Notifier>>>,
+    pub latch: FailureLatch,
 }
 
-impl Writer {
-    pub fn run(mut self, jobs: &Receiver<Job>) {
-        let (mut lock, mut version, mut expire_at) = (None, 0, Instant::now());
-        let mut group = Vec::new();
+impl WriterThread {
+    pub fn run(mut self, requests: &Receiver<WriteRequest>) {
+        let (mut lease_file, mut data_version, mut expire_at) = (None, 0, Instant::now());
+        let mut batch = Vec::new();
         let mut step = || {
-            match jobs.recv_timeout(LOOK_EVERY) {
+            match requests.recv_timeout(POLL_INTERVAL) {
                 Ok(first) => {
-                    group.push(first);
-                    group.extend(jobs.try_iter().take(LARGEST_GROUP - 1));
-                    self.commit(&group, &mut expire_at)?;
+                    batch.push(first);
+                    batch.extend(requests.try_iter().take(MAX_BATCH_WRITES - 1));
+                    self.commit(&batch, &mut expire_at)?;
                 }
-                Err(RecvTimeoutError::Timeout) => self.ending.check()?,
-                Err(RecvTimeoutError::Disconnected) => return Err(self.ending.close()),
+                Err(RecvTimeoutError::Timeout) => self.latch.check()?,
+                Err(RecvTimeoutError::Disconnected) => return Err(self.latch.close()),
             }
-            self.identity.check()?;
-            self.confirm(&mut group, &mut lock);
-            self.notice_other_processes(&mut version)
+            self.inode.check()?;
+            self.confirm(&mut batch, &mut lease_file)?;
+            self.notice_other_writers(&mut data_version)
         };
         let cause = loop {
             if let Err(cause) = step() {
                 break cause;
             }
         };
-        self.ending.end(cause);
+        self.latch.fail(cause);
     }
 
-    fn commit(&mut self, group: &[Job], expire_at: &mut Instant) -> Result<()> {
-        if (group.iter()).all(|job| matches!(job.change, Change::Lock(_))) {
-            return self.ending.check();
+    fn commit(&mut self, batch: &[WriteRequest], expire_at: &mut Instant) -> Result<()> {
+        if (batch.iter()).all(|request| matches!(request.op, WriteOp::SetLeaseFile(_))) {
+            return self.latch.check();
         }
-        let failed = |error| file::failure(&self.path, error);
+        let failed = |error| file::classify(&self.path, error);
         let transaction = (self.connection)
             .transaction_with_behavior(TransactionBehavior::Immediate)
             .map_err(failed)?;
         self.schema.check(&transaction, &self.path)?;
-        for job in group {
-            apply(&job.change, &transaction, &self.names).map_err(failed)?;
+        for request in batch {
+            apply(&request.op, &transaction, &self.state_name).map_err(failed)?;
         }
-        if *expire_at <= Instant::now() && !expire(&transaction, &self.names).map_err(failed)? {
-            *expire_at = Instant::now() + EXPIRE_EVERY;
+        if *expire_at <= Instant::now()
+            && !expire(&transaction, &self.destinations).map_err(failed)?
+        {
+            *expire_at = Instant::now() + EXPIRY_INTERVAL;
         }
-        // The session may have been closed during the wait for the write lock.
-        self.ending.check()?;
+        // The connection may have been closed during the wait for the write lock.
+        self.latch.check()?;
         transaction.commit().map_err(failed)
     }
 
-    fn confirm(&self, group: &mut Vec<Job>, lock: &mut Option<File>) {
-        for job in group.drain(..) {
-            match job.change {
-                Change::Append(destination, _) => self.bells.ring(destination),
-                Change::Lock(file) => *lock = file,
-                Change::Remove(..) | Change::Save(..) => {}
+    fn confirm(&self, batch: &mut Vec<WriteRequest>, lease_file: &mut Option<File>) -> Result<()> {
+        for request in batch.drain(..) {
+            match request.op {
+                WriteOp::Append(destination, _) => self.notifiers.get(&destination)?.notify(),
+                WriteOp::SetLeaseFile(file) => *lease_file = file,
+                WriteOp::Delete(..) | WriteOp::SaveState(..) => {}
             }
-            job.committed.send(()).ok();
-        }
-    }
-
-    fn notice_other_processes(&self, seen: &mut i64) -> Result<()> {
-        let version = (self.connection.prepare_cached("PRAGMA data_version"))
-            .and_then(|mut statement| statement.query_row([], |row| row.get(0)))
-            .map_err(|error| self.failure(error))?;
-        if std::mem::replace(seen, version) != version {
-            self.schema.check(&self.connection, &self.path)?;
-            for destination in Destination::ALL {
-                self.bells.ring(destination);
-            }
+            request.committed.send(()).ok();
         }
         Ok(())
     }
 
-    fn failure(&self, error: rusqlite::Error) -> BrokerError {
-        file::failure(&self.path, error)
+    /// Wakes every reader if another connection has written since the last call.
+    fn notice_other_writers(&self, last_version: &mut i64) -> Result<()> {
+        let version = file::read_pragma(&self.connection, &self.path, "PRAGMA data_version")?;
+        if std::mem::replace(last_version, version) != version {
+            self.schema.check(&self.connection, &self.path)?;
+            self.notifiers.values().for_each(|each| each.notify());
+        }
+        Ok(())
     }
 }
 
-fn apply(change: &Change, connection: &Connection, names: &Names) -> rusqlite::Result<()> {
-    match change {
-        Change::Append(destination, columns) => columns.insert(connection, names.of(*destination)),
-        Change::Remove(destination, tags) => rows::remove(connection, names.of(*destination), tags),
-        Change::Save(key, value) => rows::save_state(connection, &names.state, key, value),
-        Change::Lock(_) => Ok(()),
+fn apply(op: &WriteOp, connection: &Connection, state_name: &str) -> rusqlite::Result<()> {
+    match op {
+        WriteOp::Append(destination, columns) => columns.insert(connection, destination.name()),
+        WriteOp::Delete(destination, tags) => queries::delete(connection, destination.name(), tags),
+        WriteOp::SaveState(key, value) => queries::save_state(connection, state_name, key, value),
+        WriteOp::SetLeaseFile(_) => Ok(()),
     }
 }
 
-/// Returns whether expired messages may remain.
-fn expire(connection: &Connection, names: &Names) -> rusqlite::Result<bool> {
-    RETENTION
-        .iter()
-        .try_fold(false, |more, (destination, age)| {
-            Ok(rows::expire(connection, names.of(*destination), *age)? || more)
-        })
+/// Deletes some old events and results, and returns whether there may be more.
+fn expire(connection: &Connection, destinations: &[Destination]) -> rusqlite::Result<bool> {
+    let mut more = false;
+    for destination in destinations {
+        let days = match destination.kind() {
+            DestinationKind::Events => 35,
+            DestinationKind::Results => 7,
+            DestinationKind::Commands | DestinationKind::DeadLetters | DestinationKind::Inbox => {
+                continue;
+            }
+        };
+        let retention = SignedDuration::from_hours(days * 24);
+        more |= queries::expire(connection, destination.name(), retention)?;
+    }
+    Ok(more)
 }

@@ -7,13 +7,13 @@ mod step;
 use futures_util::future::OptionFuture;
 use serde_json::json;
 
-use self::step::Step;
-use super::agents::counted;
+use self::step::CheckStep;
+use super::format::counted;
 use super::{ConfigFlags, Failure, Outcome, output};
-use crate::admin::traces;
+use crate::bridge::state::origin_of;
 use crate::config::{Config, ConfigError};
-use crate::problem::Problem;
-use crate::state::origin_of;
+use crate::telemetry::traces;
+use crate::util::problem::Problem;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -24,7 +24,7 @@ Examples:
 
 It is safe beside a running bridge.
 Exit status: 0 if every step passes, 1 if one fails, 2 for a mistake in the configuration.")]
-pub struct Args {
+pub struct CheckArgs {
     /// Print the destinations, settings and permissions to provision, and connect to nothing
     #[arg(long, conflicts_with = "json")]
     requirements: bool,
@@ -35,17 +35,19 @@ pub struct Args {
     flags: ConfigFlags,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: CheckArgs) -> Outcome {
     let settings = args.flags.load();
     if args.requirements {
-        return output::bytes(crate::broker::requirements(&settings?.broker()?).as_bytes());
+        let config = settings?.broker()?;
+        let requirements = crate::broker::requirements(&config, &config.destinations.all())?;
+        return output::bytes(requirements.as_bytes());
     }
     let config = settings.as_ref().map_err(Clone::clone);
     let config = config.and_then(|settings| settings.config());
-    let mut steps = configuration(config.as_ref());
-    let misconfigured = steps.iter().any(Step::has_failed);
+    let mut steps = configuration_steps(config.as_ref());
+    let misconfigured = steps.iter().any(CheckStep::has_failed);
 
-    // A mistake in one part is no reason to leave the other untried.
+    // Relay is checked even if the broker's settings are wrong, and the other way round.
     let settings = settings.ok();
     let relay = settings.as_ref().and_then(|all| all.relay().ok());
     let broker = settings.as_ref().and_then(|all| all.broker().ok());
@@ -56,11 +58,11 @@ pub async fn run(args: Args) -> Outcome {
     let (at_relay, at_broker) =
         tokio::join!(OptionFuture::from(at_relay), OptionFuture::from(at_broker));
     for (part, found) in [("relay", at_relay), ("broker", at_broker)] {
-        let untried = || vec![Step::skipped(part, "its configuration has a mistake")];
+        let untried = || vec![CheckStep::skipped(part, "its configuration has a mistake")];
         steps.extend(found.unwrap_or_else(untried));
     }
 
-    let ok = !steps.iter().any(Step::has_failed);
+    let ok = !steps.iter().any(CheckStep::has_failed);
     let printed = match args.json {
         true => output::json(&json!({"ok": ok, "steps": steps})),
         false => step::print(&steps),
@@ -72,18 +74,20 @@ pub async fn run(args: Args) -> Outcome {
     }
 }
 
-fn configuration(config: Result<&Config, &ConfigError>) -> Vec<Step> {
+fn configuration_steps(config: Result<&Config, &ConfigError>) -> Vec<CheckStep> {
     const SUBJECT: &str = "configuration";
     match config {
         Ok(Config { agents, broker, .. }) => {
             let (agents, kind) = (counted(agents.len(), "agent"), broker.kind.name());
             let found = format!("{agents}, {kind}, prefix {}", broker.prefix);
-            vec![Step::new(SUBJECT, traces::init().map(|()| found))]
+            vec![CheckStep::new(SUBJECT, traces::init().map(|()| found))]
         }
         Err(ConfigError(mistakes)) => {
             let fix = "Correct it. `relay-bridge config show` says where each value comes from.";
             let problems = mistakes.iter().map(|it| Problem::new(it.to_string(), fix));
-            problems.map(|it| Step::new(SUBJECT, Err(it))).collect()
+            problems
+                .map(|it| CheckStep::new(SUBJECT, Err(it)))
+                .collect()
         }
     }
 }

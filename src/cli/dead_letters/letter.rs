@@ -1,4 +1,4 @@
-//! A dead letter as it was found, and how it is shown.
+//! A dead letter as read from the broker, and its formats for output.
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -6,14 +6,15 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::admin::logging::OneLine;
 use crate::broker::DeliveryTag;
-use crate::cli::wording::{BOLD, DIM, RED, json_line, local_time};
-use crate::dead_letter::{DeadLetter, Kind};
+use crate::cli::format::{json_line, local_time};
+use crate::cli::style::{BOLD, DIM, RED};
+use crate::model::dead_letter::{DeadLetter, Kind};
+use crate::telemetry::logging::OneLine;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum State {
+pub enum Integrity {
     Whole,
     /// Some of its pieces are missing.
     Incomplete,
@@ -21,52 +22,57 @@ pub enum State {
     Unreadable,
 }
 
-pub struct Letter {
+pub struct FoundLetter {
     pub id: String,
-    pub state: State,
-    /// What the headers say, unless it is unreadable.
-    pub cover: Option<DeadLetter>,
+    pub integrity: Integrity,
+    /// From the headers. `None` if the letter is unreadable.
+    pub metadata: Option<DeadLetter>,
     /// The pieces that were found, joined.
     pub body: Bytes,
+    /// The broker's messages that hold the pieces.
     pub tags: Vec<DeliveryTag>,
 }
 
-impl Letter {
+impl FoundLetter {
+    /// Why the letter cannot be redriven, if it cannot.
     pub fn flaw(&self) -> Option<&'static str> {
-        match self.state {
-            State::Whole => None,
-            State::Incomplete => Some("incomplete: some of its pieces are missing"),
-            State::Unreadable => Some("unreadable: not in a format that this release reads"),
+        match self.integrity {
+            Integrity::Whole => None,
+            Integrity::Incomplete => Some("incomplete: some of its pieces are missing"),
+            Integrity::Unreadable => Some("unreadable: not in a format that this release reads"),
         }
     }
 
     pub fn line(&self) -> String {
-        let cover = self.cover.as_ref().map(|cover| {
+        let metadata = self.metadata.as_ref().map(|metadata| {
             format!(
                 "  {DIM}{}  {:<7}  {}{DIM:#}  {BOLD}{}{BOLD:#}: {}",
-                local_time(cover.time),
-                kind(cover),
-                OneLine(cover.agent.as_deref().unwrap_or("-")),
-                OneLine(&cover.code),
-                OneLine(&cover.reason),
+                local_time(metadata.time),
+                kind_name(metadata),
+                OneLine(metadata.agent.as_deref().unwrap_or("-")),
+                OneLine(&metadata.code),
+                OneLine(&metadata.reason),
             )
         });
         let flaw = self.flaw().map(|flaw| format!("  {RED}({flaw}){RED:#}"));
-        let (cover, flaw) = (cover.unwrap_or_default(), flaw.unwrap_or_default());
-        format!("{}{cover}{flaw}", OneLine(&self.id))
+        let (metadata, flaw) = (metadata.unwrap_or_default(), flaw.unwrap_or_default());
+        format!("{}{metadata}{flaw}", OneLine(&self.id))
     }
 
-    pub fn page(&self) -> String {
-        let cover = self.cover.as_ref();
+    pub fn details(&self) -> String {
+        let metadata = self.metadata.as_ref();
         let rows = [
             ("id", Some(self.id.clone())),
             ("state", self.flaw().map(str::to_owned)),
-            ("time", cover.map(|cover| cover.time.to_string())),
-            ("kind", cover.map(|cover| kind(cover).to_owned())),
-            ("agent", cover.and_then(|cover| cover.agent.clone())),
-            ("code", cover.map(|cover| cover.code.clone())),
-            ("reason", cover.map(|cover| cover.reason.clone())),
-            ("key", cover.and_then(|cover| cover.idempotency_key.clone())),
+            ("time", metadata.map(|it| it.time.to_string())),
+            (
+                "kind",
+                metadata.map(|metadata| kind_name(metadata).to_owned()),
+            ),
+            ("agent", metadata.and_then(|it| it.agent.clone())),
+            ("code", metadata.map(|it| it.code.clone())),
+            ("reason", metadata.map(|it| it.reason.clone())),
+            ("key", metadata.and_then(|it| it.idempotency_key.clone())),
             ("bytes", Some(self.body.len().to_string())),
             ("body", Some(String::from_utf8_lossy(&self.body).into())),
         ];
@@ -77,9 +83,9 @@ impl Letter {
     }
 
     pub fn json(&self, with_body: bool) -> String {
-        let cover = self.cover.as_ref();
-        let mut json = cover.map_or_else(|| json!({"id": self.id}), |cover| json!(cover));
-        json["state"] = json!(self.state);
+        let metadata = self.metadata.as_ref();
+        let mut json = metadata.map_or_else(|| json!({"id": self.id}), |metadata| json!(metadata));
+        json["state"] = json!(self.integrity);
         json["bytes"] = self.body.len().into();
         match with_body.then(|| std::str::from_utf8(&self.body)) {
             Some(Ok(text)) => json["body"] = text.into(),
@@ -90,8 +96,8 @@ impl Letter {
     }
 }
 
-fn kind(cover: &DeadLetter) -> &'static str {
-    match cover.kind {
+fn kind_name(metadata: &DeadLetter) -> &'static str {
+    match metadata.kind {
         Kind::Command => "command",
         Kind::Event => "event",
     }

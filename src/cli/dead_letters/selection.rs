@@ -1,14 +1,15 @@
-//! Which letters a command is about.
+//! Selects dead letters by id, agent, error code or age.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::letter::Letter;
-use super::shelf::Shelf;
-use crate::admin::logging::OneLine;
-use crate::broker::Session;
+use super::letter::FoundLetter;
+use super::reader::DeadLetterReader;
+use crate::broker::{BrokerError, Session};
 use crate::cli::{Failure, Outcome, since};
+use crate::model::destination::Destinations;
+use crate::telemetry::logging::OneLine;
 
 #[derive(clap::Args)]
 pub struct Selection {
@@ -37,15 +38,38 @@ impl Selection {
         self.ids.is_empty() && self.agent.is_none() && self.code.is_none() && self.since.is_none()
     }
 
-    /// Replaces each id with that of the one letter that it starts, and sorts them.
-    pub async fn resolve(&mut self, session: &Session) -> Outcome {
-        if self.ids.is_empty() {
-            return Ok(());
+    /// Opens a reader for [`Self::next`]. Any ids are first looked up, in a pass of their own.
+    pub async fn open(
+        &mut self,
+        session: &Session,
+        destinations: &Destinations,
+    ) -> Result<DeadLetterReader, Failure> {
+        let open = || DeadLetterReader::open(session, &destinations.dead_letters);
+        if !self.ids.is_empty() {
+            self.complete_ids(open().await?).await?;
         }
+        Ok(open().await?)
+    }
+
+    /// The reader's next letter that is selected.
+    pub async fn next(
+        &self,
+        reader: &mut DeadLetterReader,
+    ) -> Result<Option<FoundLetter>, BrokerError> {
+        loop {
+            match reader.next().await? {
+                Some(letter) if !self.matches(&letter) => {}
+                next => return Ok(next),
+            }
+        }
+    }
+
+    /// Replaces each given id, which may be only a start, with the one full id that it matches.
+    async fn complete_ids(&mut self, mut reader: DeadLetterReader) -> Outcome {
         let starts = self.ids.drain(..).map(|start| (start, (0, String::new())));
+        // For each start, how many ids it matches, and the last of them.
         let mut found: BTreeMap<String, (usize, String)> = starts.collect();
-        let mut shelf = Shelf::open(session).await?;
-        while let Some(Letter { id, .. }) = shelf.next().await? {
+        while let Some(FoundLetter { id, .. }) = reader.next().await? {
             let lower_case = id.to_lowercase();
             for start in (1..=lower_case.len()).filter_map(|end| lower_case.get(..end)) {
                 if let Some(matches) = found.get_mut(start) {
@@ -56,12 +80,11 @@ impl Selection {
         for (start, (count, id)) in found {
             let start = OneLine(&start);
             match count {
-                0 => {
-                    return Err(Failure::Running(format!(
-                        "no dead letter has the id `{start}`"
-                    )));
-                }
                 1 => self.ids.push(id),
+                0 => {
+                    let why = format!("no dead letter has the id `{start}`");
+                    return Err(Failure::Running(why));
+                }
                 _ => {
                     let why = format!("{count} ids start with `{start}`: give more of the id");
                     return Err(Failure::Usage(why));
@@ -72,14 +95,14 @@ impl Selection {
         Ok(())
     }
 
-    pub fn takes(&self, letter: &Letter) -> bool {
-        let cover = letter.cover.as_ref();
+    fn matches(&self, letter: &FoundLetter) -> bool {
+        let metadata = letter.metadata.as_ref();
         let fits = |wanted: &Option<String>, found: Option<&String>| {
             wanted.is_none() || *wanted == found.map(|found| found.to_lowercase())
         };
         (self.ids.is_empty() || self.ids.binary_search(&letter.id).is_ok())
-            && fits(&self.agent, cover.and_then(|cover| cover.agent.as_ref()))
-            && fits(&self.code, cover.map(|cover| &cover.code))
-            && (self.since).is_none_or(|since| cover.is_some_and(|cover| cover.time >= since))
+            && fits(&self.agent, metadata.and_then(|it| it.agent.as_ref()))
+            && fits(&self.code, metadata.map(|it| &it.code))
+            && (self.since).is_none_or(|since| metadata.is_some_and(|it| it.time >= since))
     }
 }

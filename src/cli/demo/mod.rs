@@ -1,25 +1,26 @@
 //! `demo`: a simulated Relay, the bridge, a broker and a bot in one process.
 
-mod narrator;
-mod person;
-mod play;
+mod args;
+mod display;
+mod person_input;
+mod round_trips;
 
-use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use tracing::Level;
 
-use self::play::Play;
-use super::printer::remark;
+pub use self::args::DemoArgs;
+use self::round_trips::RoundTrips;
+use super::output::notice;
+use super::service::{self, Service};
 use super::signals::stop_on_signal;
 use super::{Failure, Outcome, connect};
-use crate::admin::health::{Condition, Health, Role};
-use crate::admin::logging;
-use crate::bridge::Bridge;
-use crate::config::{Config, Flag, LogFormat, Settings};
+use crate::config::{Config, Flag, Purpose, Settings};
 use crate::sim::{Generation, Options, Sim};
+use crate::telemetry::health::{Condition, Health, Role};
+use crate::telemetry::logging::{self, LogFormat};
 
 const PREFIX: &str = "relay-demo";
 const EXPLAIN_WAIT_AFTER: Duration = Duration::from_secs(3);
@@ -30,20 +31,7 @@ Examples:
   echo 'Hello' | relay-bridge demo
   relay-bridge demo --no-bot --broker nats://localhost:4222";
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// Use this broker, under the prefix relay-demo, in place of the embedded one
-    #[arg(short, long, value_name = "URL")]
-    broker: Option<String>,
-    /// Leave the answering to your own bot
-    #[arg(long)]
-    no_bot: bool,
-    /// End after this many round trips. Unless lines are piped in, the person follows a script
-    #[arg(long, value_name = "N")]
-    exit_after: Option<NonZeroUsize>,
-}
-
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: DemoArgs) -> Outcome {
     logging::init(LogFormat::Text, Level::ERROR);
     let interrupted = stop_on_signal()?;
     let folder = tempfile::Builder::new().prefix("relay-demo-").tempdir()?;
@@ -52,28 +40,25 @@ pub async fn run(args: Args) -> Outcome {
     let config = configure(&sim, args.broker.as_ref().unwrap_or(&embedded))?;
 
     let stop = CancellationToken::new();
-    let bridge = start(&config, &stop)?;
-    let (health, status_page) = (bridge.health(), bridge.admin_address());
-    let show = async {
-        let _stop = stop.drop_guard_ref();
-        let show = async {
-            wait_until_leading(&health).await?;
-            connect::with_session(
-                &config.broker,
-                connect::Purpose::PublishCommands,
-                async |session| {
-                    narrator::introduce(&args, &config.broker, status_page)?;
-                    Play::new(&args, &config.broker, &sim, session).run().await
-                },
-            )
-            .await
-        };
-        (interrupted.run_until_cancelled(show).await).unwrap_or(Ok(()))
+    let service = start_bridge(&config, &stop)?;
+    let (health, status_page) = (service.bridge.health(), service.admin_address);
+    let round_trips = async {
+        wait_until_leading(&health).await?;
+        connect::with_session(&config.broker, Purpose::PublishCommands, async |session| {
+            display::print_header(&args, &config.broker, status_page)?;
+            let round_trips = RoundTrips::new(&args, &config.broker.destinations, &sim, session);
+            round_trips.run().await
+        })
+        .await
     };
-    // The bridge gets to hand its lease over, however the show ends.
-    let (shown, ()) = tokio::try_join!(async { Ok(show.await) }, bridge.run())?;
-    shown?;
-    narrator::conclude()
+    // However the round trips end, the bridge stops gracefully and releases its lease.
+    let until_interrupted = async {
+        let _stop = stop.drop_guard_ref();
+        Ok(interrupted.run_until_cancelled(round_trips).await)
+    };
+    let (outcome, ()) = tokio::try_join!(until_interrupted, service.run())?;
+    outcome.unwrap_or(Ok(()))?;
+    display::print_next_steps()
 }
 
 /// Reads no variable and no file, so that nothing can point the demo at the real Relay.
@@ -88,12 +73,12 @@ fn configure(sim: &Sim, broker: &str) -> Result<Config, Failure> {
     Ok(Settings::read(None, [], &flags)?.config()?)
 }
 
-/// With the status page on its usual port, or else on a free one.
-fn start(config: &Config, stop: &CancellationToken) -> Result<Bridge, Failure> {
-    let mut elsewhere = config.clone();
-    elsewhere.admin.listen.set_port(0);
-    let usual = Bridge::start(config.clone(), stop.clone());
-    Ok(usual.or_else(|_| Bridge::start(elsewhere, stop.clone()))?)
+/// The status page gets its usual port, or a free one if that is taken.
+fn start_bridge(config: &Config, stop: &CancellationToken) -> Result<Service, Failure> {
+    let mut on_any_port = config.clone();
+    on_any_port.admin.listen.set_port(0);
+    let usual = service::start(config.clone(), stop.clone());
+    Ok(usual.or_else(|_| service::start(on_any_port, stop.clone()))?)
 }
 
 async fn wait_until_leading(health: &Health) -> Outcome {
@@ -109,7 +94,7 @@ async fn wait_until_leading(health: &Health) -> Outcome {
         }
         let is_late = |at: &mut Instant| status.role == Role::Standby && Instant::now() >= *at;
         if explain_at.take_if(is_late).is_some() {
-            remark("Waiting for this broker's lease, which another demo holds or has just held…");
+            notice("Waiting for this broker's lease, which another demo holds or has just held…");
         }
         sleep(Duration::from_millis(20)).await;
     }

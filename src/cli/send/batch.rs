@@ -1,4 +1,4 @@
-//! Lines in, commands to the broker, results out: all three at once.
+//! Reads commands, publishes them and prints their results, all at the same time.
 
 use std::collections::BTreeSet;
 use std::pin::pin;
@@ -8,85 +8,86 @@ use serde::de::IgnoredAny;
 use tokio::time::sleep;
 use uuid::Uuid;
 
-use super::Args;
-use crate::admin::logging::OneLine;
-use crate::broker::{BrokerError, Destination, Message, Receipt, Session};
-use crate::cli::agents::counted;
-use crate::cli::input::{Line, Lines};
-use crate::cli::outbox::Outbox;
-use crate::cli::printer::{Printer, remark};
-use crate::cli::wording::{DIM, RED, Verdict, json_line};
-use crate::cli::{Failure, Outcome, connect};
-use crate::command::{self, MAX_COMMAND_BYTES, Status, TICKET_HEADER};
-use crate::config::BrokerConfig;
+use super::args::SendArgs;
+use crate::broker::{BrokerError, OrderedPublisher, Published, Session};
+use crate::cli::format::{counted, json_line};
+use crate::cli::input::{InputLine, InputLines};
+use crate::cli::output::notice;
+use crate::cli::printer::Printer;
+use crate::cli::result_view::ResultView;
+use crate::cli::style::{DIM, RED};
+use crate::cli::{Failure, Outcome};
+use crate::model::command::{self, MAX_COMMAND_BYTES, Status, TICKET_HEADER};
+use crate::model::destination::Destinations;
+use crate::model::message::Message;
+use crate::telemetry::logging::OneLine;
 
 /// Reading pauses while this many commands have no result.
-const MOST_UNANSWERED: usize = 100_000;
+const MAX_UNANSWERED: usize = 100_000;
 
-pub struct Batch<'a> {
-    args: &'a Args,
-    config: &'a BrokerConfig,
+pub struct CommandBatch<'a> {
+    args: &'a SendArgs,
+    destinations: &'a Destinations,
     session: &'a Session,
     printer: &'a Printer,
-    from_stdin: bool,
-    /// With a line's number, it makes that command's message id and ticket.
-    name: String,
-    outbox: Outbox<u64>,
-    /// Both hold the numbers of lines.
+    /// Followed by a line's number, it is that command's message id and ticket.
+    ticket_prefix: String,
+    publisher: OrderedPublisher<u64>,
+    /// The numbers of the lines that the broker has not confirmed yet.
     unconfirmed: BTreeSet<u64>,
+    /// The numbers of the lines that have no result yet.
     unanswered: BTreeSet<u64>,
-    last_read: u64,
+    last_line_read: u64,
     queued: usize,
     any_failed: bool,
 }
 
-impl<'a> Batch<'a> {
+impl<'a> CommandBatch<'a> {
     pub fn new(
-        args: &'a Args,
-        config: &'a BrokerConfig,
+        args: &'a SendArgs,
+        destinations: &'a Destinations,
         session: &'a Session,
         printer: &'a Printer,
-        from_stdin: bool,
     ) -> Self {
         Self {
             args,
-            config,
+            destinations,
             session,
             printer,
-            from_stdin,
-            name: format!("send-{}-", Uuid::new_v4().simple()),
-            outbox: Outbox::new(session),
+            ticket_prefix: format!("send-{}-", Uuid::new_v4().simple()),
+            publisher: OrderedPublisher::new(session),
             unconfirmed: BTreeSet::new(),
             unanswered: BTreeSet::new(),
-            last_read: 0,
+            last_line_read: 0,
             queued: 0,
             any_failed: false,
         }
     }
 
-    pub async fn run(mut self, mut lines: Lines) -> Outcome {
-        let (session, patience) = (self.session, self.args.timeout);
+    pub async fn run(mut self, mut lines: InputLines) -> Outcome {
+        let (session, timeout) = (self.session, self.args.timeout);
         let mut results = match self.args.no_wait {
             true => stream::pending().boxed(),
-            false => (session.call(session.broker().watch(Destination::Results)))
-                .await
-                .map_err(|error| connect::failure(&error))?,
+            false => {
+                let watch = session.observer().watch(&self.destinations.results);
+                session.call(watch).await?
+            }
         };
-        let (mut silence, mut reading) = (pin!(sleep(patience)), true);
-        while reading || !self.outbox.is_empty() || !self.unanswered.is_empty() {
-            let may_read = reading && self.unanswered.len() < MOST_UNANSWERED;
-            // While more may come, as from a bot, a bridge that is away is no reason to end.
-            let may_give_up = !may_read && self.outbox.is_empty();
+        let (mut deadline, mut reading) = (pin!(sleep(timeout)), true);
+        while reading || !self.publisher.is_empty() || !self.unanswered.is_empty() {
+            let may_read = reading && self.unanswered.len() < MAX_UNANSWERED;
+            // While input may still come, as from a bot, a timeout is only a warning.
+            let may_give_up = !may_read && self.publisher.is_empty();
             let progress = tokio::select! {
-                Some((number, receipt)) = self.outbox.next() => {
-                    self.confirm(number, receipt)?;
-                    !may_read && self.outbox.is_empty()
+                Some(published) = self.publisher.next() => {
+                    self.confirm(published)?;
+                    !may_read && self.publisher.is_empty()
                 }
-                result = session.next_of(&mut results) => {
-                    let result = result.map_err(|error| self.cut_off(&error))?;
-                    self.answer(&result.message).await?
+                result = session.next_watched(&mut results) => {
+                    let result = result.map_err(|error| self.broker_failure(&error))?;
+                    self.print_result(&result.message).await?
                 }
-                line = lines.next(), if may_read && self.outbox.has_room() => {
+                line = lines.next(), if may_read && self.publisher.has_room() => {
                     let was_idle = self.unanswered.is_empty();
                     match line.transpose()? {
                         Some(line) => self.publish(line),
@@ -94,37 +95,37 @@ impl<'a> Batch<'a> {
                     }
                     was_idle
                 }
-                () = &mut silence, if !self.unanswered.is_empty() => {
+                () = &mut deadline, if !self.unanswered.is_empty() => {
                     match may_give_up {
-                        true => return Err(Failure::Running(self.unheard(reading))),
-                        false if self.outbox.is_empty() => remark(self.unheard(false)),
+                        true => return Err(Failure::Running(self.timeout_message(reading))),
+                        false if self.publisher.is_empty() => notice(self.timeout_message(false)),
                         false => {}
                     }
                     true
                 }
             };
             if progress {
-                silence.set(sleep(patience));
+                deadline.set(sleep(timeout));
             }
         }
         if self.args.no_wait {
-            let (queued, name) = (counted(self.queued, "command"), &self.config.names.outbound);
-            remark(format_args!("Queued {queued} in {name}"));
+            let (queued, name) = (counted(self.queued, "command"), &self.destinations.commands);
+            notice(format_args!("Queued {queued} in {name}"));
         }
         (!self.any_failed).then_some(()).ok_or(Failure::Reported)
     }
 
-    fn publish(&mut self, Line { number, text }: Line) {
-        self.last_read = number;
+    fn publish(&mut self, InputLine { number, text }: InputLine) {
+        self.last_line_read = number;
         let Some(body) = text else {
-            return self.refuse(number, &format!("longer than {MAX_COMMAND_BYTES} bytes"));
+            return self.reject(number, &format!("longer than {MAX_COMMAND_BYTES} bytes"));
         };
         let (labels, command) = command::parse(&body);
-        // Any JSON object is the bridge's to judge, and to keep as a dead letter.
+        // Any JSON object is published. The bridge validates it, and dead-letters an invalid one.
         if command.as_ref().is_err_and(|f| f.code == "invalid_json") {
-            return self.refuse(number, &why_no_object(&body));
+            return self.reject(number, &invalid_json_reason(&body));
         }
-        let ticket = format!("{}{number}", self.name);
+        let ticket = format!("{}{number}", self.ticket_prefix);
         let message = Message {
             id: Some(ticket.clone()),
             order_key: command::conversation(&labels, command.as_ref().ok()),
@@ -132,77 +133,81 @@ impl<'a> Batch<'a> {
             ..Message::default()
         };
         let message = message.with(TICKET_HEADER, ticket);
-        self.outbox.push(Destination::Commands, message, number);
+        self.publisher
+            .push(&self.destinations.commands, message, number);
         self.unconfirmed.insert(number);
         if !self.args.no_wait {
             self.unanswered.insert(number);
         }
     }
 
-    fn confirm(&mut self, number: u64, receipt: Result<Receipt, BrokerError>) -> Outcome {
-        match receipt {
+    fn confirm(&mut self, published: Published<u64>) -> Outcome {
+        let number = published.label;
+        match published.outcome {
             Ok(_) => self.queued += 1,
             Err(error @ BrokerError::Refused(_)) => {
                 self.unanswered.remove(&number);
-                self.refuse(number, &error.to_string());
+                self.reject(number, &error.to_string());
             }
-            Err(error) => return Err(self.cut_off(&error)),
+            Err(error) => return Err(self.broker_failure(&error)),
         }
         self.unconfirmed.remove(&number);
         Ok(())
     }
 
-    /// Prints the result if it is one that is awaited, and says whether it was.
-    async fn answer(&mut self, result: &Message) -> Result<bool, Failure> {
+    /// Prints the result if it belongs to this batch, and returns whether it did.
+    async fn print_result(&mut self, result: &Message) -> Result<bool, Failure> {
         let ticket = result.header(TICKET_HEADER);
-        let number = ticket.and_then(|ticket| ticket.strip_prefix(&self.name)?.parse().ok());
+        let number =
+            ticket.and_then(|ticket| ticket.strip_prefix(&self.ticket_prefix)?.parse().ok());
         let Some(number) = number.filter(|number| self.unanswered.remove(number)) else {
             return Ok(false);
         };
-        let Some((verdict, json)) = Verdict::read(&result.body).zip(json_line(&result.body)) else {
+        let Some((view, json)) = ResultView::parse(&result.body).zip(json_line(&result.body))
+        else {
             let why = "a result is in a format that this release does not read";
             return Err(Failure::Running(why.to_owned()));
         };
-        let action = verdict.action.as_deref();
-        let is_dropped = (verdict.error.as_ref()).is_some_and(|it| it.is_dropped(action));
-        self.any_failed |= verdict.status == Status::Failed && !is_dropped;
-        let line = match (self.args.json, self.from_stdin) {
+        let action = view.action.as_deref();
+        let is_dropped = (view.error.as_ref()).is_some_and(|it| it.is_dropped(action));
+        self.any_failed |= view.status == Status::Failed && !is_dropped;
+        let line = match (self.args.json, self.args.reads_stdin()) {
             (true, _) => json,
-            (false, true) => format!("{DIM}line {number}{DIM:#}  {}", verdict.line()),
-            (false, false) => verdict.line(),
+            (false, true) => format!("{DIM}line {number}{DIM:#}  {}", view.line()),
+            (false, false) => view.line(),
         };
         self.printer.line(line).await.map(|()| true)
     }
 
-    fn refuse(&mut self, number: u64, why: &str) {
+    fn reject(&mut self, number: u64, why: &str) {
         self.any_failed = true;
         let why = OneLine(why);
-        remark(format_args!(
+        notice(format_args!(
             "{RED}error:{RED:#} line {number} was not published: {why}"
         ));
     }
 
-    fn unheard(&self, input_is_left: bool) -> String {
+    fn timeout_message(&self, input_is_left: bool) -> String {
         let waiting = match self.unanswered.len() {
             1 => "The command is".to_owned(),
             count => format!("{count} commands are"),
         };
         let rest = match input_is_left {
-            true => format!(" Nothing after line {} was read.", self.last_read),
+            true => format!(" Nothing after line {} was read.", self.last_line_read),
             false => String::new(),
         };
         format!(
             "no result in {}: no bridge is answering on {}, or it is waiting for Relay. \
              {waiting} still queued and will be performed, so do not send again.{rest}",
             humantime::format_duration(self.args.timeout),
-            self.config.names.outbound,
+            self.destinations.commands,
         )
     }
 
-    /// Says how far the input got, so that it can be taken up again.
-    fn cut_off(&self, error: &BrokerError) -> Failure {
-        let last = self.last_read;
-        let reached = match (self.unconfirmed.first(), self.from_stdin) {
+    /// Says which lines are queued, so that the user can resume after them.
+    fn broker_failure(&self, error: &BrokerError) -> Failure {
+        let last = self.last_line_read;
+        let reached = match (self.unconfirmed.first(), self.args.reads_stdin()) {
             (None, false) if last > 0 => "The command is queued.".to_owned(),
             (_, false) => "The command may or may not be queued.".to_owned(),
             (None, true) => format!("The input is queued up to line {last}."),
@@ -214,7 +219,7 @@ impl<'a> Batch<'a> {
     }
 }
 
-fn why_no_object(line: &[u8]) -> String {
+fn invalid_json_reason(line: &[u8]) -> String {
     if std::str::from_utf8(line).is_err() {
         return "not UTF-8".to_owned();
     }

@@ -1,21 +1,26 @@
 //! `tail`: watch events or results without taking them from anyone.
 
-mod follow;
+mod follower;
 
 use std::num::NonZeroU64;
 
 use jiff::Timestamp;
 use wildmatch::WildMatch;
 
-use self::follow::Follower;
-use super::printer::{Printer, remark};
+use self::follower::Follower;
+use super::event_text::message_text;
+use super::format::{json_line, local_time};
+use super::output::notice;
+use super::printer::Printer;
+use super::result_view::ResultView;
 use super::signals::stop_on_signal;
-use super::wording::{CYAN, DIM, Verdict, json_line, local_time, message_text};
+use super::style::{CYAN, DIM};
 use super::{ConfigFlags, Failure, Outcome, since};
-use crate::admin::logging::OneLine;
-use crate::broker::{Destination, Message, Moment};
+use crate::broker::SeekPosition;
 use crate::config::BrokerKind;
-use crate::event::{Event, source_of};
+use crate::model::event::{Event, source_of};
+use crate::model::message::Message;
+use crate::telemetry::logging::OneLine;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -24,7 +29,7 @@ Examples:
   relay-bridge tail --json | ./my-bot | relay-bridge send";
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TailArgs {
     /// Watch the results of commands instead of events
     #[arg(long)]
     results: bool,
@@ -55,33 +60,32 @@ pub struct Args {
     flags: ConfigFlags,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: TailArgs) -> Outcome {
     let config = args.flags.load()?.broker()?;
-    let from = (args.since.map(Moment::At)).or(args.from_start.then_some(Moment::Start));
+    let from =
+        (args.since.map(SeekPosition::At)).or(args.from_start.then_some(SeekPosition::Start));
     if from.is_some() && config.kind == BrokerKind::RabbitMq {
         let why = "RabbitMQ keeps no log to read back: leave out `--since` and `--from-start`";
         return Err(Failure::Usage(why.to_owned()));
     }
     let destination = match args.results {
-        true => Destination::Results,
-        false => Destination::Events,
+        true => &config.destinations.results,
+        false => &config.destinations.events,
     };
     let pattern = |pattern: &String| WildMatch::new_case_insensitive(pattern.trim());
     let types: Vec<_> = args.types.iter().map(pattern).collect();
 
-    let mut follower = Follower::open(&config, destination, from.unwrap_or(Moment::End)).await?;
+    let mut follower =
+        Follower::open(&config, destination, from.unwrap_or(SeekPosition::End)).await?;
     let stop = stop_on_signal()?;
-    remark(format_args!(
-        "Listening to {}",
-        config.names.of(destination)
-    ));
+    notice(format_args!("Listening to {destination}"));
     let print = Printer::run(args.json, async |printer| {
         let mut left = args.count.map_or(u64::MAX, u64::from);
         while left > 0 {
             let message = follower.next().await?.message;
             let shown = match args.results {
-                true => args.result(&message),
-                false => args.event(&message, &types),
+                true => args.result_line(&message),
+                false => args.event_line(&message, &types),
             };
             match shown {
                 Ok(Some(line)) => {
@@ -89,7 +93,7 @@ pub async fn run(args: Args) -> Outcome {
                     left -= 1;
                 }
                 Ok(None) => {}
-                Err(Foreign) => remark("Skipped a message that the bridge did not write"),
+                Err(ForeignMessage) => notice("Skipped a message that the bridge did not write"),
             }
         }
         Ok(())
@@ -99,22 +103,27 @@ pub async fn run(args: Args) -> Outcome {
     outcome.unwrap_or(Ok(()))
 }
 
-struct Foreign;
+/// A message that the bridge did not write.
+struct ForeignMessage;
 
-/// Each returns the line to print, unless the filters leave it out.
-impl Args {
-    fn event(&self, message: &Message, types: &[WildMatch]) -> Result<Option<String>, Foreign> {
-        let event = Event::parse(message.body.clone()).map_err(|_| Foreign)?;
+/// Each method returns the line to print, or `None` if the filters leave the message out.
+impl TailArgs {
+    fn event_line(
+        &self,
+        message: &Message,
+        types: &[WildMatch],
+    ) -> Result<Option<String>, ForeignMessage> {
+        let event = Event::parse(message.body.clone()).map_err(|_| ForeignMessage)?;
         let agent = message.attributes.as_ref().map_or("", |all| &all.agent);
-        let is_its = |wanted: &String| {
+        let is_from = |wanted: &String| {
             wanted.eq_ignore_ascii_case(agent) || source_of(wanted) == event.source
         };
         let has_type = types.is_empty() || types.iter().any(|t| t.matches(&event.event_type));
-        if !has_type || !self.agent.as_ref().is_none_or(is_its) {
+        if !has_type || !self.agent.as_ref().is_none_or(is_from) {
             return Ok(None);
         }
         if self.json {
-            return json_line(&event.body).ok_or(Foreign).map(Some);
+            return json_line(&event.body).ok_or(ForeignMessage).map(Some);
         }
         Ok(Some(format!(
             "{DIM}{}  {}{DIM:#}  {CYAN}{}{CYAN:#}  {}  {}",
@@ -126,17 +135,17 @@ impl Args {
         )))
     }
 
-    fn result(&self, message: &Message) -> Result<Option<String>, Foreign> {
-        let verdict = Verdict::read(&message.body).ok_or(Foreign)?;
-        let agent = verdict.agent.as_deref().unwrap_or("-");
+    fn result_line(&self, message: &Message) -> Result<Option<String>, ForeignMessage> {
+        let result = ResultView::parse(&message.body).ok_or(ForeignMessage)?;
+        let agent = result.agent.as_deref().unwrap_or("-");
         if (self.agent.as_ref()).is_some_and(|wanted| !wanted.eq_ignore_ascii_case(agent)) {
             return Ok(None);
         }
         if self.json {
-            return json_line(&message.body).ok_or(Foreign).map(Some);
+            return json_line(&message.body).ok_or(ForeignMessage).map(Some);
         }
-        let (time, agent) = (local_time(verdict.time), OneLine(agent));
-        let line = format!("{DIM}{time}  {agent}{DIM:#}  {}", verdict.line());
+        let (time, agent) = (local_time(result.time), OneLine(agent));
+        let line = format!("{DIM}{time}  {agent}{DIM:#}  {}", result.line());
         Ok(Some(line))
     }
 }

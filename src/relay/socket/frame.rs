@@ -1,13 +1,13 @@
-//! The socket's frames, as text.
+//! Parses and writes the socket's frames.
 
 use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio_tungstenite::tungstenite::{Message, Utf8Bytes};
 
-use crate::dead_letter::brief;
-use crate::json::Loose;
-use crate::relay::RelayError;
+use crate::model::dead_letter::brief;
+use crate::relay::error::RelayError;
+use crate::util::json::Loose;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Frame {
@@ -35,10 +35,10 @@ pub enum Frame {
     Other,
 }
 
-/// Loose, since a frame of a new type may use these names in other ways.
+/// Each field is read loosely, because a new type of frame may use these names in other ways.
 #[derive(Default, Deserialize)]
 #[serde(default, bound(deserialize = "'de: 'a"))]
-struct Fields<'a> {
+struct FrameFields<'a> {
     #[serde(rename = "type")]
     kind: Loose<'a>,
     sequence: Loose<'a>,
@@ -58,7 +58,7 @@ impl Frame {
     }
 
     fn read(text: &Utf8Bytes) -> Option<Self> {
-        let fields: Fields = serde_json::from_str(text).ok()?;
+        let fields: FrameFields = serde_json::from_str(text).ok()?;
         let sequence = |field: Loose| field.scalar()?.parse().ok();
         let word = |field: Loose| brief(&field.scalar().unwrap_or_default());
         Some(match fields.kind.text()?.as_str() {

@@ -1,4 +1,4 @@
-//! The WebSocket of the `current` generation.
+//! Receives events over the WebSocket of the `current` API version.
 
 mod frame;
 mod handshake;
@@ -17,56 +17,59 @@ use tokio_tungstenite::tungstenite::protocol::CloseFrame;
 use tokio_util::sync::CancellationToken;
 
 use self::frame::Frame;
-use self::handshake::Socket;
-use self::window::Window;
-use super::RelayError;
-use super::client::Client;
-use super::error::REPLACE_THE_TOKEN;
-use crate::problem::Problem;
-use crate::source::{Gap, Halted, Reservation, Resume, Sink, SourceError};
+use self::handshake::WebSocket;
+use self::window::AckWindow;
+use super::client::AgentClient;
+use super::error::{REPLACE_THE_TOKEN, RelayError};
+use super::source::{Gap, Halted, Reservation, Resume, Sink, SourceError};
+use crate::util::problem::Problem;
 
-const READY_WITHIN: Duration = Duration::from_secs(15);
-const CLOSE_WITHIN: Duration = Duration::from_secs(1);
-const SHORTEST_SILENCE: Duration = Duration::from_secs(3);
-/// Relay does not say how many events wait. If it has sent none for this long, none does.
+const READY_TIMEOUT: Duration = Duration::from_secs(15);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// The least time that Relay gets to answer a ping.
+const MIN_PONG_TIMEOUT: Duration = Duration::from_secs(3);
+/// Relay does not say how many events wait. If it has sent none for this long, none is waiting.
 const IDLE_AFTER: Duration = Duration::from_millis(2500);
-/// Its answer shows that a new socket has caught up.
+/// The first ping is early, because its pong shows that a new socket has caught up.
 const FIRST_PING_AFTER: Duration = Duration::from_secs(3);
-/// Half of Relay's window: the broker works on one half while the bridge reads the other.
-const PASS_ON_EVERY: u64 = 32;
+/// Half of Relay's window, so that the broker stores one half while the bridge reads the other.
+const YIELD_EVERY: u64 = 32;
 
 const NORMAL_CLOSURE: u16 = 1000;
 const PROTOCOL_ERROR: u16 = 4002;
-/// Also when the broker fails: 4001 would blame the event, and Relay records that.
+/// Also sent when the broker fails. Code 4001 would blame the event, and Relay records that.
 const RECONNECTING: u16 = 4003;
 
+/// Receives on one connection until `stop`, or until it fails.
 pub async fn run(
-    client: &Client,
+    client: &AgentClient,
     sink: &dyn Sink,
     stop: &CancellationToken,
 ) -> Result<(), SourceError> {
     let open = async {
-        let _turn = sink.capacity().request_turn(0).await;
+        let _permit = sink.capacity().request_turn(0).await;
+        // Boxed, so that the future of an idle socket stays small.
         Box::pin(handshake::open(client, sink.capacity().agents())).await
     };
     let Some(socket) = stop.run_until_cancelled(open).await else {
         return Ok(());
     };
-    let mut connection = Connection(socket?);
-    let outcome = connection.receive(sink, stop).await;
+    let mut receiver = SocketReceiver(socket?);
+    let outcome = receiver.receive(sink, stop).await;
     let code = match &outcome {
         Ok(()) => NORMAL_CLOSURE,
         Err(SourceError::Relay(RelayError::Protocol(_))) => PROTOCOL_ERROR,
         Err(_) => RECONNECTING,
     };
-    timeout(CLOSE_WITHIN, connection.close(code)).await.ok();
+    timeout(CLOSE_TIMEOUT, receiver.close(code)).await.ok();
     outcome
 }
 
-struct Connection(Socket);
+struct SocketReceiver(WebSocket);
 
-impl Connection {
-    /// Nothing in this loop waits for the broker, so the bridge's pings go on however slow that is.
+impl SocketReceiver {
+    /// Offers events and acknowledges them. Nothing in the loop waits for the broker, so pings go
+    /// on however slow the broker is.
     async fn receive(
         &mut self,
         sink: &dyn Sink,
@@ -75,12 +78,12 @@ impl Connection {
         let Some(ready) = stop.run_until_cancelled(self.ready()).await else {
             return Ok(());
         };
-        let (acked_through, heartbeat, relays_window) = ready?;
-        sink.connected(relays_window, Resume::AckedThrough(acked_through));
+        let (acked_through, heartbeat, max_in_flight) = ready?;
+        sink.connected(max_in_flight, Resume::AckedThrough(acked_through));
 
-        let mut window = Window::after(acked_through);
+        let mut window = AckWindow::after(acked_through);
         let mut full_sync: Fuse<BoxFuture<Result<u64, Halted>>> = Fuse::terminated();
-        // An event that has been read, and waits for room among those of all agents.
+        // An event that has been read, and waits for the capacity that all agents share.
         let mut waiting: Fuse<BoxFuture<(u64, Bytes, Reservation)>> = Fuse::terminated();
         let mut pings = interval_at(Instant::now() + heartbeat.min(FIRST_PING_AFTER), heartbeat);
         pings.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -88,7 +91,7 @@ impl Connection {
         let mut awaits_catch_up = sink.awaits_catch_up();
         let mut stopped = std::pin::pin!(stop.cancelled());
         loop {
-            let reads = window.has_room() && waiting.is_terminated();
+            let is_reading = window.has_room() && waiting.is_terminated();
             tokio::select! {
                 biased;
                 through = poll_fn(|context| window.poll_confirmed(context)) => {
@@ -97,37 +100,37 @@ impl Connection {
                 }
                 () = &mut stopped => break,
                 _ = pings.tick() => {
-                    if silence >= SHORTEST_SILENCE.max(heartbeat * 2) {
-                        return Err(lost(format!("no pong for {silence:?}")).into());
+                    if silence >= MIN_PONG_TIMEOUT.max(heartbeat * 2) {
+                        return Err(disconnected(format!("no pong for {silence:?}")).into());
                     }
                     // A pong cannot be heard while the socket is not read.
-                    if reads {
+                    if is_reading {
                         silence += heartbeat;
                     }
                     self.send(frame::ping()).await?;
                 }
                 through = &mut full_sync => {
                     let through = through?;
-                    window = Window::after(through);
+                    window = AckWindow::after(through);
                     sink.acknowledging(through);
                     self.send(frame::full_sync_complete(through)).await?;
                     idle_since = Instant::now();
                 }
-                (sequence, body, room) = &mut waiting => {
-                    window.admit(sequence, body, room, |body| sink.offer(body))?;
+                (sequence, body, reservation) = &mut waiting => {
+                    window.admit(sequence, body, reservation, |body| sink.offer(body))?;
                 }
-                frame = self.next(), if reads => {
+                frame = self.next(), if is_reading => {
                     silence = Duration::ZERO;
                     match frame? {
                         Frame::Event { sequence, body } if full_sync.is_terminated() => {
                             match sink.capacity().try_reserve(body.len()) {
-                                Some(room) => window.admit(sequence, body, room, |body| sink.offer(body))?,
+                                Some(reservation) => window.admit(sequence, body, reservation, |body| sink.offer(body))?,
                                 None => {
-                                    let room = sink.capacity().reserve(1, body.len());
-                                    waiting = room.map(move |room| (sequence, body, room)).boxed().fuse();
+                                    let reservation = sink.capacity().reserve(1, body.len());
+                                    waiting = reservation.map(move |reservation| (sequence, body, reservation)).boxed().fuse();
                                 }
                             }
-                            if sequence % PASS_ON_EVERY == 0 {
+                            if sequence % YIELD_EVERY == 0 {
                                 yield_now().await;
                             }
                             continue;
@@ -138,9 +141,9 @@ impl Connection {
                         }
                         Frame::Ping => self.send(frame::pong()).await?,
                         Frame::Other => {}
-                        _ => return Err(out_of_turn().into()),
+                        _ => return Err(unexpected_frame().into()),
                     }
-                    // Silence alone could be a dead link, so it takes a frame to end it.
+                    // Silence alone could be a dead connection, so only a frame proves catching up.
                     if window.is_empty() && full_sync.is_terminated() && idle_since.elapsed() >= IDLE_AFTER {
                         sink.caught_up();
                     }
@@ -160,7 +163,7 @@ impl Connection {
         self.send(frame::ack(through)).await
     }
 
-    /// Relay's checkpoint, heartbeat interval and window.
+    /// Waits for the `ready` frame. Returns Relay's checkpoint, heartbeat interval and window.
     async fn ready(&mut self) -> Result<(u64, Duration, usize), RelayError> {
         let first = async {
             loop {
@@ -175,12 +178,12 @@ impl Connection {
                     }
                     Frame::Ping => self.send(frame::pong()).await?,
                     Frame::Other => {}
-                    _ => return Err(out_of_turn()),
+                    _ => return Err(unexpected_frame()),
                 }
             }
         };
-        let late = |_| lost("the socket opened, but no `ready` came");
-        timeout(READY_WITHIN, first).await.map_err(late)?
+        let timed_out = |_| disconnected("the socket opened, but no `ready` came");
+        timeout(READY_TIMEOUT, first).await.map_err(timed_out)?
     }
 
     /// The next frame. Those that end the connection become errors. Cancel-safe.
@@ -189,28 +192,30 @@ impl Connection {
             .0
             .next()
             .await
-            .ok_or_else(|| lost("the socket closed"))?;
-        match message.map_err(lost)? {
+            .ok_or_else(|| disconnected("the socket closed"))?;
+        match message.map_err(disconnected)? {
             Message::Text(text) => match Frame::parse(&text)? {
-                Frame::Error { code, retryable } => Err(refusal(&code, retryable)),
+                Frame::Error { code, retryable } => Err(frame_error(&code, retryable)),
                 Frame::Disconnect { reason } => Err(match reason.as_str() {
-                    "revoked" => closure(4401),
-                    "webhook_configured" => closure(4410),
-                    _ => lost(format!("Relay is closing the socket ({reason})")),
+                    "revoked" => close_error(4401),
+                    "webhook_configured" => close_error(4410),
+                    _ => disconnected(format!("Relay is closing the socket ({reason})")),
                 }),
                 frame => Ok(frame),
             },
-            Message::Close(frame) => Err(closure(frame.map_or(1005, |frame| frame.code.into()))),
+            Message::Close(frame) => {
+                Err(close_error(frame.map_or(1005, |frame| frame.code.into())))
+            }
             _ => Ok(Frame::Other),
         }
     }
 
     async fn send(&mut self, message: Message) -> Result<(), RelayError> {
-        self.0.send(message).await.map_err(lost)
+        self.0.send(message).await.map_err(disconnected)
     }
 
-    /// Waits for Relay's side to close: by then it has read the last ack, and a successor's socket
-    /// will be the only one.
+    /// Closes, and waits for Relay to close too. By then Relay has read the last ack, and the next
+    /// leader's socket will be the only one.
     async fn close(&mut self, code: u16) {
         let frame = CloseFrame {
             code: code.into(),
@@ -222,15 +227,15 @@ impl Connection {
     }
 }
 
-fn lost(cause: impl ToString) -> RelayError {
+fn disconnected(cause: impl ToString) -> RelayError {
     RelayError::Connection(cause.to_string())
 }
 
-fn out_of_turn() -> RelayError {
+fn unexpected_frame() -> RelayError {
     RelayError::Protocol("a frame came out of turn".into())
 }
 
-fn closure(code: u16) -> RelayError {
+fn close_error(code: u16) -> RelayError {
     let cause = format!("Relay closed the socket with code {code}");
     let fix = match code {
         4410 => return RelayError::webhook_in_the_way(),
@@ -238,15 +243,15 @@ fn closure(code: u16) -> RelayError {
         4400..=4499 if code != 4408 => {
             "Relay asks clients not to return. Run `relay-bridge check`."
         }
-        _ => return lost(cause),
+        _ => return disconnected(cause),
     };
     RelayError::Setup(Problem::new(cause, fix))
 }
 
-fn refusal(code: &str, retryable: bool) -> RelayError {
+fn frame_error(code: &str, retryable: bool) -> RelayError {
     let cause = format!("Relay reported `{code}` on the socket");
     match retryable {
-        true => lost(cause),
+        true => disconnected(cause),
         false => RelayError::Setup(Problem::new(
             cause,
             "Check the token, and that no other program uses it.",

@@ -1,4 +1,4 @@
-//! Standard Webhooks: HMAC-SHA256 over the id, the time and the raw body.
+//! Verifies Standard Webhooks signatures: HMAC-SHA256 over the id, the time and the raw body.
 
 use std::sync::Arc;
 
@@ -14,14 +14,13 @@ use crate::config::{Secret, signing_keys};
 
 const TOLERANCE_SECONDS: u64 = 300;
 
-/// The three headers of a delivery.
-pub struct Signed<'a> {
+pub struct SignatureHeaders<'a> {
     id: &'a [u8],
     timestamp: &'a str,
     signatures: &'a str,
 }
 
-impl<'a> Signed<'a> {
+impl<'a> SignatureHeaders<'a> {
     pub fn from_headers(headers: &'a HeaderMap) -> Option<Self> {
         Some(Self {
             id: headers.get("webhook-id")?.as_bytes(),
@@ -48,7 +47,7 @@ impl<'a> Signed<'a> {
     }
 }
 
-/// One agent's signing keys, kept in step with its secret.
+/// One agent's signing keys, derived again whenever its secret is rotated.
 pub struct Verifier {
     secret: Secret,
     keys: Mutex<(Arc<SecretString>, Vec<hmac::Key>)>,
@@ -60,7 +59,7 @@ impl Verifier {
         Self { secret, keys }
     }
 
-    pub fn verifies(&self, signed: &Signed, body: &[u8]) -> bool {
+    pub fn verifies(&self, signed: &SignatureHeaders, body: &[u8]) -> bool {
         let (secret, mut keys) = (self.secret.current(), self.keys.lock());
         if !Arc::ptr_eq(&keys.0, &secret) {
             *keys = keys_of(secret);
@@ -69,7 +68,7 @@ impl Verifier {
     }
 }
 
-/// The configuration has refused bad secrets already. One that got here would verify nothing.
+/// The configuration has already refused malformed secrets. One that got here would give no key.
 fn keys_of(secret: Arc<SecretString>) -> (Arc<SecretString>, Vec<hmac::Key>) {
     let raw = signing_keys(secret.expose_secret()).unwrap_or_default();
     let keys = raw.iter().map(|key| hmac::Key::new(hmac::HMAC_SHA256, key));
@@ -82,7 +81,7 @@ mod tests {
 
     const SECRET: &str = "whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
     const OTHER: &str = "whsec_Hx4dHBsaGRgXFhUUExIREA8ODQwLCgkIBwYFBAMCAQA=";
-    const SIGNED: Signed = Signed {
+    const SIGNED: SignatureHeaders = SignatureHeaders {
         id: b"evt_1",
         timestamp: "1790000000",
         signatures: "v2,AAAA v1,!! v1,yAKCnZWy1UUdybS7WEEBouKEMl+vLY6Rn5VPXC7Zq2g=",

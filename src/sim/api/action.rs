@@ -2,17 +2,18 @@
 
 use serde_json::{Value, json};
 
-use super::{
-    Answer, Call, no_content,
-    refusal::{INVALID, NOT_FOUND, Refusal, require},
-    reply,
-};
-use crate::sim::{Action, Generation, Route, What, ids, state::State};
+use super::error::{ApiError, HandlerResult, INVALID, NOT_FOUND, require, required, respond};
+use super::request::ApiRequest;
+use super::response::no_content;
+use crate::sim::ids;
+use crate::sim::options::Generation;
+use crate::sim::record::{Action, Route, What};
+use crate::sim::state::AgentState;
 
 const TAPBACKS: [&str; 6] = ["love", "like", "dislike", "laugh", "emphasize", "question"];
 
-pub fn react(state: &mut State, call: &Call) -> Answer {
-    let body = call.json()?;
+pub fn react(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    let body = request.json()?;
     let name = match body["operation"].as_str() {
         Some("add") => "react",
         Some("remove") => "unreact",
@@ -24,95 +25,74 @@ pub fn react(state: &mut State, call: &Call) -> Answer {
         (Some(tapback), true) if TAPBACKS.contains(&tapback) => Some(tapback),
         _ => return Err(INVALID.because("Unknown reaction type.")),
     };
-    let reaction = reaction
-        .filter(|emoji| !emoji.is_empty())
-        .ok_or_else(|| INVALID.because("The emoji is missing."))?;
-    let place = state.find_message(&call.id)?;
+    let reaction = reaction.filter(|emoji| !emoji.is_empty());
+    let reaction = required(reaction, "The emoji is missing.")?;
+    let location = state.find_message(&request.id)?;
     if let Some(index) = body.get("part_index").filter(|index| !index.is_null()) {
         let parts: Vec<Value> =
-            serde_json::from_str(&state.chats.at(place).1.parts).unwrap_or_default();
-        require(
-            index
-                .as_u64()
-                .is_some_and(|index| index < parts.len() as u64),
-            "The message has no such part.",
-        )?;
+            serde_json::from_str(&state.chats.at(location).1.parts).unwrap_or_default();
+        let exists = index.as_u64().is_some_and(|at| at < parts.len() as u64);
+        require(exists, "The message has no such part.")?;
     }
-    state.act(
-        Route::React,
-        name,
-        place.chat,
-        Some(&call.id),
-        Some(reaction),
-    )?;
+    let (id, reaction) = (Some(&*request.id), Some(reaction));
+    state.record_action(Route::React, name, location.chat, id, reaction)?;
 
     let mut echoed = body.clone();
-    echoed["message_id"] = call.id.as_str().into();
-    let (status, answer) = match state.generation() {
-        Generation::Current => (
-            202,
-            json!({"status": "accepted", "trace_id": ids::trace_id(), "message": "Reaction accepted."}),
-        ),
-        Generation::Cursor => (200, json!({"reaction": echoed})),
-        Generation::After => (200, json!({"reaction": echoed, "changed": true})),
+    echoed["message_id"] = request.id.as_str().into();
+    let answer = match state.generation() {
+        Generation::Current => {
+            let accepted = json!({"status": "accepted", "trace_id": ids::trace_id(), "message": "Reaction accepted."});
+            return respond(202, accepted);
+        }
+        Generation::Cursor => json!({"reaction": echoed}),
+        Generation::After => json!({"reaction": echoed, "changed": true}),
     };
-    Ok(reply(status, answer.to_string()))
+    respond(200, answer)
 }
 
-pub fn typing(state: &mut State, call: &Call) -> Answer {
+pub fn typing(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
     let started = match state.generation() {
-        Generation::Current => call.head.method == http::Method::POST,
-        _ => call.json()?["started"]
-            .as_bool()
-            .ok_or_else(|| INVALID.because("started must be a boolean."))?,
+        Generation::Current => Some(request.head.method == http::Method::POST),
+        _ => request.json()?["started"].as_bool(),
     };
-    let chat = state.find_chat(&call.id)?;
-    state.act(
-        Route::Typing,
-        if started { "typing" } else { "stop_typing" },
-        chat,
-        None,
-        None,
-    )?;
-    no_content()
+    let started = required(started, "started must be a boolean.")?;
+    let chat = state.find_chat(&request.id)?;
+    let name = if started { "typing" } else { "stop_typing" };
+    state.record_action(Route::Typing, name, chat, None, None)?;
+    Ok(no_content())
 }
 
-pub fn receipt(state: &mut State, call: &Call) -> Answer {
-    let chat = state.find_chat(&call.id)?;
+pub fn receipt(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    let chat = state.find_chat(&request.id)?;
     if state.generation() == Generation::Current {
-        state.act(Route::Read, "read", chat, None, None)?;
-        return no_content();
+        state.record_action(Route::Read, "read", chat, None, None)?;
+        return Ok(no_content());
     }
-    let body = call.json()?;
-    let id = body["message_id"]
-        .as_str()
-        .ok_or_else(|| INVALID.because("message_id is required."))?;
-    let place = state.find_message(id)?;
-    if place.chat != chat {
+    let body = request.json()?;
+    let id = required(body["message_id"].as_str(), "message_id is required.")?;
+    let location = state.find_message(id)?;
+    if location.chat != chat {
         return Err(NOT_FOUND.because("That message is in another conversation."));
     }
     let name = ["delivered", "responding"]
         .into_iter()
-        .find(|name| call.head.uri.path().ends_with(name))
+        .find(|name| request.head.uri.path().ends_with(name))
         .unwrap_or("read");
-    state.act(Route::Read, name, chat, Some(id), None)?;
-    let receipt = json!({"message_id": id, state.options().id_field(): call.id, "through_sequence": place.message + 1});
-    Ok(reply(
-        200,
-        json!({"receipt": receipt, "advanced": true}).to_string(),
-    ))
+    state.record_action(Route::Read, name, chat, Some(id), None)?;
+    let receipt = json!({"message_id": id, state.options().id_field(): request.id, "through_sequence": location.message + 1});
+    respond(200, json!({"receipt": receipt, "advanced": true}))
 }
 
-impl State {
-    fn act(
+impl AgentState {
+    fn record_action(
         &mut self,
         route: Route,
         name: &'static str,
         chat: usize,
         message_id: Option<&str>,
         reaction: Option<&str>,
-    ) -> Result<(), Refusal> {
-        self.spend(route, chat)?;
+    ) -> Result<(), ApiError> {
+        self.check_rate_limits(route, chat)?;
         let conversation_id = self.chats.all[chat].id.clone();
         let action = Action {
             name,

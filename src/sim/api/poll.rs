@@ -1,105 +1,76 @@
 //! The long poll of `cursor` and `after`. A position is a count of the agent's events.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
 use serde_json::json;
 
-use super::{
-    Answer, Call, bad_token,
-    refusal::{CONFLICT, CURSOR_EXPIRED, EVICTED, INVALID, Refusal, require},
-    reply,
+use super::error::{
+    ApiError, CONFLICT, CURSOR_EXPIRED, EVICTED, HandlerResult, INVALID, bad_token, key_reused,
+    require, required, respond,
 };
-use crate::sim::{Agent, Generation, Via, state::State};
+use super::request::ApiRequest;
+use super::response::reply;
+use crate::sim::agent::Agent;
+use crate::sim::ids::instant_now;
+use crate::sim::options::Generation;
+use crate::sim::record::Via;
+use crate::sim::state::AgentState;
 
 const ANY_POSITION: std::ops::RangeInclusive<usize> = 0..=usize::MAX >> 1;
 
-#[derive(Default)]
-pub struct Ledger {
-    acknowledged: usize,
-    highest_delivered: usize,
-    expired_through: usize,
-    /// Events have expired, and the client has not yet reconciled.
-    gap: bool,
-    /// Counts polls. On `cursor` only the newest may go on.
-    turn: u64,
-    /// By idempotency key: the expired cursor, and where to resume.
-    reconciled: HashMap<String, (u64, usize)>,
-}
-
-impl Ledger {
-    pub fn expire_through(&mut self, position: usize) {
-        self.expired_through = position;
-        self.gap = true;
-    }
-
-    /// Another consumer has acknowledged these events, and Relay has removed them.
-    pub fn sweep_through(&mut self, position: usize) {
-        (self.expired_through, self.gap) = (position, false);
-        self.highest_delivered = self.highest_delivered.max(position);
-        self.acknowledged = position;
-    }
-
-    pub fn roll_back(&mut self, position: usize) {
-        self.highest_delivered = self.highest_delivered.min(position);
-    }
-}
-
 /// A poll in progress. It stops counting when it is answered or its client goes away.
-struct Poll<'a> {
+struct OpenPoll<'a> {
     agent: &'a Agent,
     position: usize,
     limit: usize,
-    turn: u64,
+    poll_number: u64,
 }
 
-impl Drop for Poll<'_> {
+impl Drop for OpenPoll<'_> {
     fn drop(&mut self) {
         self.agent.update(|state| state.counts.pollers -= 1);
     }
 }
 
-pub async fn poll(agent: &Agent, call: &Call) -> Answer {
+pub async fn poll(agent: &Agent, request: &ApiRequest) -> HandlerResult {
     let consuming = agent.shared().options.generation == Generation::Cursor;
     let after = if consuming {
         None
     } else {
-        call.number("after", ANY_POSITION)?
+        request.number("after", ANY_POSITION)?
     };
-    let position = after.or(call.number("cursor", ANY_POSITION)?).unwrap_or(0);
-    let limit = call.number("limit", 1..=100)?.unwrap_or(100);
-    let timeout = call.number("timeout", 0..=30)?;
+    let position = after
+        .or(request.number("cursor", ANY_POSITION)?)
+        .unwrap_or(0);
+    let limit = request.number("limit", 1..=100)?.unwrap_or(100);
+    let timeout = request.number("timeout", 0..=30)?;
     agent.read(|state| state.refuse_with_webhook())?;
     require(timeout.is_some() || !consuming, "timeout is required.")?;
 
-    let turn = agent.update(|state| state.begin_poll(position))?;
-    let poll = Poll {
+    let poll_number = agent.update(|state| state.begin_poll(position))?;
+    let poll = OpenPoll {
         agent,
         position,
         limit,
-        turn,
+        poll_number,
     };
     let deadline = tokio::time::Instant::now() + Duration::from_secs(timeout.unwrap_or(0) as u64);
-    let mut last_look = timeout.unwrap_or(0) == 0;
+    let mut timed_out = timeout.unwrap_or(0) == 0;
     loop {
-        let news = agent.news();
-        if !call
-            .token()
-            .is_some_and(|token| agent.shared().tokens.read().contains_key(token))
-        {
+        let changed = agent.changed();
+        let token = request.token().unwrap_or_default();
+        if !agent.shared().tokens.read().contains_key(token) {
             return Err(bad_token());
         }
-        if let Some(page) = agent.update(|state| state.page(&poll, last_look))? {
+        if let Some(page) = agent.update(|state| state.page(&poll, timed_out))? {
             return Ok(reply(200, page));
         }
-        last_look = tokio::time::timeout_at(deadline, news).await.is_err();
+        timed_out = tokio::time::timeout_at(deadline, changed).await.is_err();
     }
 }
 
-impl State {
-    fn refuse_with_webhook(&self) -> Result<(), Refusal> {
+impl AgentState {
+    fn refuse_with_webhook(&self) -> Result<(), ApiError> {
         if self.generation() == Generation::Cursor && self.webhooks.enabled() > 0 {
             return Err(
                 CONFLICT.because("Long polling is not available while a webhook is enabled.")
@@ -108,8 +79,8 @@ impl State {
         Ok(())
     }
 
-    fn refuse_unknown_cursor(&self, cursor: usize) -> Result<(), Refusal> {
-        let highest = self.ledger.highest_delivered;
+    fn refuse_unknown_cursor(&self, cursor: usize) -> Result<(), ApiError> {
+        let highest = self.polls.highest_delivered;
         if self.generation() == Generation::Cursor && cursor > highest {
             let details =
                 json!({"field": "cursor", "received": cursor, "highest_delivered_cursor": highest});
@@ -120,40 +91,40 @@ impl State {
         Ok(())
     }
 
-    fn begin_poll(&mut self, position: usize) -> Result<u64, Refusal> {
+    fn begin_poll(&mut self, position: usize) -> Result<u64, ApiError> {
         self.refuse_unknown_cursor(position)?;
         // On `after`, a position beyond all that was handed over is a probe and says nothing.
-        if position <= self.ledger.highest_delivered && !self.switches.lose_acks {
-            let now = Instant::now();
-            for index in self.ledger.acknowledged..position {
+        if position <= self.polls.highest_delivered && !self.disruptions.lose_acks {
+            let now = instant_now();
+            for index in self.polls.acknowledged..position {
                 if self.events[index].delivered.is_some() {
                     self.acknowledge(index, Via::Poll, now);
                 }
             }
-            self.ledger.acknowledged = self.ledger.acknowledged.max(position);
+            self.polls.acknowledged = self.polls.acknowledged.max(position);
         }
         self.counts.polls += 1;
         self.counts.pollers += 1;
         self.counts.most_pollers = self.counts.most_pollers.max(self.counts.pollers);
-        self.ledger.turn += 1;
-        self.news |= self.counts.pollers > 1;
-        Ok(self.ledger.turn)
+        self.polls.poll_number += 1;
+        self.changed |= self.counts.pollers > 1;
+        Ok(self.polls.poll_number)
     }
 
     /// Checked when a poll on `cursor` arrives, and whenever it wakes.
-    fn refuse_consumer(&self, poll: &Poll<'_>) -> Result<(), Refusal> {
+    fn refuse_consumer(&self, poll: &OpenPoll<'_>) -> Result<(), ApiError> {
         self.refuse_with_webhook()?;
         self.refuse_unknown_cursor(poll.position)?;
-        let ledger = &self.ledger;
-        if poll.turn != ledger.turn || self.switches.rival_poller {
+        let polls = &self.polls;
+        if poll.poll_number != polls.poll_number || self.disruptions.rival_poller {
             return Err(EVICTED.because("A newer poll took over."));
         }
-        if ledger.gap && poll.position < ledger.expired_through {
+        if polls.gap && poll.position < polls.expired_through {
             return Err(CURSOR_EXPIRED
                 .because("Events after that cursor have expired.")
                 .details(json!({
-                    "highest_delivered_cursor": ledger.highest_delivered,
-                    "resume_cursor": ledger.expired_through,
+                    "highest_delivered_cursor": polls.highest_delivered,
+                    "resume_cursor": polls.expired_through,
                     "reconciliation_required": true,
                     "reconciliation_endpoint": "/v1/events/reconcile",
                 })));
@@ -161,13 +132,17 @@ impl State {
         Ok(())
     }
 
-    fn page(&mut self, poll: &Poll<'_>, even_if_empty: bool) -> Result<Option<Vec<u8>>, Refusal> {
+    fn page(
+        &mut self,
+        poll: &OpenPoll<'_>,
+        even_if_empty: bool,
+    ) -> Result<Option<Vec<u8>>, ApiError> {
         if self.generation() == Generation::Cursor {
             self.refuse_consumer(poll)?;
         }
         let latest = self.events.len();
-        let start = poll.position.max(self.ledger.expired_through);
-        let end = if self.switches.hold_events {
+        let start = poll.position.max(self.polls.expired_through);
+        let end = if self.disruptions.hold_events {
             start
         } else {
             latest
@@ -180,24 +155,22 @@ impl State {
             None => return Ok(None),
         };
         if !indexes.is_empty() {
-            self.ledger.highest_delivered = self.ledger.highest_delivered.max(next);
+            self.polls.highest_delivered = self.polls.highest_delivered.max(next);
         }
-        let size: usize = indexes
-            .iter()
-            .map(|&index| self.events[index].body.len() + 1)
-            .sum();
+        let length = |&index: &usize| self.events[index].body.len() + 1;
+        let size: usize = indexes.iter().map(length).sum();
         let mut page = Vec::with_capacity(size + 128);
         page.extend_from_slice(br#"{"events":["#);
-        let now = Instant::now();
-        for (place, &index) in indexes.iter().enumerate() {
-            page.extend((place > 0).then_some(b','));
-            page.extend_from_slice(&self.hand_over(index, Via::Poll, now));
+        let now = instant_now();
+        for (number, &index) in indexes.iter().enumerate() {
+            page.extend((number > 0).then_some(b','));
+            page.extend_from_slice(&self.deliver(index, Via::Poll, now));
         }
+        let has_more = next < latest;
         let end = match self.generation() {
-            Generation::After => format!(
-                r#"],"next_cursor":{next},"latest":{latest},"has_more":{}}}"#,
-                next < latest
-            ),
+            Generation::After => {
+                format!(r#"],"next_cursor":{next},"latest":{latest},"has_more":{has_more}}}"#)
+            }
             _ => format!(r#"],"next_cursor":{next}}}"#),
         };
         page.extend_from_slice(end.as_bytes());
@@ -205,36 +178,30 @@ impl State {
     }
 }
 
-pub fn reconcile(state: &mut State, call: &Call) -> Answer {
-    let key = super::send::required_key(call)?;
-    let body = call.json()?;
-    require(
-        body["history_reconciled"] == true,
-        "history_reconciled must be true.",
-    )?;
-    let expired = body["expired_cursor"]
-        .as_u64()
-        .ok_or_else(|| INVALID.because("expired_cursor must be an integer."))?;
-    let ledger = &mut state.ledger;
-    let resume = match ledger.reconciled.get(key) {
+pub fn reconcile(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    let key = request.required_key()?;
+    let body = request.json()?;
+    let reconciled = body["history_reconciled"] == true;
+    require(reconciled, "history_reconciled must be true.")?;
+    let expired = body["expired_cursor"].as_u64();
+    let expired = required(expired, "expired_cursor must be an integer.")?;
+    let polls = &mut state.polls;
+    let resume = match polls.reconciled.get(key) {
         Some(&(earlier, resume)) if earlier == expired => resume,
-        Some(_) => return Err(super::draft::key_reused()),
-        None if !ledger.gap => return Err(CONFLICT.because("There is no gap to reconcile.")),
-        None if expired != ledger.highest_delivered as u64 => {
+        Some(_) => return Err(key_reused()),
+        None if !polls.gap => return Err(CONFLICT.because("There is no gap to reconcile.")),
+        None if expired != polls.highest_delivered as u64 => {
             return Err(CONFLICT.because("expired_cursor is not the highest cursor handed out."));
         }
         None => {
-            let resume = ledger.expired_through;
-            ledger.gap = false;
-            ledger.highest_delivered = ledger.highest_delivered.max(resume);
-            ledger.acknowledged = ledger.acknowledged.max(resume);
-            ledger.reconciled.insert(key.into(), (expired, resume));
+            let resume = polls.expired_through;
+            polls.gap = false;
+            polls.highest_delivered = polls.highest_delivered.max(resume);
+            polls.acknowledged = polls.acknowledged.max(resume);
+            polls.reconciled.insert(key.into(), (expired, resume));
             state.resynced();
             resume
         }
     };
-    Ok(reply(
-        200,
-        json!({"reconciled": true, "resume_cursor": resume}).to_string(),
-    ))
+    respond(200, json!({"reconciled": true, "resume_cursor": resume}))
 }

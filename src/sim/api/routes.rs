@@ -1,23 +1,24 @@
-//! Which routes each generation has.
+//! Which routes each API version has.
 
 use http::Method;
 
-use super::{Answer, Call, action, attachment, history, identity, poll, send, subscription};
-use crate::sim::{
-    Generation::{After, Current, Cursor},
-    Options, Route,
-    state::State,
-    world::Shared,
-};
+use super::error::HandlerResult;
+use super::request::ApiRequest;
+use super::{action, attachment, history, identity, poll, send, subscription};
+use crate::sim::options::Generation::{After, Current, Cursor};
+use crate::sim::options::Options;
+use crate::sim::record::Route;
+use crate::sim::state::AgentState;
+use crate::sim::state::shared::SharedState;
 
-pub type Endpoint = (Route, Handler);
+pub type RouteEntry = (Route, RouteHandler);
 
 #[derive(Clone, Copy)]
-pub enum Handler {
+pub enum RouteHandler {
     /// Needs no token.
-    Open(fn(&Shared, &Call) -> Answer),
+    Open(fn(&SharedState, &ApiRequest) -> HandlerResult),
     /// Answers at once, from the agent's state.
-    Agent(fn(&mut State, &Call) -> Answer),
+    Agent(fn(&mut AgentState, &ApiRequest) -> HandlerResult),
     Poll,
     Socket,
 }
@@ -27,7 +28,7 @@ pub fn resolve<'a>(
     options: &Options,
     method: &Method,
     path: &'a str,
-) -> (Option<Endpoint>, &'a str) {
+) -> (Option<RouteEntry>, &'a str) {
     let mut segments: Vec<&str> = path.split('/').skip(1).collect();
     let mut id = "";
     if let [_, collection, rest @ ..] = segments.as_mut_slice() {
@@ -45,18 +46,18 @@ pub fn resolve<'a>(
     (endpoint(options, method.as_str(), &segments.join("/")), id)
 }
 
-/// `path` says `chats` in every generation.
+/// `path` says `chats` in every API version.
 #[rustfmt::skip]
-fn endpoint(options: &Options, method: &str, path: &str) -> Option<Endpoint> {
-    use Handler::{Agent, Open};
+fn endpoint(options: &Options, method: &str, path: &str) -> Option<RouteEntry> {
+    use RouteHandler::{Agent, Open};
     let single = options.generation == After && options.single_webhook;
     Some(match (options.generation, method, path) {
         (Current, "GET", "v1/me") if !options.early_revision => (Route::Identity, Agent(identity::me)),
         (Current, "GET", "v1/contact_card") => (Route::Identity, Agent(identity::contact_card)),
         (Cursor | After, "GET", "v1/agents/me") => (Route::Identity, Agent(identity::agent)),
 
-        (Current, "GET", "v1/websocket") => (Route::Socket, Handler::Socket),
-        (Cursor | After, "GET", "v1/events") => (Route::Poll, Handler::Poll),
+        (Current, "GET", "v1/websocket") => (Route::Socket, RouteHandler::Socket),
+        (Cursor | After, "GET", "v1/events") => (Route::Poll, RouteHandler::Poll),
         (Cursor, "POST", "v1/events/reconcile") => (Route::Reconcile, Agent(poll::reconcile)),
 
         (Current, "POST", "v1/chats/{id}/messages" | "v1/messages" | "v1/chats") => (Route::Send, Agent(send::current)),

@@ -5,12 +5,16 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use url::{Host, Url};
 
-use super::{
-    Answer, Call, no_content,
-    refusal::{CONFLICT, INVALID, LIMIT_EXCEEDED, NOT_FOUND, Refusal, require},
-    reply,
+use super::error::{
+    ApiError, CONFLICT, HandlerResult, INVALID, LIMIT_EXCEEDED, NOT_FOUND, require, required,
+    respond,
 };
-use crate::sim::{Generation, signing::Secret, state::State, webhook::Subscription};
+use super::request::ApiRequest;
+use super::response::no_content;
+use crate::sim::options::Generation;
+use crate::sim::signing::SigningSecret;
+use crate::sim::state::AgentState;
+use crate::sim::state::webhooks::{WebhookSubscription, WebhookTarget};
 
 /// The event types of `current`.
 #[rustfmt::skip]
@@ -24,8 +28,8 @@ pub const EVENT_TYPES: [&str; 27] = [
 ];
 
 /// The fields of a request to create or change a subscription.
-struct Form {
-    target: Option<(String, Vec<Url>)>,
+struct SubscriptionFields {
+    target: Option<(String, Vec<WebhookTarget>)>,
     event_types: Option<Vec<String>>,
     active: Option<bool>,
 }
@@ -37,23 +41,21 @@ fn field_names(generation: Generation) -> [&'static str; 3] {
     }
 }
 
-impl Form {
-    fn read(generation: Generation, call: &Call) -> Result<Self, Refusal> {
+impl SubscriptionFields {
+    fn read(generation: Generation, request: &ApiRequest) -> Result<Self, ApiError> {
         fn field<T: serde::de::DeserializeOwned>(
             body: &Value,
             name: &str,
-        ) -> Result<Option<T>, Refusal> {
+        ) -> Result<Option<T>, ApiError> {
             serde_json::from_value(body[name].clone())
                 .map_err(|_| INVALID.because(format!("{name} has the wrong type.")))
         }
-        let (body, [url, event_types, active]) = (call.json()?, field_names(generation));
+        let (body, [url, event_types, active]) = (request.json()?, field_names(generation));
         let event_types: Option<Vec<String>> = field(&body, event_types)?;
         if let Some(types) = &event_types {
             require(!types.is_empty(), "Name at least one event type.")?;
-            let known = generation != Generation::Current
-                || types
-                    .iter()
-                    .all(|name| EVENT_TYPES.contains(&name.as_str()));
+            let is_known = |name: &String| EVENT_TYPES.contains(&name.as_str());
+            let known = generation != Generation::Current || types.iter().all(is_known);
             require(known, "Unknown event type.")?;
         }
         Ok(Self {
@@ -66,7 +68,7 @@ impl Form {
 
 /// Relay takes public HTTPS only. The simulator saves such a URL but never calls it, so that no
 /// client can aim it at another host; in exchange it takes, and calls, HTTP on loopback.
-fn target(text: String) -> Result<(String, Vec<Url>), Refusal> {
+fn target(text: String) -> Result<(String, Vec<WebhookTarget>), ApiError> {
     let url = Url::parse(&text).map_err(|_| INVALID.because("The target is not a URL."))?;
     let loopback = match url.host() {
         Some(Host::Ipv4(address)) => address.is_loopback(),
@@ -74,38 +76,38 @@ fn target(text: String) -> Result<(String, Vec<Url>), Refusal> {
         name => name == Some(Host::Domain("localhost")),
     };
     match (url.scheme(), loopback) {
-        ("http", true) => Ok((text, vec![url])),
+        ("http", true) => Ok((text, vec![WebhookTarget::Http(url)])),
         ("https", false) => Ok((text, Vec::new())),
         _ => Err(INVALID.because("The target must be a public HTTPS URL.")),
     }
 }
 
-fn describe(generation: Generation, subscription: &Subscription) -> Value {
+fn describe(generation: Generation, subscription: &WebhookSubscription) -> Value {
     let [url, event_types, active] = field_names(generation);
     let mut described = json!({
         "id": subscription.id, url: subscription.url, event_types: subscription.event_types,
         active: subscription.active, "created_at": subscription.created_at, "updated_at": subscription.created_at,
     });
     if generation != Generation::Current {
-        described["secret_prefix"] = subscription
-            .secrets
-            .first()
-            .and_then(|secret| secret.text.get(..10))
-            .into();
+        let secret = subscription.secrets.first();
+        described["secret_prefix"] = secret.and_then(|secret| secret.text.get(..10)).into();
     } else if subscription.event_types.is_none() {
         described[event_types] = EVENT_TYPES.as_slice().into();
     }
     described
 }
 
-fn find<'a>(state: &'a mut State, id: &str) -> Result<&'a mut Subscription, Refusal> {
-    state
-        .webhooks
-        .find(id)
-        .ok_or_else(|| NOT_FOUND.because("No such webhook."))
+fn find<'a>(state: &'a mut AgentState, id: &str) -> Result<&'a mut WebhookSubscription, ApiError> {
+    let found = state.webhooks.find(id);
+    found.ok_or_else(|| NOT_FOUND.because("No such webhook."))
 }
 
-fn present(state: &mut State, status: u16, id: &str, secret: Option<Secret>) -> Answer {
+fn respond_with(
+    state: &mut AgentState,
+    status: u16,
+    id: &str,
+    secret: Option<SigningSecret>,
+) -> HandlerResult {
     let generation = state.generation();
     let mut answer = describe(generation, find(state, id)?);
     if generation == Generation::After && state.options().single_webhook {
@@ -116,58 +118,47 @@ fn present(state: &mut State, status: u16, id: &str, secret: Option<Secret>) -> 
     if let Some(secret) = secret {
         answer["signing_secret"] = secret.text.into();
     }
-    Ok(reply(status, answer.to_string()))
+    respond(status, answer)
 }
 
-pub fn event_types(_: &mut State, _: &Call) -> Answer {
-    Ok(reply(
-        200,
-        json!({"events": EVENT_TYPES.as_slice(), "doc_url": "https://docs.relayapp.im"})
-            .to_string(),
-    ))
+pub fn event_types(_: &mut AgentState, _: &ApiRequest) -> HandlerResult {
+    let types = json!({"events": EVENT_TYPES.as_slice(), "doc_url": "https://docs.relayapp.im"});
+    respond(200, types)
 }
 
-pub fn list(state: &mut State, _: &Call) -> Answer {
+pub fn list(state: &mut AgentState, _: &ApiRequest) -> HandlerResult {
     let generation = state.generation();
-    let all: Vec<_> = state
-        .webhooks
-        .subscriptions
-        .iter()
-        .map(|subscription| describe(generation, subscription))
-        .collect();
-    let name = if generation == Generation::Current {
-        "subscriptions"
-    } else {
-        "webhooks"
-    };
-    Ok(reply(200, json!({name: all}).to_string()))
+    let all = state.webhooks.subscriptions.iter();
+    let all: Vec<_> = all.map(|one| describe(generation, one)).collect();
+    match generation {
+        Generation::Current => respond(200, json!({"subscriptions": all})),
+        _ => respond(200, json!({"webhooks": all})),
+    }
 }
 
-pub fn create(state: &mut State, call: &Call) -> Answer {
-    let (id, secret) = register(state, call)?;
-    present(state, 201, &id, Some(secret))
+pub fn create(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    let (id, secret) = register(state, request)?;
+    respond_with(state, 201, &id, Some(secret))
 }
 
-fn register(state: &mut State, call: &Call) -> Result<(Arc<str>, Secret), Refusal> {
-    let Form {
-        target,
-        event_types,
-        ..
-    } = Form::read(state.generation(), call)?;
-    let (url, targets) = target.ok_or_else(|| INVALID.because("The target URL is required."))?;
+fn register(
+    state: &mut AgentState,
+    request: &ApiRequest,
+) -> Result<(Arc<str>, SigningSecret), ApiError> {
+    let fields = SubscriptionFields::read(state.generation(), request)?;
+    let event_types = fields.event_types;
+    let (url, targets) = required(fields.target, "The target URL is required.")?;
     let current = state.generation() == Generation::Current;
     let subscriptions = &state.webhooks.subscriptions;
     if current {
         require(event_types.is_some(), "subscribed_events is required.")?;
-    } else if subscriptions
-        .iter()
-        .any(|subscription| subscription.url == url)
-    {
+    } else if subscriptions.iter().any(|other| other.url == url) {
         return Err(CONFLICT.because("That URL is registered already."));
     } else if state.webhooks.enabled() >= 5 {
         return Err(LIMIT_EXCEEDED.because("An agent has five enabled webhooks at most."));
     }
-    let (replays, secret) = (!current && subscriptions.is_empty(), Secret::random());
+    let replays = !current && subscriptions.is_empty();
+    let secret = SigningSecret::random();
     let id = state.subscribe(url, targets, secret.clone(), event_types);
     // Before `current`, a first registration also gets recent events that were acknowledged.
     for index in (state.events.len().saturating_sub(1000)..state.events.len()).filter(|_| replays) {
@@ -178,62 +169,55 @@ fn register(state: &mut State, call: &Call) -> Result<(Arc<str>, Secret), Refusa
     Ok((id, secret))
 }
 
-pub fn show(state: &mut State, call: &Call) -> Answer {
-    present(state, 200, &call.id, None)
+pub fn show(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    respond_with(state, 200, &request.id, None)
 }
 
-pub fn change(state: &mut State, call: &Call) -> Answer {
-    let form = Form::read(state.generation(), call)?;
-    let subscription = find(state, &call.id)?;
-    if let Some(target) = form.target {
+pub fn change(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    let fields = SubscriptionFields::read(state.generation(), request)?;
+    let subscription = find(state, &request.id)?;
+    if let Some(target) = fields.target {
         (subscription.url, subscription.targets) = target;
     }
-    subscription.event_types = form.event_types.or(subscription.event_types.take());
-    subscription.active = form.active.unwrap_or(subscription.active);
+    subscription.event_types = fields.event_types.or(subscription.event_types.take());
+    subscription.active = fields.active.unwrap_or(subscription.active);
     state.reroute();
-    show(state, call)
+    show(state, request)
 }
 
-pub fn delete(state: &mut State, call: &Call) -> Answer {
-    find(state, &call.id)?;
-    state.unsubscribe(&call.id);
-    no_content()
+pub fn delete(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    find(state, &request.id)?;
+    state.unsubscribe(&request.id);
+    Ok(no_content())
 }
 
-pub fn rotate(state: &mut State, call: &Call) -> Answer {
-    let (subscription, secret) = (find(state, &call.id)?, Secret::random());
-    subscription.secrets = [&secret]
-        .into_iter()
-        .chain(subscription.secrets.first())
-        .cloned()
-        .collect();
-    present(state, 200, &call.id, Some(secret))
+pub fn rotate(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    let (subscription, secret) = (find(state, &request.id)?, SigningSecret::random());
+    let previous = subscription.secrets.first().cloned();
+    subscription.secrets = [secret.clone()].into_iter().chain(previous).collect();
+    respond_with(state, 200, &request.id, Some(secret))
 }
 
 /// `/v1/webhook`: the one receiver of some revisions of `after`.
-pub fn single(state: &mut State, call: &Call) -> Answer {
-    let existing = state
-        .webhooks
-        .subscriptions
-        .first()
-        .map(|subscription| subscription.id.clone());
+pub fn single(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
+    let first = state.webhooks.subscriptions.first();
+    let existing = first.map(|subscription| subscription.id.clone());
     let id = existing.as_deref().unwrap_or_default();
-    match call.head.method.as_str() {
-        "GET" => present(state, 200, id, None),
+    match request.head.method.as_str() {
+        "GET" => respond_with(state, 200, id, None),
         "DELETE" => {
             state.unsubscribe(id);
-            no_content()
+            Ok(no_content())
         }
         _ if existing.is_some() => {
-            let target = Form::read(state.generation(), call)?.target;
+            let target = SubscriptionFields::read(state.generation(), request)?.target;
             let subscription = find(state, id)?;
-            (subscription.url, subscription.targets) =
-                target.ok_or_else(|| INVALID.because("url is required."))?;
-            present(state, 200, id, None)
+            (subscription.url, subscription.targets) = required(target, "url is required.")?;
+            respond_with(state, 200, id, None)
         }
         _ => {
-            let (id, secret) = register(state, call)?;
-            present(state, 200, &id, Some(secret))
+            let (id, secret) = register(state, request)?;
+            respond_with(state, 200, &id, Some(secret))
         }
     }
 }

@@ -1,5 +1,5 @@
-use relay_bridge::admin::health::Condition;
-use relay_bridge::problem::Problem;
+use relay_bridge::telemetry::health::Condition;
+use relay_bridge::util::problem::Problem;
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
@@ -29,10 +29,10 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
     let admin = Admin::working(&["support", "sales"]).await;
     admin.block(1, "Relay refused the token");
     admin.health.set_dead_letters(3);
-    admin.metrics.agents[0].events_published.inc_by(7);
-    admin.metrics.agents[1].commands_failed.inc();
-    admin.metrics.agents[0].messages_backfilled.inc_by(4);
-    admin.metrics.agents[1].history_requests.inc_by(9);
+    admin.agents[0].1.events_published.inc_by(7);
+    admin.agents[1].1.commands_failed.inc();
+    admin.agents[0].1.messages_backfilled.inc_by(4);
+    admin.agents[1].1.history_requests.inc_by(9);
     admin.metrics.no_agent.commands_failed.inc();
     admin.metrics.event_age_seconds.observe(0.5);
     admin

@@ -1,5 +1,5 @@
-use relay_bridge::admin::logging;
-use relay_bridge::config::{Config, LogFormat, watch_secret_files};
+use relay_bridge::config::{Config, watch_secret_files};
+use relay_bridge::telemetry::logging::{self, LogFormat};
 use serde_json::Value;
 use tracing::{Level, debug, error, info};
 
@@ -15,7 +15,7 @@ fn log(format: LogFormat) {
         error!(target: "lapin::channel", "hunter2");
         error!(target: "relay_bridge_lookalike", "hunter2");
     }
-    info!(target: "relay_bridge::inbound", plain = FORGERY, shown = %FORGERY, "said {FORGERY}");
+    info!(target: "relay_bridge::bridge::inbound", plain = FORGERY, shown = %FORGERY, "said {FORGERY}");
     debug!(target: "relay_bridge", "detail");
 }
 

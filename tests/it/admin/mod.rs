@@ -6,10 +6,10 @@ pub mod page;
 mod stderr;
 mod traces;
 
-use relay_bridge::admin::health::{Condition, Health, Role};
-use relay_bridge::admin::metrics::Metrics;
-use relay_bridge::config::{Config, Generation, Transport};
-use relay_bridge::problem::Problem;
+use relay_bridge::model::api::{ApiVersion, Transport};
+use relay_bridge::telemetry::health::{AgentHealth, Condition, Health, Role};
+use relay_bridge::telemetry::metrics::{AgentMetrics, Metrics};
+use relay_bridge::util::problem::Problem;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -21,19 +21,15 @@ struct Admin {
     address: String,
     health: Health,
     metrics: Metrics,
+    agents: Vec<(AgentHealth, AgentMetrics)>,
 }
 
 impl Admin {
     async fn start(agents: &[&str]) -> Self {
-        let entries = agents
-            .iter()
-            .map(|name| format!("[[agents]]\nname = '{name}'\ntoken = 'hunter2-{name}'\n"));
-        let toml = format!(
-            "broker.url = 'kafka://u:hunter2@h'\n{}",
-            entries.collect::<String>()
-        );
-        let health = Health::new(&Config::from_toml(&toml).unwrap(), "bridge-0");
-        let metrics = Metrics::new(agents.len());
+        let health = Health::new("bridge-0", "http://127.0.0.1:1", "kafka", "relay");
+        let metrics = Metrics::default();
+        let add = |name: &&str| (health.add_agent(name, None, None), metrics.add_agent(name));
+        let agents = agents.iter().map(add).collect();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         tokio::spawn(relay_bridge::admin::serve(
@@ -45,6 +41,7 @@ impl Admin {
             address,
             health,
             metrics,
+            agents,
         }
     }
 
@@ -52,8 +49,8 @@ impl Admin {
         let admin = Self::start(agents).await;
         admin.health.set_role(Role::Leader);
         admin.health.set_broker(Condition::Working);
-        for agent in (0..agents.len()).map(|index| admin.health.agent(index)) {
-            agent.set_identity("id", Generation::Current, Transport::Websocket);
+        for (agent, _) in &admin.agents {
+            agent.set_identity("id", ApiVersion::Current, Transport::Websocket);
             agent.set_receiving(Condition::Working);
         }
         admin
@@ -61,8 +58,8 @@ impl Admin {
 
     fn block(&self, agent: usize, cause: &str) {
         let problem = Problem::new(cause, "Replace the token");
-        self.health
-            .agent(agent)
+        self.agents[agent]
+            .0
             .set_receiving(Condition::Blocked(problem));
     }
 
@@ -83,10 +80,10 @@ impl Admin {
 /// Logging and tracing are set up once per process, from its environment. So a test runs itself
 /// again as a child, which does `work` and exits; the parent gets the child's stderr.
 async fn in_own_process(variables: &[(&str, &str)], work: fn()) -> String {
-    const MARK: &str = "TEST_IN_OWN_PROCESS";
-    if std::env::var_os(MARK).is_some() {
+    const IS_CHILD: &str = "TEST_IN_OWN_PROCESS";
+    if std::env::var_os(IS_CHILD).is_some() {
         work();
-        relay_bridge::admin::stderr::flush(crate::support::PATIENCE);
+        relay_bridge::telemetry::stderr::flush(crate::support::PATIENCE);
         std::process::exit(0);
     }
     let mut child = std::process::Command::new(std::env::current_exe().unwrap());
@@ -97,7 +94,7 @@ async fn in_own_process(variables: &[(&str, &str)], work: fn()) -> String {
     ]);
     child
         .env_clear()
-        .env(MARK, "1")
+        .env(IS_CHILD, "1")
         .envs(variables.iter().copied());
     let (status, _, stderr) = unblocked(move || finish(&mut child)).await;
     assert_eq!(status, 0, "{stderr}");

@@ -39,7 +39,7 @@ async fn the_page_may_load_nothing_from_elsewhere() {
 #[ignore = "needs Chromium"]
 async fn a_browser_shows_the_flow_the_charts_and_problems_first_as_text() {
     let admin = Admin::working(&["support", "sales"]).await;
-    admin.metrics.agents[0].events_published.inc_by(12_345);
+    admin.agents[0].1.events_published.inc_by(12_345);
     admin.health.set_dead_letters(4321);
     admin.block(1, "<img src=x> was refused");
     let page = rendered(&admin.address).await;

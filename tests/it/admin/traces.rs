@@ -1,7 +1,6 @@
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
-use relay_bridge::admin::logging;
-use relay_bridge::admin::traces::{self, Kind, Parent, Span};
-use relay_bridge::config::LogFormat;
+use relay_bridge::telemetry::logging::{self, LogFormat};
+use relay_bridge::telemetry::traces::{self, Kind, Parent, Span};
 
 use super::in_own_process;
 use crate::support::otlp::Collector;
@@ -11,7 +10,7 @@ const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
 
 fn round_trip() {
-    relay_bridge::choose_tls_provider();
+    relay_bridge::util::tls::choose_provider();
     logging::init(LogFormat::Text, tracing::Level::INFO);
     if let Err(problem) = traces::init() {
         return eprintln!("{problem}");

@@ -1,4 +1,5 @@
-use relay_bridge::config::{Config, Flag, Generation, SaslMechanism, Transport, signing_keys};
+use relay_bridge::config::{Config, Flag, SaslMechanism, signing_keys};
+use relay_bridge::model::api::{ApiVersion, Transport};
 
 use super::{BROKER, TOKEN, WHSEC, exposed, load, settings};
 use crate::support::Certificates;
@@ -19,7 +20,10 @@ fn a_token_and_a_broker_are_all_that_is_needed() {
         ("default", "/webhooks/relay")
     );
     assert_eq!((agent.api, agent.transport), (None, None));
-    assert_eq!(config.broker.names.dead_letters, "relay.dead-letters");
+    assert_eq!(
+        config.broker.destinations.dead_letters.name(),
+        "relay.dead-letters"
+    );
     assert!(config.broker.create && config.outbound.pace && !config.broker.several_agents);
     assert_eq!(
         (config.outbound.window, config.outbound.allow.len()),
@@ -98,7 +102,7 @@ fn a_byte_order_mark_crlf_and_letter_case_change_nothing() {
     ];
     let Config { agents, broker, .. } = load(toml, &variables).unwrap();
     assert_eq!(exposed(&agents[0].token), "token-1");
-    assert_eq!(agents[0].api, Some(Generation::Cursor));
+    assert_eq!(agents[0].api, Some(ApiVersion::Cursor));
     assert_eq!(agents[0].transport, Some(Transport::Poll));
     assert_eq!(
         broker.kafka.sasl_mechanism,
@@ -146,7 +150,7 @@ fn variables_set_lists_tables_and_kafka_properties() {
         .collect();
     let sales = (
         "/webhooks/relay/sales",
-        Some(Generation::After),
+        Some(ApiVersion::After),
         Some(Transport::Webhook),
     );
     assert_eq!(seen, [("/webhooks/relay/support", None, None), sales]);

@@ -1,12 +1,13 @@
 //! Browsing, counting and removing dead letters.
 
-use relay_bridge::broker::Destination::DeadLetters;
 use relay_bridge::broker::{Browser, DeliveryTag};
+use relay_bridge::model::destination::Destination;
 
+use super::on_every_adapter;
 use super::rig::*;
-use crate::support::{Kind, PATIENCE, eventually, on_every_broker};
+use crate::support::{PATIENCE, eventually};
 
-on_every_broker!(
+on_every_adapter!(
     looking_removes_nothing_and_keeps_the_order,
     removed_letters_stay_removed,
 );
@@ -19,44 +20,46 @@ async fn walk(browser: &mut dyn Browser) -> (Vec<DeliveryTag>, Vec<u32>) {
     found
 }
 
-async fn listed(session: &Session) -> Vec<u32> {
-    let mut browser = session.browse_dead_letters().await.unwrap();
+async fn listed(session: &Session, letters: &Destination) -> Vec<u32> {
+    let mut browser = session.browse_dead_letters(letters).await.unwrap();
     walk(&mut *browser).await.1
 }
 
-async fn counts(session: &Session, expected: u64) {
-    let count = async || session.count_dead_letters().await.unwrap() == expected;
+async fn counts(session: &Session, letters: &Destination, expected: u64) {
+    let count = async || session.count_dead_letters(letters).await.unwrap() == expected;
     eventually(&format!("{expected} dead letters"), PATIENCE, count).await;
 }
 
-async fn looking_removes_nothing_and_keeps_the_order(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn looking_removes_nothing_and_keeps_the_order(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let letters = &rig.config.destinations.dead_letters;
     let session = rig.session().await;
-    assert!(listed(&session).await.is_empty());
-    fill(&session, DeadLetters, 0..5).await;
-    counts(&session, 5).await;
+    assert!(listed(&session, letters).await.is_empty());
+    fill(&session, letters, 0..5).await;
+    counts(&session, letters, 5).await;
 
-    let mut half_way = session.browse_dead_letters().await.unwrap();
+    let mut half_way = session.browse_dead_letters(letters).await.unwrap();
     for expected in 0..2 {
         let (_, stored) = soon(half_way.next()).await.unwrap().unwrap();
         assert_eq!(number(&stored), expected);
     }
     drop(half_way);
-    counts(&session, 5).await;
+    counts(&session, letters, 5).await;
 
-    let mut browser = session.browse_dead_letters().await.unwrap();
-    fill(&session, DeadLetters, [5]).await;
+    let mut browser = session.browse_dead_letters(letters).await.unwrap();
+    fill(&session, letters, [5]).await;
     assert_eq!(walk(&mut *browser).await.1, [0, 1, 2, 3, 4]);
     drop(browser);
-    counts(&session, 6).await;
-    assert_eq!(listed(&session).await, [0, 1, 2, 3, 4, 5]);
+    counts(&session, letters, 6).await;
+    assert_eq!(listed(&session, letters).await, [0, 1, 2, 3, 4, 5]);
 }
 
-async fn removed_letters_stay_removed(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn removed_letters_stay_removed(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let letters = &rig.config.destinations.dead_letters;
     let session = rig.session().await;
-    fill(&session, DeadLetters, 0..6).await;
-    let mut browser = session.browse_dead_letters().await.unwrap();
+    fill(&session, letters, 0..6).await;
+    let mut browser = session.browse_dead_letters(letters).await.unwrap();
     let (first, _) = soon(browser.next()).await.unwrap().unwrap();
     browser.remove(&[first]).await.unwrap();
     let (tags, rest) = walk(&mut *browser).await;
@@ -66,6 +69,6 @@ async fn removed_letters_stay_removed(kind: Kind) {
     session.close().await;
 
     let session = rig.session().await;
-    counts(&session, 3).await;
-    assert_eq!(listed(&session).await, [1, 3, 4]);
+    counts(&session, letters, 3).await;
+    assert_eq!(listed(&session, letters).await, [1, 3, 4]);
 }

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use futures_util::future::select_all;
 use relay_bridge::broker::Lease;
 
+use super::on_every_adapter;
 use super::rig::*;
-use crate::support::{Kind, on_every_broker};
 
-on_every_broker!(
+on_every_adapter!(
     one_holds_the_lease_and_hands_it_over_without_a_wait,
     a_standby_takes_over_from_a_session_that_ended,
     state_outlasts_its_writer,
@@ -25,8 +25,8 @@ async fn keep(lease: &mut dyn Lease) {
     }
 }
 
-async fn one_holds_the_lease_and_hands_it_over_without_a_wait(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn one_holds_the_lease_and_hands_it_over_without_a_wait(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
     let mut rivals = Vec::new();
     for holder in ["a", "b", "c"] {
         let session = rig.session().await;
@@ -50,8 +50,8 @@ async fn one_holds_the_lease_and_hands_it_over_without_a_wait(kind: Kind) {
     }
 }
 
-async fn a_standby_takes_over_from_a_session_that_ended(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn a_standby_takes_over_from_a_session_that_ended(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
     let (session, mut lease) = rig.leader().await;
     session.close().await;
     let (_successor, mut taken) = rig.leader().await;
@@ -59,8 +59,8 @@ async fn a_standby_takes_over_from_a_session_that_ended(kind: Kind) {
     taken.renew().await.unwrap();
 }
 
-async fn state_outlasts_its_writer(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn state_outlasts_its_writer(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
     let mut expected = HashMap::new();
     let longest_key = "k".repeat(100);
     let rounds = [
@@ -70,34 +70,38 @@ async fn state_outlasts_its_writer(kind: Kind) {
     ];
     for values in rounds {
         let leader = rig.leader().await;
-        assert!(soon(leader.0.load_state()).await.unwrap() == expected);
+        assert!(soon(leader.0.load_state()).await.unwrap().values == expected);
         for (key, value) in values {
             for value in [Bytes::from("replaced"), value.into()] {
                 leader.0.save_state(key, value.clone()).await.unwrap();
                 expected.insert(key.to_owned(), value);
             }
         }
-        assert!(soon(leader.0.load_state()).await.unwrap() == expected);
+        assert!(soon(leader.0.load_state()).await.unwrap().values == expected);
         step_down(leader).await;
     }
 }
 
-async fn prefixes_share_nothing(kind: Kind) {
-    use relay_bridge::broker::Destination::{Commands, DeadLetters};
-    let rig = Rig::new(kind).await;
-    let mut neighbour = Rig::new(kind).await;
+async fn prefixes_share_nothing(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let mut neighbour = Rig::new(adapter).await;
     neighbour.config.path.clone_from(&rig.config.path);
+    neighbour.memory.clone_from(&rig.memory);
+    let (names, their_names) = (&rig.config.destinations, &neighbour.config.destinations);
 
     let (theirs, _their_lease) = neighbour.leader().await;
     theirs.load_state().await.unwrap();
     theirs.save_state("origin", "theirs".into()).await.unwrap();
-    fill(&theirs, Commands, [1]).await;
-    fill(&theirs, DeadLetters, [2]).await;
+    fill(&theirs, &their_names.commands, [1]).await;
+    fill(&theirs, &their_names.dead_letters, [2]).await;
 
     let (ours, _lease) = rig.leader().await;
-    fill(&ours, Commands, [3]).await;
-    let mut commands = ours.consume(Commands, 10).await.unwrap();
+    fill(&ours, &names.commands, [3]).await;
+    let mut commands = ours.consume(&names.commands, 10).await.unwrap();
     assert_eq!(delivered(&mut commands, 1).await, [3]);
-    assert_eq!(ours.count_dead_letters().await.unwrap(), 0);
-    assert!(ours.load_state().await.unwrap().is_empty());
+    assert_eq!(
+        ours.count_dead_letters(&names.dead_letters).await.unwrap(),
+        0
+    );
+    assert!(ours.load_state().await.unwrap().values.is_empty());
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rdkafka::admin::{AdminClient, AdminOptions};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use relay_bridge::broker::Destination::{self, Commands, Inbox};
 use relay_bridge::broker::{Lease, Subscription};
+use relay_bridge::model::destination::{Destination, DestinationKind};
 
 use super::rig::*;
 use crate::support::{Kind, PATIENCE, eventually};
@@ -32,13 +32,14 @@ pub async fn remove_first(kind: Kind, url: &str, name: &str, count: u64) {
 /// Takes over, and adds to `removed` what the session reports of `destination`.
 pub async fn consume_counting(
     rig: &Rig,
-    destination: Destination,
+    destination: &Destination,
     removed: &Arc<AtomicU64>,
 ) -> ((Session, Box<dyn Lease>), Subscription) {
     let (leader, removed) = (rig.leader().await, removed.clone());
-    let removals = leader.0.log().unwrap().removals().unwrap();
+    let removals = leader.0.removals().unwrap();
+    let expected = destination.clone();
     removals.listen(move |from, count| {
-        assert_eq!(from, destination);
+        assert_eq!(*from, expected);
         removed.fetch_add(count, Ordering::Relaxed);
     });
     let subscription = leader.0.consume(destination, 10).await.unwrap();
@@ -55,9 +56,10 @@ pub async fn finish(subscription: &mut Subscription, expected: &[u32]) {
     subscription.acks.commit().await.unwrap();
 }
 
-async fn only_unfinished_messages_count_as_removed(kind: Kind, destination: Destination) {
+async fn only_unfinished_messages_count_as_removed(kind: Kind, of: DestinationKind) {
     let (rig, removed) = (Rig::new(kind).await, Arc::default());
-    let (server, name) = (&rig.config.servers[0], rig.config.names.of(destination));
+    let destination = &rig.destination(of);
+    let (server, name) = (&rig.config.servers[0], destination.name());
     let count = || AtomicU64::load(&removed, Ordering::Relaxed);
 
     let (leader, mut waiting) = consume_counting(&rig, destination, &removed).await;
@@ -95,12 +97,12 @@ async fn only_unfinished_messages_count_as_removed(kind: Kind, destination: Dest
 #[ignore = "needs Kafka"]
 async fn kafka_reports_deleted_records() {
     let of = |destination| only_unfinished_messages_count_as_removed(Kind::Kafka, destination);
-    tokio::join!(of(Commands), of(Inbox));
+    tokio::join!(of(DestinationKind::Commands), of(DestinationKind::Inbox));
 }
 
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn nats_reports_purged_messages() {
     let of = |destination| only_unfinished_messages_count_as_removed(Kind::Nats, destination);
-    tokio::join!(of(Commands), of(Inbox));
+    tokio::join!(of(DestinationKind::Commands), of(DestinationKind::Inbox));
 }

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
-use relay_bridge::broker::{Attributes, BrokerError, Destination, Message};
+use relay_bridge::broker::BrokerError;
+use relay_bridge::model::message::{Attributes, Message};
 
+use super::on_every_adapter;
 use super::rig::*;
-use crate::support::{Kind, on_every_broker};
 
-on_every_broker!(
+on_every_adapter!(
     bytes_and_headers_come_back_unchanged,
     attributes_come_back_unchanged,
     one_conversation_keeps_its_order,
@@ -33,11 +34,12 @@ fn headers(message: &Message) -> BTreeMap<&str, &str> {
     headers.map(|(name, value)| (&**name, &**value)).collect()
 }
 
-async fn bytes_and_headers_come_back_unchanged(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn bytes_and_headers_come_back_unchanged(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let names = &rig.config.destinations;
     let (session, _lease) = rig.leader().await;
-    let mut inbox = session.consume(Destination::Inbox, 10).await.unwrap();
-    let mut results = session.watch(Destination::Results).await.unwrap();
+    let mut inbox = session.consume(&names.inbox, 10).await.unwrap();
+    let mut results = session.watch(&names.results).await.unwrap();
     let bodies = [
         (0..=255).collect(),
         Vec::new(),
@@ -51,7 +53,7 @@ async fn bytes_and_headers_come_back_unchanged(kind: Kind) {
             headers: odd.collect(),
             ..message(id)
         };
-        for to in [Destination::Inbox, Destination::Results] {
+        for to in [&names.inbox, &names.results] {
             session.publish(to, sent.clone()).await.unwrap();
         }
         let consumed = next(&mut inbox.deliveries).await.stored;
@@ -65,11 +67,12 @@ async fn bytes_and_headers_come_back_unchanged(kind: Kind) {
     }
 }
 
-async fn attributes_come_back_unchanged(kind: Kind) {
-    let mut rig = Rig::new(kind).await;
+async fn attributes_come_back_unchanged(adapter: Adapter) {
+    let mut rig = Rig::new(adapter).await;
     rig.config.several_agents = true;
+    let names = &rig.config.destinations;
     let session = rig.session().await;
-    let mut events = session.watch(Destination::Events).await.unwrap();
+    let mut events = session.watch(&names.events).await.unwrap();
     let trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
     let mut full = event("full").with("traceparent", trace.to_owned());
     let attributes = full.attributes.as_deref_mut().unwrap();
@@ -86,7 +89,7 @@ async fn attributes_come_back_unchanged(kind: Kind) {
     attributes.source = "/relay/agents/agent-2".into();
 
     for sent in [full, event("bare"), twin] {
-        let published = session.publish(Destination::Events, sent.clone());
+        let published = session.publish(&names.events, sent.clone());
         published.await.unwrap();
         let found = next(&mut events).await.message;
         assert_eq!(found.attributes, sent.attributes);
@@ -95,33 +98,35 @@ async fn attributes_come_back_unchanged(kind: Kind) {
     }
 }
 
-async fn one_conversation_keeps_its_order(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn one_conversation_keeps_its_order(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let names = &rig.config.destinations;
     let session = rig.session().await;
-    let mut events = session.watch(Destination::Events).await.unwrap();
+    let mut events = session.watch(&names.events).await.unwrap();
     if session.pipelines_in_order() {
         let mut pending: Vec<_> = (0..200)
-            .map(|n| session.publish(Destination::Events, event(n)))
+            .map(|n| session.publish(&names.events, event(n)))
             .collect();
         // The order of the calls counts, not that of the polls.
         pending.reverse();
         soon(try_join_all(pending)).await.unwrap();
     } else {
-        fill(&session, Destination::Events, 0..200).await;
+        fill(&session, &names.events, 0..200).await;
     }
     let found = take(&mut events, 200).await;
     assert_eq!(numbers(&found), Vec::from_iter(0..200));
 }
 
-async fn the_size_limit_is_a_sharp_edge(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn the_size_limit_is_a_sharp_edge(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let names = &rig.config.destinations;
     let session = rig.session().await;
-    let limit = session.size_limit(Destination::Events);
+    let limit = session.size_limit(&names.events).unwrap();
     let sized = |size: usize| Message {
         body: vec![b'x'; size].into(),
         ..event(format!("{size:012}"))
     };
-    let takes = async |message| match soon(session.publish(Destination::Events, message)).await {
+    let takes = async |message| match soon(session.publish(&names.events, message)).await {
         Ok(_) => true,
         Err(BrokerError::Refused(_)) => false,
         Err(error) => panic!("neither stored nor refused: {error}"),
@@ -139,7 +144,7 @@ async fn the_size_limit_is_a_sharp_edge(kind: Kind) {
         }
     }
 
-    let mut events = session.watch(Destination::Events).await.unwrap();
+    let mut events = session.watch(&names.events).await.unwrap();
     let at_the_edge = Message {
         body: sized(largest).body,
         ..sized(0)
@@ -149,10 +154,11 @@ async fn the_size_limit_is_a_sharp_edge(kind: Kind) {
     assert_eq!(next(&mut events).await.message.body.len(), largest);
 }
 
-async fn odd_types_and_ids_are_stored_or_refused(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn odd_types_and_ids_are_stored_or_refused(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let names = &rig.config.destinations;
     let session = rig.session().await;
-    let mut events = session.watch(Destination::Events).await.unwrap();
+    let mut events = session.watch(&names.events).await.unwrap();
     let long = ["x".repeat(300), "é.".repeat(3000), "y".repeat(70_000)];
     let separators = [".", "a..b", ".a.", "*", "a.>", "#", "a b", "a\nb", "a%20b"];
     let odd = (ODD_TEXT.into_iter().chain(separators)).chain(long.iter().map(String::as_str));
@@ -160,7 +166,7 @@ async fn odd_types_and_ids_are_stored_or_refused(kind: Kind) {
     for (n, text) in odd.enumerate() {
         let odd_type = typed_event(&format!("type-{n}"), text);
         for sent in [odd_type, typed_event(text, "message.received")] {
-            match soon(session.publish(Destination::Events, sent.clone())).await {
+            match soon(session.publish(&names.events, sent.clone())).await {
                 Ok(_) => {
                     let found = next(&mut events).await.message;
                     assert_eq!(found.attributes, sent.attributes);
@@ -171,6 +177,6 @@ async fn odd_types_and_ids_are_stored_or_refused(kind: Kind) {
             }
         }
     }
-    fill(&session, Destination::Events, [7]).await;
+    fill(&session, &names.events, [7]).await;
     assert_eq!(number(&next(&mut events).await), 7);
 }

@@ -2,22 +2,25 @@
 
 use futures_util::TryStreamExt;
 use jiff::{SignedDuration, Timestamp};
-use relay_bridge::broker::Destination::{Events, Results};
-use relay_bridge::broker::{Detail, Log, Mark, Message, Moment, Stored};
+use relay_bridge::broker::{Detail, Log, Offsets, SeekPosition, Stored};
+use relay_bridge::model::destination::Destination;
+use relay_bridge::model::message::Message;
 
+use super::on_every_adapter;
 use super::rig::*;
-use crate::support::{Kind, PATIENCE, eventually, on_every_broker};
+use crate::support::{PATIENCE, eventually};
 
-on_every_broker!(
+on_every_adapter!(
     every_watcher_gets_what_is_published_later,
-    a_log_is_read_between_marks,
+    a_log_is_read_between_offsets,
     a_log_is_read_across_conversations_and_pages,
 );
 
-async fn every_watcher_gets_what_is_published_later(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn every_watcher_gets_what_is_published_later(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let names = &rig.config.destinations;
     let (writer, reader) = (rig.session().await, rig.session().await);
-    for destination in [Events, Results] {
+    for destination in [&names.events, &names.results] {
         fill(&writer, destination, 0..3).await;
         let mut own = writer.watch(destination).await.unwrap();
         let mut other = reader.watch(destination).await.unwrap();
@@ -27,60 +30,77 @@ async fn every_watcher_gets_what_is_published_later(kind: Kind) {
     }
 }
 
-async fn events(log: &dyn Log, from: &Mark, until: &Mark, detail: Detail) -> Vec<Stored> {
-    let messages = log.read(Events, from, until, detail).await.unwrap();
+async fn read(
+    log: &dyn Log,
+    destination: &Destination,
+    from: &Offsets,
+    until: &Offsets,
+    detail: Detail,
+) -> Vec<Stored> {
+    let messages = log.read(destination, from, until, detail).await.unwrap();
     soon(messages.try_collect()).await.unwrap()
 }
 
-async fn a_log_is_read_between_marks(kind: Kind) {
-    let rig = Rig::new(kind).await;
+async fn a_log_is_read_between_offsets(adapter: Adapter) {
+    let rig = Rig::new(adapter).await;
+    let names = &rig.config.destinations;
     let session = rig.session().await;
-    assert_eq!(session.log().is_none(), kind == Kind::RabbitMq);
+    assert_eq!(session.log().is_some(), adapter.has_log());
     let Some(log) = session.log() else { return };
-    let mark = async |moment| soon(log.mark(Events, moment)).await.unwrap();
-    let between = async |from, until| numbers(&events(log, from, until, Detail::Whole).await);
+    let offsets = async |position| soon(log.offsets(&names.events, position)).await.unwrap();
+    let between =
+        async |from, until| numbers(&read(log, &names.events, from, until, Detail::Whole).await);
 
-    let (empty_start, empty_end) = (mark(Moment::Start).await, mark(Moment::End).await);
+    let (empty_start, empty_end) = (
+        offsets(SeekPosition::Start).await,
+        offsets(SeekPosition::End).await,
+    );
     assert!(between(&empty_start, &empty_end).await.is_empty());
 
-    fill(&session, Events, 0..3).await;
-    let middle = mark(Moment::End).await;
+    fill(&session, &names.events, 0..3).await;
+    let middle = offsets(SeekPosition::End).await;
     // Brokers round their times, some to the millisecond.
     let later = Timestamp::now() + SignedDuration::from_millis(10);
     eventually("the clock", PATIENCE, async || Timestamp::now() > later).await;
-    fill(&session, Results, [99]).await;
-    fill(&session, Events, 3..6).await;
-    let (start, end) = (mark(Moment::Start).await, mark(Moment::End).await);
-    fill(&session, Events, [6]).await;
+    fill(&session, &names.results, [99]).await;
+    fill(&session, &names.events, 3..6).await;
+    let (start, end) = (
+        offsets(SeekPosition::Start).await,
+        offsets(SeekPosition::End).await,
+    );
+    fill(&session, &names.events, [6]).await;
 
     assert_eq!(between(&start, &middle).await, [0, 1, 2]);
     assert_eq!(between(&middle, &end).await, [3, 4, 5]);
     assert_eq!(between(&empty_end, &end).await, [0, 1, 2, 3, 4, 5]);
     assert!(between(&end, &middle).await.is_empty());
 
-    let nowhere = Mark::default();
-    let beyond = Mark(end.0.iter().map(|(part, at)| (*part, at + 1000)).collect());
+    let nowhere = Offsets::default();
+    let beyond = Offsets(end.0.iter().map(|(part, at)| (*part, at + 1000)).collect());
     assert_eq!(between(&nowhere, &beyond).await, Vec::from_iter(0..7));
 
-    let fourth = &events(log, &middle, &end, Detail::Whole).await[0];
-    let then = mark(Moment::At(fourth.time.unwrap())).await;
+    let fourth = &read(log, &names.events, &middle, &end, Detail::Whole).await[0];
+    let then = offsets(SeekPosition::At(fourth.time.unwrap())).await;
     assert_eq!(between(&then, &end).await, [3, 4, 5]);
-    let long_ago = mark(Moment::At(Timestamp::UNIX_EPOCH)).await;
+    let long_ago = offsets(SeekPosition::At(Timestamp::UNIX_EPOCH)).await;
     assert_eq!(between(&long_ago, &middle).await, [0, 1, 2]);
-    let tomorrow = mark(Moment::At(later + SignedDuration::from_hours(24))).await;
-    assert_eq!(tomorrow, mark(Moment::End).await);
+    let tomorrow = offsets(SeekPosition::At(later + SignedDuration::from_hours(24))).await;
+    assert_eq!(tomorrow, offsets(SeekPosition::End).await);
 
-    let results_end = log.mark(Results, Moment::End).await.unwrap();
-    let results = log.read(Results, &nowhere, &results_end, Detail::Whole);
-    let results: Vec<_> = soon(results.await.unwrap().try_collect()).await.unwrap();
+    let results_end = log
+        .offsets(&names.results, SeekPosition::End)
+        .await
+        .unwrap();
+    let results = read(log, &names.results, &nowhere, &results_end, Detail::Whole).await;
     assert_eq!(numbers(&results), [99]);
 }
 
-async fn a_log_is_read_across_conversations_and_pages(kind: Kind) {
+async fn a_log_is_read_across_conversations_and_pages(adapter: Adapter) {
     const COUNT: u32 = 5000;
-    let rig = Rig::new(kind).await;
+    let rig = Rig::new(adapter).await;
+    let names = &rig.config.destinations;
     let session = rig.session().await;
-    assert_eq!(session.log().is_none(), kind == Kind::RabbitMq);
+    assert_eq!(session.log().is_some(), adapter.has_log());
     let Some(log) = session.log() else { return };
     for start in (0..COUNT).step_by(250) {
         let batch = (start..start + 250).map(|n| {
@@ -90,14 +110,14 @@ async fn a_log_is_read_across_conversations_and_pages(kind: Kind) {
                 body: vec![b' '; 700].into(),
                 ..event(n)
             };
-            session.publish(Events, message)
+            session.publish(&names.events, message)
         });
         (soon(futures_util::future::try_join_all(batch)).await).unwrap();
     }
 
-    let end = log.mark(Events, Moment::End).await.unwrap();
+    let end = log.offsets(&names.events, SeekPosition::End).await.unwrap();
     for detail in [Detail::Headers, Detail::Whole] {
-        let found = events(log, &Mark::default(), &end, detail).await;
+        let found = read(log, &names.events, &Offsets::default(), &end, detail).await;
         let mut last = std::collections::HashMap::new();
         let mut ids = Vec::new();
         for stored in found {

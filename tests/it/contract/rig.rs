@@ -1,40 +1,115 @@
-//! Sessions, messages and patient reading, for tests that speak to a broker through its adapter.
+//! Sessions, messages and reading with a deadline, for tests that call an adapter directly.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{Stream, StreamExt};
+use relay_bridge::broker::memory::{Flavor, MemoryBroker};
 use relay_bridge::broker::{
-    self, Attributes, Broker, BrokerError, Delivery, Destination, Lease, Message, Receipt, Stored,
-    Subscription,
+    self, Broker, BrokerError, Connection, Connector, Delivery, Lease, Stored, Subscription,
 };
 use relay_bridge::config::BrokerConfig;
-use relay_bridge::problem::Problem;
+use relay_bridge::model::destination::{Destination, DestinationKind};
+use relay_bridge::model::message::{Attributes, Message};
+use relay_bridge::util::problem::Problem;
 
 use crate::support::{Kind, PATIENCE, TestBroker};
 
 pub type Session = Arc<dyn Broker>;
 
+/// The adapter that a test runs on.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Adapter {
+    Real(Kind),
+    Memory(Flavor),
+}
+
+impl Adapter {
+    pub fn has_log(self) -> bool {
+        !matches!(
+            self,
+            Self::Real(Kind::RabbitMq) | Self::Memory(Flavor::Queue)
+        )
+    }
+}
+
+impl From<Kind> for Adapter {
+    fn from(kind: Kind) -> Self {
+        Self::Real(kind)
+    }
+}
+
+impl From<Flavor> for Adapter {
+    fn from(flavor: Flavor) -> Self {
+        Self::Memory(flavor)
+    }
+}
+
 /// A prefix of its own on a shared broker.
 pub struct Rig {
     pub config: BrokerConfig,
+    /// Prepared along with `config.destinations`.
+    pub extra_destinations: Vec<Destination>,
+    /// Takes the place of the broker that `config` names.
+    pub memory: Option<MemoryBroker>,
     _broker: TestBroker,
 }
 
 impl Rig {
-    pub async fn new(kind: Kind) -> Self {
-        Self::on(TestBroker::shared(kind).await)
+    pub async fn new(adapter: impl Into<Adapter>) -> Self {
+        match adapter.into() {
+            Adapter::Real(kind) => Self::on(TestBroker::shared(kind).await),
+            // No configuration names the in-memory broker. This one only gives the destinations.
+            Adapter::Memory(flavor) => Self {
+                memory: Some(MemoryBroker::new(flavor)),
+                ..Self::on(TestBroker::at(Kind::Sqlite, "sqlite:unused"))
+            },
+        }
     }
 
     pub fn on(broker: TestBroker) -> Self {
         Self {
             config: BrokerConfig::from_url(&broker.url, &broker.prefix).unwrap(),
+            extra_destinations: Vec::new(),
+            memory: None,
             _broker: broker,
         }
     }
 
+    /// The configured destination of this kind.
+    pub fn destination(&self, kind: DestinationKind) -> Destination {
+        let mut all = self.config.destinations.all().into_iter();
+        all.find(|destination| destination.kind() == kind).unwrap()
+    }
+
+    /// Every destination that a session prepares.
+    pub fn all_destinations(&self) -> Vec<Destination> {
+        [
+            self.config.destinations.all(),
+            self.extra_destinations.clone(),
+        ]
+        .concat()
+    }
+
+    pub async fn connect(&self) -> broker::Result<Box<dyn Connection>> {
+        let Some(memory) = &self.memory else {
+            return broker::connect(&self.config).await;
+        };
+        let mut client = memory.client();
+        client.state_name.clone_from(&self.config.state_name);
+        client.may_create = self.config.create;
+        client.connect().await
+    }
+
+    pub async fn try_session(&self) -> broker::Result<Session> {
+        let connection = self.connect().await?;
+        Ok(soon(connection.prepare(&self.all_destinations()))
+            .await?
+            .broker)
+    }
+
     pub async fn session(&self) -> Session {
-        open(&self.config).await.unwrap()
+        self.try_session().await.unwrap()
     }
 
     /// A session that holds the lease, as one must that consumes or saves state.
@@ -48,9 +123,9 @@ impl Rig {
 }
 
 pub async fn open(config: &BrokerConfig) -> broker::Result<Session> {
-    let session = broker::connect(config).await?;
-    soon(session.prepare()).await?;
-    Ok(session)
+    let connection = broker::connect(config).await?;
+    let prepared = soon(connection.prepare(&config.destinations.all())).await?;
+    Ok(prepared.broker)
 }
 
 pub async fn step_down((session, mut lease): (Session, Box<dyn Lease>)) {
@@ -107,10 +182,10 @@ pub fn typed_event(id: &str, event_type: &str) -> Message {
 }
 
 /// Publishes a message for each number, one after the other.
-pub async fn fill(session: &Session, to: Destination, numbers: impl IntoIterator<Item = u32>) {
+pub async fn fill(session: &Session, to: &Destination, numbers: impl IntoIterator<Item = u32>) {
     for number in numbers {
-        let message = match to {
-            Destination::Events => event(number),
+        let message = match to.kind() {
+            DestinationKind::Events => event(number),
             _ => message(number),
         };
         soon(session.publish(to, message)).await.unwrap();
@@ -146,6 +221,5 @@ pub async fn delivered(subscription: &mut Subscription, count: usize) -> Vec<u32
 }
 
 pub fn ack(subscription: &Subscription, delivery: &Delivery) {
-    let receipt = Receipt::already_stored();
-    subscription.acks.ack(delivery.tag, receipt);
+    subscription.acks.ack(delivery.tag);
 }

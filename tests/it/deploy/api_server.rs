@@ -6,13 +6,13 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::release::{CHART, EVERYTHING, MINIMAL, Release, client, file_with};
+use super::release::{CHART, EVERYTHING, MINIMAL, Release, client, temp_file_with};
 use crate::support::ports::free_port;
 use crate::support::process::Process;
 use crate::support::tools::{stdout_of, tool};
 use crate::support::{Certificates, PATIENCE, eventually};
 
-/// Their definitions come with other projects.
+/// Kinds that a plain API server lacks, because other projects define them.
 const CUSTOM_KINDS: [&str; 3] = ["HTTPRoute", "PrometheusRule", "ServiceMonitor"];
 
 #[tokio::test]
@@ -25,7 +25,7 @@ async fn a_namespace_that_enforces_restricted_admits_everything() {
     });
     let metadata = json!({"name": "bots", "labels": level});
     let namespace =
-        file_with(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}));
+        temp_file_with(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}));
     stdout_of(
         cluster
             .client("kubectl")
@@ -172,7 +172,7 @@ impl ApiServer {
     }
 
     fn dry_run(&self, objects: &[Value]) -> Output {
-        let list = file_with(json!({"apiVersion": "v1", "kind": "List", "items": objects}));
+        let list = temp_file_with(json!({"apiVersion": "v1", "kind": "List", "items": objects}));
         let mut kubectl = self.client("kubectl");
         kubectl.args(["create", "--dry-run=server", "--validate=strict", "-f"]);
         kubectl.arg(list.path()).output().unwrap()

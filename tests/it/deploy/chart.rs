@@ -9,7 +9,9 @@ use tempfile::TempDir;
 
 use super::pod::Pod;
 use super::read;
-use super::release::{CHART, EVERYTHING, MINIMAL, Release, client, file_with, items, template};
+use super::release::{
+    CHART, EVERYTHING, MINIMAL, Release, client, items, temp_file_with, template,
+};
 use crate::support::tools::{in_checkout, installed, stdout_of};
 
 #[test]
@@ -79,7 +81,7 @@ fn the_bridge_accepts_what_the_fullest_values_and_the_manuals_examples_give_it()
         show(&[
             MINIMAL,
             "--values",
-            file_with(example).path().to_str().unwrap(),
+            temp_file_with(example).path().to_str().unwrap(),
         ]);
     }
 }

@@ -1,4 +1,4 @@
-//! What can be known of the image, the Compose file and the crate's archive without building them.
+//! Checks the image, the Compose file and the crate's archive without building them.
 
 use std::fs;
 use std::path::Path;
@@ -11,7 +11,7 @@ use super::release::text;
 use crate::support::tools::{in_checkout, stdout_of, tool};
 
 const BASE: &str = "gcr.io/distroless/cc-debian13:nonroot";
-/// From its packages libc6, libgcc-s1, libssl3t64, libzstd1 and zlib1g.
+/// From the base image's packages libc6, libgcc-s1, libssl3t64, libzstd1 and zlib1g.
 const LIBRARIES_OF_BASE: [&str; 7] = [
     "libc.so.6",
     "libm.so.6",

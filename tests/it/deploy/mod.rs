@@ -1,4 +1,4 @@
-//! What `deploy/` holds: the chart, the manifests, the image's recipe, the alerts and the dashboard.
+//! Tests `deploy/`: the chart, the manifests, the Dockerfile, the alerts and the dashboard.
 
 mod api_server;
 mod chart;

@@ -6,7 +6,7 @@ use relay_bridge::sim::{Generation, Options, Sim};
 use serde_json::{Value, json};
 
 use super::read;
-use super::release::{EVERYTHING, Release, file_with, items, text};
+use super::release::{EVERYTHING, Release, items, temp_file_with, text};
 use crate::support::tools::{in_checkout, stdout_of, tool};
 use crate::support::{Kind, PATIENCE, Setup, TestBroker, eventually};
 
@@ -115,6 +115,6 @@ fn the_dashboards_queries_are_valid() {
 }
 
 fn check_rules(rules: &Value) {
-    let file = file_with(rules);
+    let file = temp_file_with(rules);
     stdout_of(tool("promtool").args(["check", "rules"]).arg(file.path()));
 }

@@ -1,6 +1,6 @@
-//! A kubelet's part: the real binary, with what a rendered Deployment gives it and nothing more.
+//! Stands in for a kubelet: runs the real binary with only what a rendered Deployment gives it.
 //!
-//! Two things move: mounts go under a temporary folder, and ports to free ones on loopback.
+//! Mounts are moved under a temporary folder, and ports to free ones on loopback.
 
 use std::fs;
 use std::process::Command;

@@ -1,4 +1,4 @@
-//! The chart, rendered.
+//! Renders the Helm chart, and looks up objects in the result.
 
 use std::process::Command;
 
@@ -11,7 +11,7 @@ pub const CHART: &str = "deploy/helm/relay-bridge";
 pub const MINIMAL: &str = "--values=deploy/helm/relay-bridge/ci/minimal-values.yaml";
 pub const EVERYTHING: &str = "--values=deploy/helm/relay-bridge/ci/everything-values.yaml";
 
-/// `helm` or `kubectl`, in the checkout, and blind to the developer's own clusters.
+/// `helm` or `kubectl`, run in the checkout, with no access to the developer's own clusters.
 pub fn client(name: &str) -> Command {
     let mut command = tool(name);
     command
@@ -27,7 +27,7 @@ pub fn template(arguments: &[&str]) -> Command {
     helm
 }
 
-pub fn file_with(text: impl ToString) -> NamedTempFile {
+pub fn temp_file_with(text: impl ToString) -> NamedTempFile {
     let file = NamedTempFile::new().unwrap();
     std::fs::write(&file, text.to_string()).unwrap();
     file
@@ -44,7 +44,7 @@ impl Release {
 
     /// An empty patch makes kubectl a converter from YAML to JSON.
     pub fn parse(yaml: &str) -> Self {
-        let file = file_with(yaml);
+        let file = temp_file_with(yaml);
         let convert = ["patch", "--local", "--type=merge", "-p={}", "-o=json", "-f"];
         let json = stdout_of(client("kubectl").args(convert).arg(file.path()));
         let objects = serde_json::Deserializer::from_str(&json).into_iter();
@@ -59,7 +59,7 @@ impl Release {
         kinds
     }
 
-    /// The first of its kind.
+    /// The first object of this kind.
     pub fn get(&self, kind: &str) -> &Value {
         let found = self.objects.iter().find(|object| object["kind"] == kind);
         found.unwrap_or_else(|| panic!("no {kind}"))

@@ -16,10 +16,10 @@ use tokio_util::task::AbortOnDropHandle;
 use super::pod::Pod;
 use super::release::Release;
 use crate::support::ports::free_port;
-use crate::support::{Kind, PATIENCE, TestBroker, Topic, eventually};
+use crate::support::{Kind, PATIENCE, TestBroker, Topic, eventually, texts_sent_to};
 
 const CONVERSATIONS: usize = 20;
-const MOST_ROUNDS: usize = 10_000;
+const MAX_ROUNDS: usize = 10_000;
 
 #[tokio::test]
 #[ignore = "needs helm, kubectl and NATS"]
@@ -113,7 +113,7 @@ async fn roll_under_load(webhooks: bool) {
         .collect();
     let load = async {
         let (mut commands, mut said) = (Topic::open(&broker, "outbound").await, Vec::new());
-        for round in (0..MOST_ROUNDS).take_while(|_| !rolled.is_cancelled()) {
+        for round in (0..MAX_ROUNDS).take_while(|_| !rolled.is_cancelled()) {
             let person = &people[round % CONVERSATIONS];
             said.push(person.say("Hello"));
             let command = json!({"conversation_id": person.id(), "text": round.to_string()});
@@ -134,9 +134,12 @@ async fn roll_under_load(webhooks: bool) {
     let bodies: HashSet<_> = stored.iter().map(|record| &record.body).collect();
     assert!(said.iter().all(|event| bodies.contains(&event.body)));
     for (first, person) in people.iter().enumerate() {
-        let heard: Vec<_> = person.transcript().into_iter().map(|s| s.text).collect();
+        let received = texts_sent_to(person);
         let rounds = (first..said.len()).step_by(CONVERSATIONS);
-        assert_eq!(heard, Vec::from_iter(rounds.map(|round| round.to_string())));
+        assert_eq!(
+            received,
+            Vec::from_iter(rounds.map(|round| round.to_string()))
+        );
     }
     assert_eq!(agent.violations(), [""; 0]);
     for pod in &successors {

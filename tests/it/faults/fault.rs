@@ -1,4 +1,4 @@
-//! What can go wrong.
+//! The faults that strike a testbed.
 
 use std::time::Duration;
 
@@ -6,8 +6,8 @@ use fastrand::Rng;
 use relay_bridge::sim::{self, Agent, Effect, Route};
 use tokio::time::sleep;
 
+use super::testbed::FaultTestbed;
 use super::traffic::Transport;
-use super::world::World;
 use crate::support::Proxy;
 use crate::support::servers::Signal;
 
@@ -58,11 +58,11 @@ impl Fault {
     }
 
     /// Breaks something, lets people say `meanwhile` more messages, lets it last, and repairs it.
-    pub async fn strike(self, world: &mut World<'_>, random: &mut Rng, meanwhile: usize) {
+    pub async fn strike(self, testbed: &mut FaultTestbed<'_>, random: &mut Rng, meanwhile: usize) {
         // On either side of the lease's six seconds.
         let lasts = Duration::from_millis(random.u64(500..9000));
-        self.begin(world, random).await;
-        world.traffic.say(meanwhile);
+        self.begin(testbed, random).await;
+        testbed.deployment.traffic.say(meanwhile);
         match self {
             Self::KillLeader | Self::KillStandby | Self::TerminateLeader | Self::KillBroker => {}
             Self::DropSockets | Self::ExpireEvents | Self::OtherConsumer | Self::DropWebhooks => {}
@@ -71,18 +71,18 @@ impl Fault {
             }
             Self::SilenceRelayLinks | Self::SilenceBrokerLinks => sleep(lasts).await,
             Self::FreezeLeader | Self::FreezeBroker | Self::KillOneNode => sleep(lasts).await,
-            Self::HoldBrokerLink => deliver_late(world, lasts / 4).await,
+            Self::HoldBrokerLink => deliver_late(testbed, lasts / 4).await,
             Self::HoldRelayLink => {
                 sleep(Duration::from_millis(500)).await;
-                world.replicas[world.leader].kill();
-                deliver_late(world, RELAY_HOLD).await;
+                testbed.replicas[testbed.leader].kill();
+                deliver_late(testbed, RELAY_HOLD).await;
             }
         }
-        world.repair().await;
+        testbed.repair().await;
     }
 
-    async fn begin(self, world: &mut World<'_>, random: &mut Rng) {
-        let (sim, leader) = (&world.traffic.sim, world.leader);
+    async fn begin(self, testbed: &mut FaultTestbed<'_>, random: &mut Rng) {
+        let (sim, leader) = (&testbed.deployment.traffic.sim, testbed.leader);
         let agents = sim.agents();
         // Relay drops nothing of the last agent's, which therefore must see no gap.
         let victim = &agents[random.usize(..agents.len() - 1)];
@@ -90,14 +90,14 @@ impl Fault {
             Self::KillLeader => {
                 agents.iter().for_each(|agent| agent.lose_acks(true));
                 sleep(Duration::from_millis(random.u64(..30))).await;
-                world.replicas[leader].kill();
+                testbed.replicas[leader].kill();
             }
-            Self::KillStandby => world.replicas[1 - leader].kill(),
-            Self::FreezeLeader => world.replicas[leader].process.signal(Signal::SIGSTOP),
-            Self::TerminateLeader => assert!(world.replicas[leader].terminate().await.success()),
-            Self::CutRelayLinks => world.relay_links.iter().for_each(Proxy::cut),
-            Self::SilenceRelayLinks => world.relay_links.iter().for_each(Proxy::black_hole),
-            Self::HoldRelayLink => world.relay_links[leader].hold(),
+            Self::KillStandby => testbed.replicas[1 - leader].kill(),
+            Self::FreezeLeader => testbed.replicas[leader].process.signal(Signal::SIGSTOP),
+            Self::TerminateLeader => assert!(testbed.replicas[leader].terminate().await.success()),
+            Self::CutRelayLinks => testbed.relay_links.iter().for_each(Proxy::cut),
+            Self::SilenceRelayLinks => testbed.relay_links.iter().for_each(Proxy::black_hole),
+            Self::HoldRelayLink => testbed.relay_links[leader].hold(),
             Self::RelayErrors => {
                 for effect in [Effect::status(500), Effect::Html(502), Effect::LoseResponse] {
                     sim.inject(sim::Fault::new(Route::Any, effect).share(0.3));
@@ -111,34 +111,40 @@ impl Fault {
             }
             Self::ExpireEvents => {
                 victim.hold_events(true);
-                world.traffic.say(BEFORE_A_DROP);
+                testbed.deployment.traffic.say(BEFORE_A_DROP);
                 assert!(victim.expire_pending() > 0);
                 victim.hold_events(false);
             }
             Self::OtherConsumer => {
-                world.relay_links.iter().for_each(Proxy::cut);
+                testbed.relay_links.iter().for_each(Proxy::cut);
                 victim.hold_events(true);
-                world.traffic.say(BEFORE_A_DROP);
+                testbed.deployment.traffic.say(BEFORE_A_DROP);
                 assert!(!victim.acknowledge_elsewhere().is_empty());
                 victim.hold_events(false);
             }
             Self::DropWebhooks => victim.drop_webhooks(random.usize(1..10)),
-            Self::CutBrokerLinks => world.servers.all_links().for_each(Proxy::cut),
-            Self::SilenceBrokerLinks => world.servers.all_links().for_each(Proxy::black_hole),
-            Self::HoldBrokerLink => world.servers.links[leader].iter().for_each(Proxy::hold),
-            Self::FreezeBroker => world.servers.nodes().iter().for_each(|node| node.freeze()),
-            Self::KillBroker => (world.servers.nodes().iter_mut()).for_each(|node| node.kill()),
-            Self::KillOneNode => random.choice(world.servers.nodes()).unwrap().kill(),
+            Self::CutBrokerLinks => testbed.servers.all_links().for_each(Proxy::cut),
+            Self::SilenceBrokerLinks => testbed.servers.all_links().for_each(Proxy::black_hole),
+            Self::HoldBrokerLink => testbed.servers.links[leader].iter().for_each(Proxy::hold),
+            Self::FreezeBroker => testbed
+                .servers
+                .nodes()
+                .iter()
+                .for_each(|node| node.freeze()),
+            Self::KillBroker => (testbed.servers.nodes().iter_mut()).for_each(|node| node.kill()),
+            Self::KillOneNode => random.choice(testbed.servers.nodes()).unwrap().kill(),
         }
     }
 }
 
 /// Releases the old leader's bytes this long after the takeover. What people say next shows
 /// whether they have stopped the successor.
-async fn deliver_late(world: &mut World<'_>, after: Duration) {
-    world.replicas[1 - world.leader].wait_role("leader").await;
+async fn deliver_late(testbed: &mut FaultTestbed<'_>, after: Duration) {
+    testbed.replicas[1 - testbed.leader]
+        .wait_role("leader")
+        .await;
     sleep(after).await;
-    world.repair().await;
+    testbed.repair().await;
     sleep(Duration::from_secs(1)).await;
-    world.traffic.say(10);
+    testbed.deployment.traffic.say(10);
 }

@@ -2,21 +2,22 @@
 //! `docs/testing.md` has the commands for the long run and for a replay.
 
 mod checker;
+pub mod deployment;
 mod fault;
 mod plan;
 mod servers;
+mod testbed;
 pub mod traffic;
-mod verdict;
-mod world;
+pub mod verdict;
 
 use std::time::Instant;
 
 use fastrand::Rng;
 
-use self::plan::{Leg, Plan};
+use self::plan::{Plan, Stage};
 use self::servers::Servers;
+use self::testbed::FaultTestbed;
 use self::verdict::Verdict;
-use self::world::World;
 use crate::support::{Kind, on_every_broker};
 
 /// The most that one crash can repeat on RabbitMQ: each agent's page, or the inbox's window and
@@ -30,34 +31,32 @@ async fn nothing_is_lost_doubled_or_reordered(kind: Kind) {
     let mut servers = Servers::start(kind, plan.nodes > 1).await;
     let mut random = Rng::with_seed(plan.seed + kind as u64);
     let (started, mut total, mut faults) = (Instant::now(), Verdict::default(), 0);
-    for leg in &plan.legs {
-        let verdict = run(&plan, leg, &mut servers, &mut random).await;
-        println!("{kind:?}, {:?}: {verdict}", leg.0);
+    for stage in &plan.stages {
+        let verdict = run(&plan, stage, &mut servers, &mut random).await;
+        println!("{kind:?}, {:?}: {verdict}", stage.0);
         total += verdict;
-        faults += leg.1.len();
+        faults += stage.1.len();
     }
     let (seed, took) = (plan.seed, started.elapsed());
     println!("{kind:?}, seed {seed}, {faults} faults in {took:.0?}: {total}");
-    total.assert_promises_kept(match kind {
+    total.assert_guarantees_hold(match kind {
         Kind::RabbitMq => faults * IN_FLIGHT,
         _ => 0,
     });
 }
 
-async fn run(plan: &Plan, leg: &Leg, servers: &mut Servers, random: &mut Rng) -> Verdict {
-    let (kind, (transport, faults)) = (servers.kind, leg);
-    let mut world = World::start(servers, *transport).await;
+async fn run(plan: &Plan, stage: &Stage, servers: &mut Servers, random: &mut Rng) -> Verdict {
+    let (kind, (transport, faults)) = (servers.kind, stage);
+    let mut testbed = FaultTestbed::start(servers, *transport).await;
     for fault in faults {
         println!("{kind:?}, {transport:?}: {fault:?}");
         // Most of the load is on its way when the fault strikes. The rest comes while it lasts.
         let (early, late) = (plan.events_per_fault * 9 / 10, plan.events_per_fault / 10);
-        world.traffic.command(plan.commands_per_fault).await;
-        (world
-            .traffic
-            .say_and_reach(early, random.usize(..early / 2)))
-        .await;
-        fault.strike(&mut world, random, late).await;
-        world.settle().await;
+        testbed.deployment.command(plan.commands_per_fault).await;
+        let reached = random.usize(..early / 2);
+        testbed.deployment.say_and_reach(early, reached).await;
+        fault.strike(&mut testbed, random, late).await;
+        testbed.settle().await;
     }
-    world.judge().await
+    testbed.judge().await
 }

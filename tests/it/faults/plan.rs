@@ -10,14 +10,14 @@ use super::traffic::Transport::{self, *};
 use crate::support::Kind;
 
 /// One transport, and the faults that it goes through.
-pub type Leg = (Transport, Vec<Fault>);
+pub type Stage = (Transport, Vec<Fault>);
 
 pub struct Plan {
     pub seed: u64,
     pub nodes: usize,
     pub events_per_fault: usize,
     pub commands_per_fault: usize,
-    pub legs: Vec<Leg>,
+    pub stages: Vec<Stage>,
 }
 
 impl Plan {
@@ -38,32 +38,35 @@ impl Plan {
             .or(long.then_some([40, 20, 20, 20]))
             .or(only.map(|_| [1; 4]));
         let mut random = Rng::with_seed(seed + kind as u64);
-        let legs = counts.map_or_else(
+        let stages = counts.map_or_else(
             || short_run(kind),
             |counts| {
-                let legs = Transport::ALL.into_iter().zip(counts);
-                legs.filter_map(|(transport, count)| {
-                    let mut faults = only.map_or(Fault::value_variants().into(), |one| vec![one]);
-                    faults.retain(|fault| fault.applies(transport, nodes));
-                    (!faults.is_empty()).then(|| (transport, shuffled(faults, count, &mut random)))
-                })
-                .collect()
+                let stages = Transport::ALL.into_iter().zip(counts);
+                stages
+                    .filter_map(|(transport, count)| {
+                        let mut faults =
+                            only.map_or(Fault::value_variants().into(), |one| vec![one]);
+                        faults.retain(|fault| fault.applies(transport, nodes));
+                        (!faults.is_empty())
+                            .then(|| (transport, shuffled(faults, count, &mut random)))
+                    })
+                    .collect()
             },
         );
-        assert!(!legs.is_empty(), "{only:?} cannot strike {kind:?}");
+        assert!(!stages.is_empty(), "{only:?} cannot strike {kind:?}");
         Self {
             seed,
             nodes,
             events_per_fault: if long { 10_000 } else { 400 },
             commands_per_fault: if long { 1000 } else { 100 },
-            legs,
+            stages,
         }
     }
 }
 
-/// Each leg opens with the crash, which tests the read-back. The other faults are shared out.
-fn short_run(kind: Kind) -> Vec<Leg> {
-    let legs: &[(Transport, &[Fault])] = match kind {
+/// Each stage opens with the crash, which tests the read-back. The other faults are shared out.
+fn short_run(kind: Kind) -> Vec<Stage> {
+    let stages: &[(Transport, &[Fault])] = match kind {
         Kind::Kafka => &[
             (Socket, &[HoldBrokerLink, OtherConsumer]),
             (Cursor, &[SilenceBrokerLinks]),
@@ -87,8 +90,9 @@ fn short_run(kind: Kind) -> Vec<Leg> {
             (Webhook, &[DropWebhooks, KillStandby, TerminateLeader]),
         ],
     };
-    let legs = legs.iter();
-    legs.map(|(transport, faults)| (*transport, [&[KillLeader], *faults].concat()))
+    let stages = stages.iter();
+    stages
+        .map(|(transport, faults)| (*transport, [&[KillLeader], *faults].concat()))
         .collect()
 }
 
@@ -108,8 +112,8 @@ fn number(name: &str) -> Option<usize> {
 
 #[test]
 fn the_short_run_has_every_fault() {
-    let legs = [Kind::Kafka, Kind::Nats, Kind::RabbitMq, Kind::Sqlite].map(short_run);
-    let faults = legs.iter().flatten().flat_map(|(_, faults)| faults);
+    let stages = [Kind::Kafka, Kind::Nats, Kind::RabbitMq, Kind::Sqlite].map(short_run);
+    let faults = stages.iter().flatten().flat_map(|(_, faults)| faults);
     let all = BTreeSet::from_iter(Fault::value_variants());
     assert_eq!(BTreeSet::from_iter(faults), all);
 }

@@ -1,4 +1,4 @@
-//! What the checker found, and whether the promises allow it.
+//! What the checker found, and whether the guarantees allow it.
 
 use std::fmt;
 use std::ops::AddAssign;
@@ -28,16 +28,16 @@ pub struct Verdict {
 
 impl Verdict {
     /// Up to `may_repeat` events, and as many results, may be doubled. No send may.
-    pub fn assert_promises_kept(&self, may_repeat: usize) {
-        let kept = |tally: Tally, may_repeat| {
+    pub fn assert_guarantees_hold(&self, may_repeat: usize) {
+        let holds = |tally: Tally, may_repeat| {
             tally.lost + tally.out_of_order + tally.altered == 0 && tally.doubled <= may_repeat
         };
         assert!(
-            kept(self.events, may_repeat)
-                && kept(self.sends, 0)
-                && kept(self.results, may_repeat)
+            holds(self.events, may_repeat)
+                && holds(self.sends, 0)
+                && holds(self.results, may_repeat)
                 && self.false_gaps + self.missing_gaps == 0,
-            "a promise is broken: {self}"
+            "a guarantee is broken: {self}"
         );
     }
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use relay_bridge::broker::{self, Destination};
 use relay_bridge::config::BrokerConfig;
 use relay_bridge::sim::Generation::Current;
 
 use super::stage::Stage;
+use crate::contract::rig::open;
 use crate::support::{Kind, PATIENCE, Record, eventually, on_every_broker};
 
 const MIB: usize = 1024 * 1024;
@@ -15,9 +15,8 @@ on_every_broker!(are_kept_whole_and_stop_nothing);
 
 async fn size_limit(stage: &Stage) -> usize {
     let config = BrokerConfig::from_url(&stage.broker.url, &stage.broker.prefix).unwrap();
-    let broker = broker::connect(&config).await.unwrap();
-    broker.prepare().await.unwrap();
-    let limit = broker.size_limit(Destination::Events);
+    let broker = open(&config).await.unwrap();
+    let limit = broker.size_limit(&config.destinations.events).unwrap();
     broker.close().await;
     limit
 }
@@ -43,14 +42,14 @@ async fn are_kept_whole_and_stop_nothing(kind: Kind) {
         stage.emit(&format!("type-{number}"), text, 0);
     }
     stage.agent.emit_raw("array", "[1]");
-    stage.pass(1).await;
+    stage.say_and_wait(1).await;
     assert!(bridge.terminate().await.success());
 
-    let _bridge = stage.hooked().await;
+    let _bridge = stage.lead_with_webhooks().await;
     stage.agent.emit_raw("no-json", &b"\xff\x00 hello"[..]);
     stage.agent.emit_raw("no-id", r#"{"event_type":"t"}"#);
     stage.agent.emit_raw("empty", "");
-    stage.pass(1).await;
+    stage.say_and_wait(1).await;
 
     let (mut events, mut letters) = (
         stage.topic("events").await,

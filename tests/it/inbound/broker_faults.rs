@@ -56,7 +56,7 @@ async fn the_link_fails(server: &Server) {
     let (proxy, url) = server.proxy().await;
     let stage = Stage::new(options(Current), server.broker());
     let bridge = stage.setup.clone().set("broker.url", url).lead().await;
-    stage.pass(5).await;
+    stage.say_and_wait(5).await;
 
     println!("acknowledgements come after the timeout");
     proxy.delay_replies(Duration::from_secs(60));
@@ -75,10 +75,10 @@ async fn the_link_fails(server: &Server) {
 async fn the_destination_is_deleted(server: &Server) {
     let stage = Stage::new(options(Current), server.broker());
     let _bridge = stage.pulling().await;
-    stage.pass(5).await;
+    stage.say_and_wait(5).await;
     println!("the events' destination is deleted");
     delete_events(&stage.broker).await;
-    let said = stage.pass(10).await;
+    let said = stage.say_and_wait(10).await;
     let stored = stage.stored().await;
     for event in said {
         assert!(stored.iter().any(|record| record.body == event.body));

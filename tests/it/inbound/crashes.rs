@@ -12,10 +12,10 @@ async fn a_kill_with_lost_acks_stores_each_event_once(kind: Kind) {
     let crash = async |webhooks: bool| {
         let stage = Stage::on(kind, Current).await;
         let mut bridge = match webhooks {
-            true => stage.hooked().await.0,
+            true => stage.lead_with_webhooks().await.0,
             false => stage.pulling().await,
         };
-        stage.pass(20).await;
+        stage.say_and_wait(20).await;
         stage.agent.lose_acks(true);
         stage.agent.renumber_on_replay(true);
         stage.say(50);
@@ -46,7 +46,7 @@ async fn a_kill_in_mid_stream_repeats_one_window_at_most(kind: Kind) {
 
 #[tokio::test]
 async fn a_replay_from_before_the_checkpoint_and_beyond_the_window_is_stored_once() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let mut bridge = stage.pulling().await;
     stage.agent.lose_acks(true);
     stage.say(700);

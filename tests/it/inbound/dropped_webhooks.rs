@@ -35,7 +35,7 @@ fn saved_time(stage: &Stage, field: &str) -> Option<Timestamp> {
 
 /// A running bridge that first started this long ago. Its next check is far off, or else due.
 async fn started(stage: &Stage, minutes_ago: i64, checked_minutes_ago: i64) -> Bridge {
-    let (mut bridge, _) = stage.hooked().await;
+    let (mut bridge, _) = stage.lead_with_webhooks().await;
     let covered = async || saved_time(stage, "since").is_some();
     eventually("the first start", PATIENCE, covered).await;
     assert!(bridge.terminate().await.success());
@@ -87,11 +87,11 @@ on_every_broker!(one_dropped_webhook_among_many_is_backfilled_through_a_crash);
 async fn one_dropped_webhook_among_many_is_backfilled_through_a_crash(kind: Kind) {
     let mut stage = Stage::on(kind, Current).await;
     stage.setup = stage.setup.set("webhook.retry_window", "15s");
-    let (mut bridge, _) = stage.hooked().await;
+    let (mut bridge, _) = stage.lead_with_webhooks().await;
     // A burst puts the simulator's clock ahead, so the bridge reads it first.
     wait_total(&bridge, "history_requests", 1).await;
     let missed = dropped(&stage, || say(&stage, "ana", 0)).await;
-    stage.pass(600).await;
+    stage.say_and_wait(600).await;
     bridge.kill();
     bridge.restart();
     wait_total(&bridge, "messages_backfilled", 1).await;
@@ -106,9 +106,9 @@ async fn one_dropped_webhook_among_many_is_backfilled_through_a_crash(kind: Kind
 
 #[tokio::test]
 async fn so_it_is_on_after() {
-    let mut stage = Stage::embedded(After).await;
+    let mut stage = Stage::on_sqlite(After).await;
     stage.setup = stage.setup.set("webhook.retry_window", "3s");
-    let (bridge, _) = stage.hooked().await;
+    let (bridge, _) = stage.lead_with_webhooks().await;
     stage.agent.drop_webhooks(1);
     let missed = stage.say(1);
     wait_total(&bridge, "messages_backfilled", 1).await;
@@ -118,7 +118,7 @@ async fn so_it_is_on_after() {
 
 #[tokio::test]
 async fn idle_chats_are_read_once_a_day_and_active_ones_at_each_check() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let mut bridge = started(&stage, 20 * 60, 0).await;
     let idle = dropped(&stage, || say(&stage, "idle", 19 * 60)).await;
     (0..40).for_each(|number| drop(say(&stage, &format!("p{number}"), 10 * 60)));
@@ -137,7 +137,7 @@ async fn idle_chats_are_read_once_a_day_and_active_ones_at_each_check() {
 
 #[tokio::test]
 async fn a_chat_that_fails_during_a_routine_check_is_retried() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let mut bridge = started(&stage, 120, 0).await;
     let missed = dropped(&stage, || say(&stage, "ana", 50)).await;
     let fault = (stage.sim).inject(Fault::new(Route::History, Effect::status(500)));
@@ -158,7 +158,7 @@ async fn twenty_are_backfilled(stage: &Stage, bridge: &mut Bridge) {
 
 #[tokio::test]
 async fn one_start_with_the_clock_a_day_ahead_hides_nothing() {
-    let mut stage = Stage::embedded(Current).await;
+    let mut stage = Stage::on_sqlite(Current).await;
     stage.setup = (stage.setup.webhooks()).set("webhook.retry_window", "3s");
     let clock = wrong_clock(86_400).await;
     let mut ahead = stage
@@ -170,15 +170,15 @@ async fn one_start_with_the_clock_a_day_ahead_hides_nothing() {
     let covered = async || saved_time(&stage, "since").is_some();
     eventually("the first start", PATIENCE, covered).await;
     assert!(ahead.terminate().await.success());
-    let (mut bridge, _) = stage.hooked().await;
-    stage.pass(3).await;
+    let (mut bridge, _) = stage.lead_with_webhooks().await;
+    stage.say_and_wait(3).await;
     assert!(bridge.terminate().await.success());
     twenty_are_backfilled(&stage, &mut bridge).await;
 }
 
 #[tokio::test]
 async fn a_watermark_from_a_clock_that_was_a_day_ahead_hides_nothing() {
-    let mut stage = Stage::embedded(Current).await;
+    let mut stage = Stage::on_sqlite(Current).await;
     stage.setup = stage.setup.set("webhook.retry_window", "3s");
     let mut bridge = started(&stage, 0, 0).await;
     assert!(bridge.terminate().await.success());
@@ -192,9 +192,9 @@ async fn a_watermark_from_a_clock_that_was_a_day_ahead_hides_nothing() {
 
 #[tokio::test]
 async fn webhooks_that_were_dropped_before_a_change_of_transport_are_backfilled() {
-    let stage = Stage::embedded(Current).await;
-    let (mut hooked, webhook) = stage.hooked().await;
-    stage.pass(3).await;
+    let stage = Stage::on_sqlite(Current).await;
+    let (mut hooked, webhook) = stage.lead_with_webhooks().await;
+    stage.say_and_wait(3).await;
     let missed = dropped(&stage, || say(&stage, "ana", 0)).await;
     assert!(hooked.terminate().await.success());
     webhook.remove();

@@ -25,7 +25,7 @@ async fn resynced(stage: &Stage) {
 
 /// Runs `test` on both API versions that make the bridge confirm a gap.
 async fn on_both(test: impl AsyncFn(Stage, &str)) {
-    let run = async |(generation, reason)| test(Stage::embedded(generation).await, reason).await;
+    let run = async |(generation, reason)| test(Stage::on_sqlite(generation).await, reason).await;
     futures_util::future::join_all(REPORTING.map(run)).await;
 }
 
@@ -89,7 +89,7 @@ async fn a_gap_is_filled_while_the_stream_is_never_idle() {
 
 #[tokio::test]
 async fn a_hole_that_took_no_message_is_still_told() {
-    let stage = Stage::embedded(After).await;
+    let stage = Stage::on_sqlite(After).await;
     expire(&stage, 3, 0).await;
     stage.agent.emit("reaction.added", &json!({}));
     stage.agent.expire_pending();
@@ -100,7 +100,7 @@ async fn a_hole_that_took_no_message_is_still_told() {
 
 #[tokio::test]
 async fn a_log_that_has_expired_to_its_last_event_is_one_hole() {
-    let stage = Stage::embedded(After).await;
+    let stage = Stage::on_sqlite(After).await;
     let missed = expire(&stage, 1, 2).await;
     let bridge = stage.setup.lead().await;
     assert_gap(&stage.filled(&bridge).await, "sequence_hole", &missed);
@@ -110,7 +110,7 @@ async fn a_log_that_has_expired_to_its_last_event_is_one_hole() {
 
 #[tokio::test]
 async fn holes_after_a_first_start_on_an_expired_log_are_each_told() {
-    let stage = Stage::embedded(After).await;
+    let stage = Stage::on_sqlite(After).await;
     let long_ago = Timestamp::now() - SignedDuration::from_hours(200);
     stage.agent.conversation("ana").say_at("earlier", long_ago);
     stage.agent.expire_pending();
@@ -135,7 +135,7 @@ async fn holes_after_a_first_start_on_an_expired_log_are_each_told() {
 
 #[tokio::test]
 async fn nothing_is_backfilled_from_before_the_agent_joined() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let mut missed = expire(&stage, 3, 0).await;
     let group = stage.agent.group("club");
     (0..150).for_each(|_| group.say_before_joining("earlier"));
@@ -184,7 +184,7 @@ async fn a_first_start_backfills_only_what_follows_the_agents_last_message() {
 
 #[tokio::test]
 async fn the_chats_of_a_wide_gap_are_read_side_by_side() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     expire(&stage, 1, 0).await;
     let say = |number| stage.agent.conversation(&format!("p{number}")).say("hi");
     let missed: Vec<_> = (0..2000).map(say).collect();
@@ -206,8 +206,8 @@ async fn the_chats_of_a_wide_gap_are_read_side_by_side() {
 }
 
 #[tokio::test]
-async fn a_chat_that_has_missed_more_than_is_held_at_once_is_filled_in_order() {
-    let stage = Stage::embedded(Current).await;
+async fn a_chat_that_has_missed_more_than_is_staged_at_once_is_filled_in_order() {
+    let stage = Stage::on_sqlite(Current).await;
     expire(&stage, 1, 0).await;
     let (ana, bo) = (
         stage.agent.conversation("ana"),
@@ -221,7 +221,7 @@ async fn a_chat_that_has_missed_more_than_is_held_at_once_is_filled_in_order() {
 }
 
 #[tokio::test]
-async fn relay_is_not_told_before_history_is_held() {
+async fn relay_is_not_told_before_history_is_staged() {
     on_both(async |stage, reason| {
         let missed = expire(&stage, 3, 9).await;
         let last_read = Fault::new(Route::History, Effect::Hang).after(2).times(1);
@@ -239,7 +239,7 @@ async fn relay_is_not_told_before_history_is_held() {
 
 #[tokio::test]
 async fn a_chat_that_becomes_active_while_the_list_is_paged_is_not_overlooked() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     expire(&stage, 1, 0).await;
     let say = |number| stage.agent.conversation(&format!("p{number}")).say("hi");
     let missed: Vec<_> = (0..105).map(say).collect();
@@ -256,7 +256,7 @@ async fn a_chat_that_becomes_active_while_the_list_is_paged_is_not_overlooked() 
 #[tokio::test]
 async fn a_lost_answer_during_a_recovery_doubles_nothing() {
     let lose = async |generation, route, reason| {
-        let stage = Stage::embedded(generation).await;
+        let stage = Stage::on_sqlite(generation).await;
         let missed = expire(&stage, 3, 6).await;
         (stage.sim).inject(Fault::new(route, Effect::LoseResponse).times(1));
         let bridge = stage.setup.lead().await;
@@ -270,9 +270,9 @@ async fn a_lost_answer_during_a_recovery_doubles_nothing() {
     );
 }
 
-on_every_broker!(held_history_outlasts_a_crash_and_needs_relay_no_more);
+on_every_broker!(staged_history_outlasts_a_crash_and_needs_relay_no_more);
 
-async fn held_history_outlasts_a_crash_and_needs_relay_no_more(kind: Kind) {
+async fn staged_history_outlasts_a_crash_and_needs_relay_no_more(kind: Kind) {
     let stage = Stage::on(kind, Current).await;
     let missed = expire(&stage, 3, 9).await;
     stage.say(30);

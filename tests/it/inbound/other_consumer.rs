@@ -15,7 +15,7 @@ async fn what_another_consumer_took_after_a_crash_is_backfilled_and_no_more(kind
     let run = async |generation| {
         let stage = Stage::on(kind, generation).await;
         let mut bridge = stage.pulling().await;
-        stage.pass(300).await;
+        stage.say_and_wait(300).await;
         bridge.kill();
         stage.say(5);
         let taken = stage.agent.acknowledge_elsewhere();
@@ -31,9 +31,9 @@ async fn what_another_consumer_took_after_a_crash_is_backfilled_and_no_more(kind
 
 #[tokio::test]
 async fn so_it_is_while_the_bridge_reconnects() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let bridge = stage.pulling().await;
-    stage.pass(3).await;
+    stage.say_and_wait(3).await;
     stage.agent.hold_events(true);
     stage.say(5);
     let taken = stage.agent.acknowledge_elsewhere();
@@ -41,7 +41,7 @@ async fn so_it_is_while_the_bridge_reconnects() {
     assert_gap(&stage.filled(&bridge).await, "other_consumer", &taken);
 }
 
-/// Waits until a doubt has been raised and cleared.
+/// Waits until a suspected gap has been opened and closed.
 async fn checked(stage: &Stage) {
     stage.until(|counts| counts.history_pages > 0).await;
     eventually("the end of the check", PATIENCE, async || {
@@ -58,7 +58,7 @@ async fn assert_no_gap(stage: &Stage, bridge: &Bridge) {
 #[tokio::test]
 async fn a_first_start_is_no_gap_and_neither_is_a_check_that_finds_nothing() {
     let run = async |generation| {
-        let stage = Stage::embedded(generation).await;
+        let stage = Stage::on_sqlite(generation).await;
         stage.say(5);
         stage.agent.acknowledge_elsewhere();
         stage.say(3);
@@ -77,7 +77,7 @@ async fn a_first_start_is_no_gap_and_neither_is_a_check_that_finds_nothing() {
 
 #[tokio::test]
 async fn a_crash_just_after_a_first_start_backfills_no_older_history() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     stage.say(200);
     stage.agent.acknowledge_elsewhere();
     stage.say(3);
@@ -91,7 +91,7 @@ async fn a_crash_just_after_a_first_start_backfills_no_older_history() {
 
 #[tokio::test]
 async fn a_pause_in_the_sockets_delivery_is_no_gap() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let mut bridge = stage.store_and_stop(1).await;
     stage.agent.emit("reaction.added", &json!({}));
     stage.agent.acknowledge_elsewhere();
@@ -106,10 +106,10 @@ async fn a_pause_in_the_sockets_delivery_is_no_gap() {
 
 #[tokio::test]
 async fn excluded_and_refused_messages_do_not_count_as_missed_after_a_crash() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let setup = stage.setup.clone().set("events.exclude", "message.*");
     let mut bridge = setup.lead().await;
-    stage.pass(20).await;
+    stage.say_and_wait(20).await;
     bridge.kill();
     bridge.restart();
     checked(&stage).await;
@@ -119,7 +119,7 @@ async fn excluded_and_refused_messages_do_not_count_as_missed_after_a_crash() {
 #[tokio::test]
 async fn a_clean_restart_reads_no_history() {
     let run = async |generation: Generation| {
-        let stage = Stage::embedded(generation).await;
+        let stage = Stage::on_sqlite(generation).await;
         stage.store_and_stop(3).await;
         stage.store_and_stop(3).await;
         let coverage = &stage.saved("recent").unwrap()["value"]["coverage"];
@@ -132,7 +132,7 @@ async fn a_clean_restart_reads_no_history() {
 /// A consumer with a filter makes Relay delete events, and leaves no sign of it.
 #[tokio::test]
 async fn the_daily_check_finds_what_vanished_without_a_sign() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let ago = |hours| Timestamp::now() - SignedDuration::from_hours(hours);
     let (ana, mut bridge) = (stage.agent.conversation("ana"), stage.pulling().await);
     ana.say_at("stored", ago(30));

@@ -9,7 +9,7 @@ use crate::support::{PATIENCE, eventually};
 
 #[tokio::test]
 async fn a_page_is_acknowledged_only_once_it_is_stored() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     let bridge = stage.pulling().await;
     let stall = stage.stall();
     stage.say(150);
@@ -20,8 +20,8 @@ async fn a_page_is_acknowledged_only_once_it_is_stored() {
 }
 
 #[tokio::test]
-async fn passing_errors_are_retried_and_retry_after_is_kept() {
-    let stage = Stage::embedded(Cursor).await;
+async fn transient_errors_are_retried_and_retry_after_is_kept() {
+    let stage = Stage::on_sqlite(Cursor).await;
     let _bridge = stage.pulling().await;
     let effects = [
         Effect::status(500),
@@ -32,7 +32,7 @@ async fn passing_errors_are_retried_and_retry_after_is_kept() {
     ];
     for effect in effects {
         let fault = stage.sim.inject(Fault::new(Route::Poll, effect).times(1));
-        stage.pass(3).await;
+        stage.say_and_wait(3).await;
         assert_eq!(fault.hits(), 1);
     }
     stage.assert_exact().await;
@@ -46,7 +46,7 @@ async fn passing_errors_are_retried_and_retry_after_is_kept() {
 
 #[tokio::test]
 async fn another_poller_is_not_fought() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     let bridge = stage.pulling().await;
     stage.agent.rival_poller(true);
     bridge.wait_not_ready("another consumer").await;
@@ -57,15 +57,15 @@ async fn another_poller_is_not_fought() {
 
 #[tokio::test]
 async fn a_deposed_leaders_poll_that_arrives_late_costs_the_successor_one_poll() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     let bridge = stage.pulling().await;
     for seconds_late in [0, 47] {
         tokio::time::sleep(Duration::from_secs(seconds_late)).await;
-        stage.pass(1).await;
+        stage.say_and_wait(1).await;
         stage.until(|counts| counts.pollers == 1).await;
         let late = http_client().get(format!("{}/v1/events?cursor=0&timeout=0", stage.sim.url()));
         late.bearer_auth(stage.agent.token()).send().await.unwrap();
-        stage.pass(1).await;
+        stage.say_and_wait(1).await;
     }
     let evicted = |poll: &Request| poll.status == Some(409);
     assert_eq!(
@@ -82,7 +82,7 @@ async fn a_deposed_leaders_poll_that_arrives_late_costs_the_successor_one_poll()
 
 #[tokio::test]
 async fn a_webhook_in_the_way_is_named_and_outlasted() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     let bridge = stage.pulling().await;
     let elsewhere = stage
         .agent
@@ -96,9 +96,9 @@ async fn a_webhook_in_the_way_is_named_and_outlasted() {
 
 #[tokio::test]
 async fn a_cursor_that_is_ahead_is_moved_down_and_the_replay_stored_once() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     let mut bridge = stage.pulling().await;
-    stage.pass(400).await;
+    stage.say_and_wait(400).await;
     assert!(bridge.terminate().await.success());
     stage.agent.roll_back_cursor(10);
     bridge.restart();
@@ -112,7 +112,7 @@ async fn a_refusal_with_no_safe_way_on_leaves_the_cursor_where_it_is() {
     let upward = r#"{"error":{"code":"invalid_request","details":{"latest_sequence":99}}}"#;
     let bare = r#"{"error":{"code":"cursor_expired"}}"#;
     let refused = async |status, body: &str, words| {
-        let stage = Stage::embedded(Cursor).await;
+        let stage = Stage::on_sqlite(Cursor).await;
         let bridge = stage.pulling().await;
         stage
             .sim
@@ -143,7 +143,7 @@ async fn the_position_outlasts_a_restart_and_a_new_token() {
         })
         .await;
         let mut bridge = stage.pulling().await;
-        stage.pass(120).await;
+        stage.say_and_wait(120).await;
         bridge.kill();
         let token = stage.agent.rotate_token();
         stage.say(3);
@@ -168,7 +168,7 @@ async fn the_position_outlasts_a_restart_and_a_new_token() {
 #[tokio::test]
 async fn a_token_that_changes_in_its_file_takes_over_the_poll() {
     let (stage, file) = (
-        Stage::embedded(Cursor).await,
+        Stage::on_sqlite(Cursor).await,
         tempfile::NamedTempFile::new().unwrap(),
     );
     std::fs::write(&file, stage.agent.token()).unwrap();
@@ -177,7 +177,7 @@ async fn a_token_that_changes_in_its_file_takes_over_the_poll() {
         .set("relay.token_file", file.path().display())
         .lead()
         .await;
-    stage.pass(5).await;
+    stage.say_and_wait(5).await;
     std::fs::write(&file, stage.agent.rotate_token()).unwrap();
     stage.say(5);
     stage.assert_exact().await;
@@ -186,7 +186,7 @@ async fn a_token_that_changes_in_its_file_takes_over_the_poll() {
 
 #[tokio::test]
 async fn the_last_page_is_acknowledged_at_sigterm() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     let mut bridge = stage.pulling().await;
     let hang = stage
         .sim
@@ -200,7 +200,7 @@ async fn the_last_page_is_acknowledged_at_sigterm() {
 
 #[tokio::test]
 async fn poll_and_webhooks_at_once_store_each_event_once() {
-    let stage = Stage::embedded(After).await;
+    let stage = Stage::on_sqlite(After).await;
     let setup = stage
         .setup
         .clone()
@@ -217,9 +217,9 @@ async fn poll_and_webhooks_at_once_store_each_event_once() {
 }
 
 #[tokio::test]
-async fn finding_the_generation_takes_no_event_and_changes_nothing() {
+async fn finding_the_api_version_takes_no_event_and_changes_nothing() {
     for (generation, name) in [(Current, "current"), (Cursor, "cursor"), (After, "after")] {
-        let stage = Stage::embedded(generation).await;
+        let stage = Stage::on_sqlite(generation).await;
         stage.say(1);
         let bridge = stage.setup.clone().webhooks().lead().await;
         assert_eq!(bridge.status().await["agents"][0]["api"], name);

@@ -28,15 +28,15 @@ async fn either_heartbeat_keeps_an_idle_socket_open() {
             25
         };
         stage.until(move |counts| counts.heartbeats > beats).await;
-        stage.pass(1).await;
+        stage.say_and_wait(1).await;
         assert_eq!(stage.agent.counts().sockets_opened, 1);
     };
     tokio::join!(idle(Heartbeat::ClientPings), idle(Heartbeat::ServerPings));
 }
 
 #[tokio::test]
-async fn a_passing_close_or_error_is_followed_by_a_new_socket() {
-    let stage = Stage::embedded(Current).await;
+async fn a_transient_close_or_error_is_followed_by_a_new_socket() {
+    let stage = Stage::on_sqlite(Current).await;
     let _bridge = stage.pulling().await;
     for cause in [
         "1000",
@@ -47,7 +47,7 @@ async fn a_passing_close_or_error_is_followed_by_a_new_socket() {
         "delivery_failed",
         "cut",
     ] {
-        stage.pass(3).await;
+        stage.say_and_wait(3).await;
         let opened = stage.agent.counts().sockets_opened;
         match (cause, cause.parse()) {
             (_, Ok(code)) => stage.agent.close_sockets(code),
@@ -66,16 +66,16 @@ async fn a_passing_close_or_error_is_followed_by_a_new_socket() {
 #[tokio::test]
 async fn a_final_close_or_error_blocks_the_agent_and_is_retried_slowly() {
     let refused = async |(cause, words): (&str, &str)| {
-        let stage = Stage::embedded(Current).await;
+        let stage = Stage::on_sqlite(Current).await;
         let bridge = stage.pulling().await;
-        stage.pass(1).await;
+        stage.say_and_wait(1).await;
         let closed = std::time::Instant::now();
         match cause.parse() {
             Ok(code) => stage.agent.close_sockets(code),
             Err(_) => stage.agent.fail_sockets(cause),
         }
         bridge.wait_not_ready(words).await;
-        stage.pass(1).await;
+        stage.say_and_wait(1).await;
         assert!(stage.requests(Route::Socket)[1].received - closed >= Duration::from_secs(5));
         stage.assert_exact().await;
     };
@@ -93,9 +93,9 @@ async fn a_final_close_or_error_blocks_the_agent_and_is_retried_slowly() {
 
 #[tokio::test]
 async fn an_event_after_a_hole_is_neither_stored_nor_acknowledged() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let _bridge = stage.pulling().await;
-    stage.pass(2).await;
+    stage.say_and_wait(2).await;
     let event = json!({"event_id": "early", "event_type": "t"});
     let frame = json!({"type": "event", "sequence": "4", "event": event});
     stage.agent.send_frame(&frame.to_string());
@@ -106,9 +106,9 @@ async fn an_event_after_a_hole_is_neither_stored_nor_acknowledged() {
 
 #[tokio::test]
 async fn unknown_frames_and_event_types_cost_nothing() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let _bridge = stage.pulling().await;
-    stage.pass(1).await;
+    stage.say_and_wait(1).await;
     stage
         .agent
         .send_frame(r#"{"type":"notice","sequence":7,"retryable":"soon"}"#);
@@ -122,7 +122,7 @@ async fn unknown_frames_and_event_types_cost_nothing() {
 
 #[tokio::test]
 async fn a_renumbered_replay_after_lost_acks_is_stored_once() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let bridge = stage.pulling().await;
     stage.agent.lose_acks(true);
     stage.agent.renumber_on_replay(true);
@@ -141,7 +141,7 @@ async fn a_black_holed_socket_is_noticed_by_its_heartbeat() {
     let proxy = Proxy::to(stage.sim.address().port()).await;
     let url = format!("http://127.0.0.1:{}", proxy.port());
     let bridge = stage.setup.clone().env("RELAY_API_URL", url).lead().await;
-    stage.pass(3).await;
+    stage.say_and_wait(3).await;
     proxy.black_hole();
     stage.say(3);
     bridge.wait_not_ready("no pong").await;
@@ -153,7 +153,7 @@ async fn a_black_holed_socket_is_noticed_by_its_heartbeat() {
 async fn a_slow_broker_holds_back_the_ack_but_not_the_heartbeat() {
     let stage = beating(Heartbeat::ClientPings).await;
     let _bridge = stage.pulling().await;
-    stage.pass(1).await;
+    stage.say_and_wait(1).await;
     let stall = stage.stall();
     stage.say(100);
     let full = stage.until(|counts| counts.delivered == 65).await;
@@ -166,12 +166,12 @@ async fn a_slow_broker_holds_back_the_ack_but_not_the_heartbeat() {
 
 #[tokio::test]
 async fn relay_is_awaited_at_the_start_and_through_any_outage() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     stage.sim.go_down().await.unwrap();
     let bridge = stage.setup.start();
     bridge.wait_not_ready("connection to Relay").await;
     stage.sim.come_back().unwrap();
-    stage.pass(3).await;
+    stage.say_and_wait(3).await;
 
     stage
         .sim
@@ -188,7 +188,7 @@ async fn relay_is_awaited_at_the_start_and_through_any_outage() {
 
 #[tokio::test]
 async fn ready_and_a_replay_do_not_reset_the_backoff() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     stage.agent.lose_acks(true);
     stage.agent.emit("noise", &json!({}));
     let bridge = stage

@@ -42,7 +42,7 @@ impl Stage {
         Self::new(options(generation), TestBroker::shared(kind).await)
     }
 
-    pub async fn embedded(generation: Generation) -> Self {
+    pub async fn on_sqlite(generation: Generation) -> Self {
         Self::on(Kind::Sqlite, generation).await
     }
 
@@ -82,7 +82,7 @@ impl Stage {
     }
 
     /// A leader to which Relay sends webhooks.
-    pub async fn hooked(&self) -> (Bridge, Webhook) {
+    pub async fn lead_with_webhooks(&self) -> (Bridge, Webhook) {
         let bridge = self.setup.clone().webhooks().lead().await;
         let webhook = self
             .agent
@@ -97,7 +97,7 @@ impl Stage {
     }
 
     /// Like `say`, and waits for the acknowledgements.
-    pub async fn pass(&self, count: usize) -> Vec<Event> {
+    pub async fn say_and_wait(&self, count: usize) -> Vec<Event> {
         let said = self.say(count);
         self.acknowledged().await;
         said
@@ -106,7 +106,7 @@ impl Stage {
     /// Stores `before` events, and stops the bridge.
     pub async fn store_and_stop(&self, before: usize) -> Bridge {
         let mut bridge = self.pulling().await;
-        self.pass(before).await;
+        self.say_and_wait(before).await;
         assert!(bridge.terminate().await.success());
         bridge
     }
@@ -212,21 +212,21 @@ impl Stage {
         (repeats, own)
     }
 
-    /// The embedded broker's file.
+    /// SQLite's file.
     pub fn file(&self) -> Connection {
         let file = Connection::open(self.broker.url.trim_start_matches("sqlite:")).unwrap();
         file.busy_timeout(PATIENCE).unwrap();
         file
     }
 
-    /// The embedded broker confirms nothing until the result is dropped.
+    /// SQLite confirms nothing until the result is dropped.
     pub fn stall(&self) -> Connection {
         let file = self.file();
         file.execute_batch("BEGIN IMMEDIATE").unwrap();
         file
     }
 
-    /// The embedded broker's saved value of this kind, with its version.
+    /// SQLite's saved value of this kind, with its version.
     pub fn saved(&self, kind: &str) -> Option<Value> {
         let select = "SELECT value FROM state WHERE key LIKE ? || '%'";
         let saved = self

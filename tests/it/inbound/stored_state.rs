@@ -1,27 +1,27 @@
 //! What earlier releases left in the broker, and what a later one may leave.
 
-use relay_bridge::broker;
 use relay_bridge::config::BrokerConfig;
-use relay_bridge::dead_letter::{Kind as LetterKind, Piece};
+use relay_bridge::model::dead_letter::{Kind as LetterKind, Piece};
 use relay_bridge::sim::Generation::{After, Cursor};
 use serde_json::json;
 
 use super::stage::{Stage, assert_gap, wait_total};
+use crate::contract::rig::open;
 
 #[tokio::test]
 async fn format_1_is_read() {
-    let mut stage = Stage::embedded(After).await;
+    let mut stage = Stage::on_sqlite(After).await;
     stage.agent = stage.sim.add_agent(None, Some("agt_fixture"));
     stage.broker.prefix = "relay".into();
     let setup = stage.setup.clone().set("broker.prefix", "relay");
     let setup = setup.env("RELAY_AGENT_TOKEN", stage.agent.token());
     let config = BrokerConfig::from_url(&stage.broker.url, "relay").unwrap();
-    let broker = broker::connect(&config).await.unwrap();
-    broker.prepare().await.unwrap();
+    let broker = open(&config).await.unwrap();
     let fixture = include_str!("../../fixtures/stored-state-1.sql");
     stage.file().execute_batch(fixture).unwrap();
 
-    let (mut letters, mut body) = (broker.browse_dead_letters().await.unwrap(), Vec::new());
+    let letters = broker.browse_dead_letters(&config.destinations.dead_letters);
+    let (mut letters, mut body) = (letters.await.unwrap(), Vec::new());
     for number in 1..=2 {
         let (_, stored) = letters.next().await.unwrap().unwrap();
         let piece = Piece::read(&stored.message).unwrap();
@@ -58,9 +58,9 @@ async fn format_1_is_read() {
 #[tokio::test]
 async fn a_newer_or_damaged_value_stops_the_bridge_rather_than_be_guessed_at() {
     let stopped = async |field: &str, words| {
-        let stage = Stage::embedded(Cursor).await;
+        let stage = Stage::on_sqlite(Cursor).await;
         let mut bridge = stage.pulling().await;
-        stage.pass(1).await;
+        stage.say_and_wait(1).await;
         assert!(bridge.terminate().await.success());
         stage.edit_saved("position", |saved| saved[field] = json!(2));
         stage.say(1);

@@ -9,7 +9,7 @@ use crate::support::{PATIENCE, eventually};
 
 #[tokio::test]
 async fn a_chat_that_relay_refuses_is_named_and_stops_nothing() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     stage.store_and_stop(3).await;
     let mut missed = stage.expire(6);
     let hidden = stage.agent.conversation("person-1");
@@ -24,12 +24,12 @@ async fn a_chat_that_relay_refuses_is_named_and_stops_nothing() {
 #[tokio::test]
 async fn a_chat_that_fails_is_named_lets_events_flow_and_is_retried_until_filled() {
     let run = async |generation, reason, restart| {
-        let stage = Stage::embedded(generation).await;
+        let stage = Stage::on_sqlite(generation).await;
         stage.store_and_stop(3).await;
         let (missed, broken) = (stage.expire(6), stage.agent.conversation("person-1"));
         let fault = Fault::new(Route::History, Effect::status(500)).conversation(&broken);
         let (fault, mut bridge) = (stage.sim.inject(fault), stage.setup.lead().await);
-        stage.pass(3).await;
+        stage.say_and_wait(3).await;
         wait_total(&bridge, "messages_backfilled", 4).await;
         if restart {
             assert!(bridge.terminate().await.success());
@@ -54,7 +54,7 @@ async fn a_chat_that_fails_is_named_lets_events_flow_and_is_retried_until_filled
 #[tokio::test]
 async fn events_flow_while_no_history_can_be_read_and_the_gap_is_filled_afterwards() {
     let run = async |in_circles: bool| {
-        let stage = Stage::embedded(Current).await;
+        let stage = Stage::on_sqlite(Current).await;
         stage.store_and_stop(3).await;
         let missed = stage.expire(330);
         match in_circles {
@@ -66,7 +66,7 @@ async fn events_flow_while_no_history_can_be_read_and_the_gap_is_filled_afterwar
             ),
         }
         let bridge = stage.setup.lead().await;
-        stage.pass(3).await;
+        stage.say_and_wait(3).await;
         wait_log(&bridge, "history cannot be read").await;
         stage.agent.repeat_history_cursor(false);
         stage.sim.clear_faults();
@@ -90,7 +90,7 @@ fn taken_elsewhere(stage: &Stage) -> Vec<Event> {
 
 #[tokio::test]
 async fn a_refusal_of_every_chat_is_retried() {
-    let stage = Stage::embedded(Cursor).await;
+    let stage = Stage::on_sqlite(Cursor).await;
     let mut bridge = stage.store_and_stop(3).await;
     let taken = taken_elsewhere(&stage);
     let fault = (stage.sim).inject(Fault::new(Route::History, Effect::status(403)));
@@ -102,7 +102,7 @@ async fn a_refusal_of_every_chat_is_retried() {
 
 #[tokio::test]
 async fn a_failing_chat_hides_no_later_gap_and_outlasts_a_restart_and_a_new_token() {
-    let mut stage = Stage::embedded(Cursor).await;
+    let mut stage = Stage::on_sqlite(Cursor).await;
     let token = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&token, stage.agent.token()).unwrap();
     stage.setup =
@@ -158,6 +158,6 @@ async fn agents_that_wait_for_history_hold_up_no_other_agents_poll() {
     let (setup, _file) = stage.with_all_agents();
     let _bridge = setup.start();
     eventually("every gap", PATIENCE, async || hang.hits() >= 39).await;
-    stage.pass(1).await;
+    stage.say_and_wait(1).await;
     assert!(agents.iter().all(|agent| agent.counts().resyncs == 0));
 }

@@ -31,7 +31,7 @@ async fn ids(stage: &Stage) -> Vec<String> {
 
 #[tokio::test]
 async fn each_secret_is_taken_and_only_an_unsigned_request_is_refused_for_good() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let secrets = format!("{WEBHOOK_SECRET} {OTHER_SECRET}");
     let bridge = stage
         .setup
@@ -64,7 +64,7 @@ async fn each_secret_is_taken_and_only_an_unsigned_request_is_refused_for_good()
 
 #[tokio::test]
 async fn no_2xx_comes_before_the_receipt_from_a_leader_or_a_standby() {
-    let stage = Stage::embedded(Current).await;
+    let stage = Stage::on_sqlite(Current).await;
     let setup = stage.setup.clone().webhooks();
     let (leader, standby) = (setup.lead().await, setup.start());
     standby.wait_role("standby").await;
@@ -86,9 +86,9 @@ async fn no_2xx_comes_before_the_receipt_from_a_leader_or_a_standby() {
 
 #[tokio::test]
 async fn a_repeat_after_a_restart_is_stored_once() {
-    let stage = Stage::embedded(Current).await;
-    let (mut bridge, _) = stage.hooked().await;
-    let said = stage.pass(400).await;
+    let stage = Stage::on_sqlite(Current).await;
+    let (mut bridge, _) = stage.lead_with_webhooks().await;
+    let said = stage.say_and_wait(400).await;
     assert!(bridge.terminate().await.success());
     bridge.restart();
     stage.agent.redeliver(&said[0]);
@@ -100,14 +100,14 @@ async fn a_repeat_after_a_restart_is_stored_once() {
 #[tokio::test]
 async fn a_change_of_transport_stores_each_event_once() {
     for generation in [Current, Cursor] {
-        let stage = Stage::embedded(generation).await;
+        let stage = Stage::on_sqlite(generation).await;
         let mut pulling = stage.pulling().await;
         stage.agent.lose_acks(true);
         stage.say(300);
         wait_total(&pulling, "events_published", 300).await;
         assert!(pulling.terminate().await.success());
 
-        let (mut hooked, webhook) = stage.hooked().await;
+        let (mut hooked, webhook) = stage.lead_with_webhooks().await;
         stage.say(300);
         wait_total(&hooked, "events_published", 300).await;
         assert!(hooked.terminate().await.success());

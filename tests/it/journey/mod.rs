@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use relay_bridge::sim::{self, Generation, Options, Sim, WEBHOOK_SECRET};
 use serde_json::json;
 
-use crate::support::{Kind, PATIENCE, Record, Setup, TestBroker, Topic, on_every_broker};
+use crate::support::{
+    Kind, PATIENCE, Record, Setup, TestBroker, Topic, on_every_broker, texts_sent_to,
+};
 
 const EVENTS: usize = 10_000;
 const CONVERSATIONS: usize = 200;
@@ -28,9 +30,9 @@ async fn by_webhook(kind: Kind) {
     events_are_stored_and_answered(kind, Generation::Current, true).await;
 }
 
-async fn events_are_stored_and_answered(kind: Kind, generation: Generation, webhooks: bool) {
+async fn events_are_stored_and_answered(kind: Kind, api_version: Generation, webhooks: bool) {
     let (sim, broker) = (
-        Sim::start(Options::quiet(generation)).unwrap(),
+        Sim::start(Options::quiet(api_version)).unwrap(),
         TestBroker::shared(kind).await,
     );
     let (agent, setup) = (sim.agent(), Setup::new(&sim, &broker));
@@ -68,12 +70,8 @@ async fn events_are_stored_and_answered(kind: Kind, generation: Generation, webh
     );
     assert!(bridge.terminate().await.success());
     for person in people {
-        let heard: Vec<_> = person
-            .transcript()
-            .into_iter()
-            .map(|sent| sent.text)
-            .collect();
-        assert_eq!(heard, [person.id()]);
+        let received = texts_sent_to(&person);
+        assert_eq!(received, [person.id()]);
     }
     assert_eq!(agent.violations(), [""; 0]);
 }

@@ -1,4 +1,4 @@
-//! An ordinary Kafka client, to stand for users and operators.
+//! An ordinary Kafka client, which does what users and operators would.
 
 use rdkafka::admin::{AdminClient, AdminOptions, NewTopic, TopicReplication};
 use rdkafka::client::DefaultClientContext;

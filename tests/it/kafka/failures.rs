@@ -1,4 +1,4 @@
-//! Broken links and lost nodes.
+//! Broken network links and lost nodes.
 
 use std::time::Duration;
 
@@ -6,18 +6,21 @@ use futures_util::future::try_join_all;
 use futures_util::{FutureExt, TryStreamExt};
 use rdkafka::admin::{AdminOptions, NewTopic, TopicReplication};
 use rdkafka::consumer::Consumer;
-use relay_bridge::broker::{BrokerError, Destination, Detail, Mark, Message, Moment};
+use relay_bridge::broker::{BrokerError, Detail, Offsets, SeekPosition};
+use relay_bridge::model::destination::Destination;
+use relay_bridge::model::message::Message;
 
 use super::client::Client;
+use super::diagnostics::warnings;
 use crate::contract::rig::*;
 use crate::support::{Cluster, Kind, PATIENCE, Server, TestBroker};
 
 /// The numbers of all messages, by partition and offset.
-async fn stored(session: &Session, destination: Destination) -> Vec<u32> {
+async fn stored(session: &Session, destination: &Destination) -> Vec<u32> {
     let log = session.log().unwrap();
-    let end = log.mark(destination, Moment::End).await.unwrap();
+    let end = log.offsets(destination, SeekPosition::End).await.unwrap();
     let all = log
-        .read(destination, &Mark::default(), &end, Detail::Whole)
+        .read(destination, &Offsets::default(), &end, Detail::Whole)
         .await;
     let mut all: Vec<_> = soon(all.unwrap().try_collect()).await.unwrap();
     all.sort_by_key(|stored| stored.position);
@@ -30,13 +33,14 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
     let mut server = Server::start(Kind::Kafka).await;
     let (proxy, url) = server.proxy().await;
     let rig = Rig::on(TestBroker::at(Kind::Kafka, &url));
+    let topics = &rig.config.destinations;
     let publish = |session: &Session, numbers: std::ops::Range<u32>| {
-        try_join_all(numbers.map(|number| session.publish(Destination::Events, event(number))))
+        try_join_all(numbers.map(|number| session.publish(&topics.events, event(number))))
     };
 
     // Kafka stores the first records, and their confirmation is lost.
     let session = rig.session().await;
-    fill(&session, Destination::Events, [0]).await;
+    fill(&session, &topics.events, [0]).await;
     proxy.delay_replies(Duration::from_secs(60));
     let mut pending = publish(&session, 1..100);
     assert!(waits(&mut pending).await);
@@ -44,16 +48,17 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
     proxy.heal();
     soon(pending).await.unwrap();
     assert_eq!(
-        stored(&session, Destination::Events).await,
+        stored(&session, &topics.events).await,
         Vec::from_iter(0..100)
     );
 
     // The slowest link that keeps the lease is quick enough for the timestamp limit.
     let slow = Rig::on(TestBroker::at(Kind::Kafka, url));
     let (leader, mut lease) = slow.leader().await;
-    fill(&leader, Destination::Events, [0]).await;
+    let slow_events = &slow.config.destinations.events;
+    fill(&leader, slow_events, [0]).await;
     proxy.delay(Duration::from_millis(1100));
-    let (renewed, ()) = tokio::join!(lease.renew(), fill(&leader, Destination::Events, 1..3));
+    let (renewed, ()) = tokio::join!(lease.renew(), fill(&leader, slow_events, 1..3));
     renewed.unwrap();
     proxy.heal();
     leader.close().await;
@@ -66,9 +71,9 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
     assert!(soon(pending).await.is_err());
 
     let session = rig.session().await;
-    fill(&session, Destination::Events, [100]).await;
+    fill(&session, &topics.events, [100]).await;
     assert_eq!(
-        stored(&session, Destination::Events).await,
+        stored(&session, &topics.events).await,
         Vec::from_iter(0..101)
     );
     proxy.black_hole();
@@ -82,7 +87,7 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
     let idle = rig.session().await;
     server.kill();
     assert!(matches!(
-        soon(idle.broken()).await,
+        soon(idle.failed()).await,
         BrokerError::Unavailable(_)
     ));
 }
@@ -92,19 +97,20 @@ async fn a_broken_link_doubles_nothing_and_a_lasting_one_ends_the_session() {
 async fn a_session_rides_out_the_loss_of_one_node_of_three() {
     let mut cluster = Cluster::start(Kind::Kafka).await;
     let rig = Rig::on(TestBroker::at(Kind::Kafka, cluster.url()));
-    let mut inbox = NewTopic::new(&rig.config.names.inbox, 6, TopicReplication::Fixed(3));
+    let topics = &rig.config.destinations;
+    let mut inbox = NewTopic::new(topics.inbox.name(), 6, TopicReplication::Fixed(3));
     inbox.config = vec![("retention.ms", "-1"), ("min.insync.replicas", "2")];
     let admin = Client::of(&rig.config).admin();
     let created = admin.create_topics([&inbox], &AdminOptions::new()).await;
     created.unwrap().remove(0).unwrap();
+    assert_eq!(warnings(&rig.config).await, []);
     let (session, mut lease) = rig.leader().await;
-    assert_eq!(session.prepare().await.unwrap(), []);
-    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    let mut commands = session.consume(&topics.commands, 10).await.unwrap();
     commands.acks.commit().await.unwrap();
 
     let consumer = Client::of(&rig.config).consumer("tests");
     let metadata = consumer
-        .fetch_metadata(Some(&rig.config.names.outbound), PATIENCE)
+        .fetch_metadata(Some(topics.commands.name()), PATIENCE)
         .unwrap();
     let partition = &metadata.topics()[0].partitions()[0];
     assert_eq!(partition.replicas().len(), 3);
@@ -117,23 +123,23 @@ async fn a_session_rides_out_the_loss_of_one_node_of_three() {
             order_key: Some((number % 20).to_string()),
             ..event(number)
         };
-        session.publish(Destination::Inbox, message)
+        session.publish(&topics.inbox, message)
     };
     let mut pending: Vec<_> = (0..2000).map(publish).collect();
     victim.kill();
     pending.extend((2000..4000).map(publish));
     soon(try_join_all(pending)).await.unwrap();
 
-    fill(&session, Destination::Commands, [1]).await;
+    fill(&session, &topics.commands, [1]).await;
     let command = next(&mut commands.deliveries).await;
     ack(&commands, &command);
-    assert_eq!(commands.acks.commit().await.unwrap(), Mark::single(1));
+    assert_eq!(commands.acks.commit().await.unwrap(), Offsets::single(1));
     lease.renew().await.unwrap();
 
-    let mut found = stored(&session, Destination::Inbox).await;
+    let mut found = stored(&session, &topics.inbox).await;
     found.sort_by_key(|number| number % 20);
     let mut expected = Vec::from_iter(0..4000);
     expected.sort_by_key(|number| number % 20);
     assert_eq!(found, expected);
-    assert!(session.broken().now_or_never().is_none());
+    assert!(session.failed().now_or_never().is_none());
 }

@@ -9,13 +9,13 @@ use rdkafka::Message as _;
 use rdkafka::admin::{AdminOptions, ResourceSpecifier};
 use rdkafka::message::{Header, OwnedHeaders};
 use rdkafka::producer::FutureRecord;
-use relay_bridge::broker::Destination::Events;
-use relay_bridge::broker::{self, BrokerError, LEASE_TERM, LONGEST_WRITE};
+use relay_bridge::broker::{BrokerError, LEASE_DURATION, LONGEST_WRITE};
 use relay_bridge::config::BrokerConfig;
 use relay_bridge::sim::Generation::Current;
 use tokio::time::sleep;
 
 use super::client::Client;
+use super::diagnostics::advice;
 use crate::contract::rig::*;
 use crate::inbound::stage::Stage;
 use crate::support::tools::wrong_clock;
@@ -24,20 +24,20 @@ use crate::support::{Kind, PATIENCE, eventually};
 const TYPE: &str = "message.timestamp.type";
 const LIMIT: &str = "message.timestamp.before.max.ms";
 
-/// The topics as an earlier release made them, with `also` on the events.
+/// The topics as an earlier release made them, with the settings `also` on the events topic.
 pub async fn create_unfenced(client: &Client, config: &BrokerConfig, also: &[(&str, &str)]) {
-    let (names, forever) = (&config.names, [("retention.ms", "-1")]);
+    let (topics, forever) = (&config.destinations, [("retention.ms", "-1")]);
     let events = [&forever, also].concat();
     let compacted = [("cleanup.policy", "compact")];
-    let topics: [(_, &[_]); 6] = [
-        (&names.events, &events),
-        (&names.results, &forever),
-        (&names.outbound, &forever),
-        (&names.inbox, &forever),
-        (&names.dead_letters, &compacted),
-        (&names.state, &compacted),
+    let all: [(_, &[_]); 6] = [
+        (topics.events.name(), &events),
+        (topics.results.name(), &forever),
+        (topics.commands.name(), &forever),
+        (topics.inbox.name(), &forever),
+        (topics.dead_letters.name(), &compacted),
+        (config.state_name.as_str(), &compacted),
     ];
-    join_all(topics.map(|(topic, settings)| client.create(topic, 1, settings))).await;
+    join_all(all.map(|(topic, settings)| client.create(topic, 1, settings))).await;
 }
 
 async fn settings(client: &Client, topic: &str) -> HashMap<String, String> {
@@ -49,26 +49,17 @@ async fn settings(client: &Client, topic: &str) -> HashMap<String, String> {
         .collect()
 }
 
-/// What `run` and `check` both advise.
-pub async fn advice(config: &BrokerConfig) -> Vec<String> {
-    let session = broker::connect(config).await.unwrap();
-    let checks = session.inspect().await.unwrap().into_iter();
-    let found = Vec::from_iter(checks.filter_map(|check| check.outcome.err()));
-    assert_eq!(session.prepare().await.unwrap(), found);
-    found.into_iter().map(|problem| problem.fix).collect()
-}
-
 fn command(topic: &str, settings: &str) -> String {
     format!("Run `kafka-configs.sh --alter --topic {topic} --add-config {settings}`.")
 }
 
 pub fn commands_for_unfenced(config: &BrokerConfig) -> [String; 4] {
-    let (limit, kafkas_time) = (format!("{LIMIT}=6000"), format!("{TYPE}=LogAppendTime"));
+    let (limit, log_append_time) = (format!("{LIMIT}=6000"), format!("{TYPE}=LogAppendTime"));
     [
-        command(&config.names.events, &limit),
-        command(&config.names.results, &limit),
-        command(&config.names.inbox, &kafkas_time),
-        command(&config.names.state, &kafkas_time),
+        command(config.destinations.events.name(), &limit),
+        command(config.destinations.results.name(), &limit),
+        command(config.destinations.inbox.name(), &log_append_time),
+        command(&config.state_name, &log_append_time),
     ]
 }
 
@@ -76,9 +67,10 @@ pub fn commands_for_unfenced(config: &BrokerConfig) -> [String; 4] {
 #[ignore = "needs Kafka"]
 async fn earlier_topics_get_their_limit_from_the_first_new_leader() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, names) = (Client::of(&rig.config), &rig.config.names);
+    let topics = &rig.config.destinations;
+    let client = Client::of(&rig.config);
     create_unfenced(&client, &rig.config, &[]).await;
-    let before = settings(&client, &names.events).await;
+    let before = settings(&client, topics.events.name()).await;
 
     let forbidden = BrokerConfig {
         create: false,
@@ -86,13 +78,13 @@ async fn earlier_topics_get_their_limit_from_the_first_new_leader() {
     };
     assert_eq!(advice(&forbidden).await, commands_for_unfenced(&rig.config));
     assert_eq!(advice(&rig.config).await, [""; 0]);
-    assert_eq!(settings(&client, &names.events).await, before);
+    assert_eq!(settings(&client, topics.events.name()).await, before);
 
     let _leader = rig.leader().await;
     let mut expected = before;
     expected.insert(LIMIT.into(), "6000".into());
     eventually("the limit, and no other change", PATIENCE, async || {
-        settings(&client, &names.events).await == expected
+        settings(&client, topics.events.name()).await == expected
     })
     .await;
     assert_eq!(advice(&forbidden).await, [""; 0]);
@@ -102,10 +94,11 @@ async fn earlier_topics_get_their_limit_from_the_first_new_leader() {
 #[ignore = "needs Kafka"]
 async fn a_topics_own_timestamp_type_is_named_and_left_alone() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, topic) = (Client::of(&rig.config), &rig.config.names.events);
+    let topics = &rig.config.destinations;
+    let (client, topic) = (Client::of(&rig.config), topics.events.name());
     create_unfenced(&client, &rig.config, &[(TYPE, "LogAppendTime")]).await;
     let (session, _lease) = rig.leader().await;
-    fill(&session, Events, [1]).await;
+    fill(&session, &topics.events, [1]).await;
     let wanted = format!("{TYPE}=CreateTime,{LIMIT}=6000");
     assert_eq!(advice(&rig.config).await, [command(topic, &wanted)]);
     assert_eq!(settings(&client, topic).await[TYPE], "LogAppendTime");
@@ -115,24 +108,25 @@ async fn a_topics_own_timestamp_type_is_named_and_left_alone() {
 #[ignore = "needs Kafka"]
 async fn a_process_waits_until_its_own_earlier_session_is_refused() {
     let rig = Rig::new(Kind::Kafka).await;
+    let topics = &rig.config.destinations;
     let (earlier, later) = (rig.session().await, rig.session().await);
     let mut lease = earlier.lease("same").await.unwrap();
     lease.acquire().await.unwrap();
     let mut again = later.lease("same").await.unwrap();
     let wait = again.acquire().await.unwrap();
-    assert!(wait <= LEASE_TERM + LONGEST_WRITE);
+    assert!(wait <= LEASE_DURATION + LONGEST_WRITE);
     sleep(wait).await;
 
     // As after a freeze, when a queued record leaves before any timer has run.
-    let late = soon(earlier.publish(Events, event(1))).await;
+    let late = soon(earlier.publish(&topics.events, event(1))).await;
     assert!(
         matches!(&late, Err(BrokerError::Unavailable(why)) if why.contains("too late")),
         "{late:?}"
     );
     again.renew().await.unwrap();
-    fill(&later, Events, [2]).await;
-    let stored = Client::of(&rig.config);
-    let stored = stored.read(&rig.config.names.events, 1).await;
+    fill(&later, &topics.events, [2]).await;
+    let client = Client::of(&rig.config);
+    let stored = client.read(topics.events.name(), 1).await;
     assert_eq!(stored[0].payload(), Some(&b"2"[..]));
 }
 
@@ -141,7 +135,7 @@ async fn a_process_waits_until_its_own_earlier_session_is_refused() {
 #[ignore = "needs Kafka"]
 async fn a_late_value_does_not_stay_the_last_of_its_key() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, topic) = (Client::of(&rig.config), &rig.config.names.state);
+    let (client, topic) = (Client::of(&rig.config), &rig.config.state_name);
     let (session, mut lease) = rig.leader().await;
     session.save_state("saved", "true".into()).await.unwrap();
     for key in ["saved", "unsaved"] {
@@ -180,13 +174,16 @@ async fn a_clock_that_is_a_day_off_stops_nothing_and_stamps_nothing() {
         assert!(its_time.duration_until(Timestamp::now()).abs() > SignedDuration::from_hours(23));
 
         let before = Timestamp::now();
-        stage.pass(3).await;
-        let during = before - LEASE_TERM..=Timestamp::now();
-        for record in client.read(&config.names.events, 3).await {
+        stage.say_and_wait(3).await;
+        let during = before - LEASE_DURATION..=Timestamp::now();
+        for record in client.read(config.destinations.events.name(), 3).await {
             let time = Timestamp::from_millisecond(record.timestamp().to_millis().unwrap());
             assert!(during.contains(&time.unwrap()));
         }
-        assert_eq!(settings(&client, &config.names.events).await[LIMIT], "6000");
+        assert_eq!(
+            settings(&client, config.destinations.events.name()).await[LIMIT],
+            "6000"
+        );
     };
     tokio::join!(run(86_400), run(-86_400));
 }

@@ -1,6 +1,7 @@
-//! What is particular to Kafka. The contract suite covers the rest.
+//! Tests of what is particular to Kafka. The contract suite covers the rest.
 
 pub mod client;
+mod diagnostics;
 mod failures;
 mod fence;
 mod offsets;

@@ -9,7 +9,7 @@ use rdkafka::admin::AdminOptions;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{Offset, TopicPartitionList};
-use relay_bridge::broker::{Destination, Mark, Moment};
+use relay_bridge::broker::{Offsets, SeekPosition};
 
 use super::client::Client;
 use crate::contract::losses::{self, consume_counting};
@@ -18,8 +18,9 @@ use crate::support::{Kind, PATIENCE, eventually};
 
 /// Leads for as long as it takes to finish `count` commands, and returns their numbers.
 async fn finish(rig: &Rig, count: usize) -> Vec<u32> {
+    let topics = &rig.config.destinations;
     let leader = rig.leader().await;
-    let mut commands = leader.0.consume(Destination::Commands, 100).await.unwrap();
+    let mut commands = leader.0.consume(&topics.commands, 100).await.unwrap();
     let deliveries = take(&mut commands.deliveries, count).await;
     deliveries
         .iter()
@@ -30,7 +31,8 @@ async fn finish(rig: &Rig, count: usize) -> Vec<u32> {
 }
 
 /// Publishes each command in a transaction of its own, and commits it or not.
-async fn transactions(rig: &Rig, bodies: &[(&str, bool)]) {
+async fn send_in_transactions(rig: &Rig, bodies: &[(&str, bool)]) {
+    let topics = &rig.config.destinations;
     let mut properties = Client::of(&rig.config).0;
     let producer: FutureProducer = properties
         .set("transactional.id", &rig.config.prefix)
@@ -39,7 +41,7 @@ async fn transactions(rig: &Rig, bodies: &[(&str, bool)]) {
     producer.init_transactions(PATIENCE).unwrap();
     for &(body, commit) in bodies {
         producer.begin_transaction().unwrap();
-        let record = FutureRecord::<str, _>::to(&rig.config.names.outbound).payload(body);
+        let record = FutureRecord::<str, _>::to(topics.commands.name()).payload(body);
         producer.send(record, PATIENCE).await.unwrap();
         match commit {
             true => producer.commit_transaction(PATIENCE).unwrap(),
@@ -52,15 +54,16 @@ async fn transactions(rig: &Rig, bodies: &[(&str, bool)]) {
 #[ignore = "needs Kafka"]
 async fn finished_commands_stay_finished_when_the_group_is_forgotten() {
     let rig = Rig::new(Kind::Kafka).await;
+    let topics = &rig.config.destinations;
     let (client, group) = (
         Client::of(&rig.config),
         format!("{}.bridge", rig.config.prefix),
     );
-    fill(&rig.session().await, Destination::Commands, 0..5).await;
+    fill(&rig.session().await, &topics.commands, 0..5).await;
     assert_eq!(finish(&rig, 3).await, [0, 1, 2]);
 
     let mut partition = TopicPartitionList::new();
-    partition.add_partition(&rig.config.names.outbound, 0);
+    partition.add_partition(topics.commands.name(), 0);
     let committed = client
         .consumer(&group)
         .committed_offsets(partition, PATIENCE)
@@ -68,7 +71,7 @@ async fn finished_commands_stay_finished_when_the_group_is_forgotten() {
     assert_eq!(
         committed.elements()[0].offset(),
         Offset::Offset(3),
-        "lag monitors see the floor"
+        "lag monitors see the committed offset"
     );
 
     let forgotten = client
@@ -83,13 +86,12 @@ async fn finished_commands_stay_finished_when_the_group_is_forgotten() {
 #[ignore = "needs Kafka"]
 async fn a_recreated_topic_is_consumed_from_its_start_even_if_it_is_longer() {
     let rig = Rig::new(Kind::Kafka).await;
-    fill(&rig.session().await, Destination::Commands, 0..3).await;
+    let topics = &rig.config.destinations;
+    fill(&rig.session().await, &topics.commands, 0..3).await;
     assert_eq!(finish(&rig, 3).await, [0, 1, 2]);
 
-    Client::of(&rig.config)
-        .delete(&rig.config.names.outbound)
-        .await;
-    fill(&rig.session().await, Destination::Commands, 0..6).await;
+    Client::of(&rig.config).delete(topics.commands.name()).await;
+    fill(&rig.session().await, &topics.commands, 0..6).await;
     assert_eq!(finish(&rig, 2).await, [0, 1]);
     assert_eq!(finish(&rig, 4).await, [2, 3, 4, 5]);
 }
@@ -98,14 +100,15 @@ async fn a_recreated_topic_is_consumed_from_its_start_even_if_it_is_longer() {
 #[ignore = "needs Kafka"]
 async fn a_subscription_does_not_carry_its_offset_into_a_topic_that_is_recreated_at_once() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, topic) = (Client::of(&rig.config), &rig.config.names.outbound);
+    let topics = &rig.config.destinations;
+    let (client, topic) = (Client::of(&rig.config), topics.commands.name());
     let (session, _lease) = rig.leader().await;
-    fill(&session, Destination::Commands, 0..2).await;
-    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    fill(&session, &topics.commands, 0..2).await;
+    let mut commands = session.consume(&topics.commands, 10).await.unwrap();
     assert_eq!(delivered(&mut commands, 2).await, [0, 1]);
 
     client.delete(topic).await;
-    fill(&rig.session().await, Destination::Commands, 10..15).await;
+    fill(&rig.session().await, &topics.commands, 10..15).await;
     let outcome = soon(commands.deliveries.next()).await.unwrap();
     assert!(
         outcome.is_err(),
@@ -116,12 +119,13 @@ async fn a_subscription_does_not_carry_its_offset_into_a_topic_that_is_recreated
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
-async fn aborted_commands_are_not_delivered_and_the_floor_crosses_their_gap() {
+async fn aborted_commands_are_not_delivered_and_the_commit_crosses_their_gap() {
     let rig = Rig::new(Kind::Kafka).await;
+    let topics = &rig.config.destinations;
     let (session, _lease) = rig.leader().await;
-    transactions(&rig, &[("1", true), ("2", false), ("3", true)]).await;
+    send_in_transactions(&rig, &[("1", true), ("2", false), ("3", true)]).await;
 
-    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    let mut commands = session.consume(&topics.commands, 10).await.unwrap();
     let deliveries = take(&mut commands.deliveries, 2).await;
     assert_eq!(
         numbers(deliveries.iter().map(|delivery| &delivery.stored)),
@@ -129,15 +133,16 @@ async fn aborted_commands_are_not_delivered_and_the_floor_crosses_their_gap() {
     );
     ack(&commands, &deliveries[0]);
     let open = deliveries[1].stored.position.unwrap().offset;
-    assert_eq!(commands.acks.commit().await.unwrap(), Mark::single(open));
+    assert_eq!(commands.acks.commit().await.unwrap(), Offsets::single(open));
 }
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
-async fn the_inbox_sheds_finished_records_and_keeps_waiting_ones() {
+async fn the_inbox_deletes_finished_records_and_keeps_waiting_ones() {
     let rig = Rig::new(Kind::Kafka).await;
+    let topics = &rig.config.destinations;
     let leader = rig.leader().await;
-    let (session, inbox) = (&leader.0, Destination::Inbox);
+    let (session, inbox) = (&leader.0, &topics.inbox);
     let all = (0..10_002).map(|number| session.publish(inbox, message(number)));
     soon(try_join_all(all)).await.unwrap();
     let mut waiting = session.consume(inbox, 20_000).await.unwrap();
@@ -149,12 +154,12 @@ async fn the_inbox_sheds_finished_records_and_keeps_waiting_ones() {
         session
             .log()
             .unwrap()
-            .mark(inbox, Moment::Start)
+            .offsets(inbox, SeekPosition::Start)
             .await
             .unwrap()
     };
     eventually("the trim", PATIENCE, async || {
-        start().await == Mark::single(10_000)
+        start().await == Offsets::single(10_000)
     })
     .await;
     step_down(leader).await;
@@ -168,20 +173,21 @@ async fn the_inbox_sheds_finished_records_and_keeps_waiting_ones() {
 #[ignore = "needs Kafka"]
 async fn deleted_markers_and_aborted_commands_are_no_loss() {
     let (rig, removed) = (Rig::new(Kind::Kafka).await, Arc::default());
-    let (leader, mut commands) = consume_counting(&rig, Destination::Commands, &removed).await;
-    transactions(&rig, &[("1", true), ("2", false)]).await;
+    let topics = &rig.config.destinations;
+    let (leader, mut commands) = consume_counting(&rig, &topics.commands, &removed).await;
+    send_in_transactions(&rig, &[("1", true), ("2", false)]).await;
     losses::finish(&mut commands, &[1]).await;
-    eventually("the floor to pass the markers", PATIENCE, async || {
+    eventually("the commit to pass the markers", PATIENCE, async || {
         assert!(commands.deliveries.next().now_or_never().is_none());
-        commands.acks.commit().await.unwrap() == Mark::single(4)
+        commands.acks.commit().await.unwrap() == Offsets::single(4)
     })
     .await;
     step_down(leader).await;
 
-    let (server, topic) = (&rig.config.servers[0], &rig.config.names.outbound);
+    let (server, topic) = (&rig.config.servers[0], topics.commands.name());
     losses::remove_first(Kind::Kafka, server, topic, 4).await;
-    let (leader, mut commands) = consume_counting(&rig, Destination::Commands, &removed).await;
-    fill(&leader.0, Destination::Commands, [3]).await;
+    let (leader, mut commands) = consume_counting(&rig, &topics.commands, &removed).await;
+    fill(&leader.0, &topics.commands, [3]).await;
     losses::finish(&mut commands, &[3]).await;
     assert_eq!(removed.load(Ordering::Relaxed), 0);
 }
@@ -190,10 +196,11 @@ async fn deleted_markers_and_aborted_commands_are_no_loss() {
 #[ignore = "needs Kafka"]
 async fn resetting_the_group_forward_skips_commands_for_good() {
     let rig = Rig::new(Kind::Kafka).await;
-    fill(&rig.session().await, Destination::Commands, 0..6).await;
+    let topics = &rig.config.destinations;
+    fill(&rig.session().await, &topics.commands, 0..6).await;
     assert_eq!(finish(&rig, 2).await, [0, 1]);
 
-    let (mut reset, topic) = (TopicPartitionList::new(), &rig.config.names.outbound);
+    let (mut reset, topic) = (TopicPartitionList::new(), topics.commands.name());
     (reset.add_partition_offset(topic, 0, Offset::Offset(4))).unwrap();
     let operator = Client::of(&rig.config).consumer(&format!("{}.bridge", rig.config.prefix));
     operator.commit(&reset, CommitMode::Sync).unwrap();

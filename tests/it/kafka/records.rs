@@ -8,8 +8,9 @@ use futures_util::future::try_join_all;
 use rdkafka::Message as _;
 use rdkafka::message::{Header, Headers, OwnedHeaders, OwnedMessage};
 use rdkafka::producer::FutureRecord;
-use relay_bridge::broker::{Destination, Detail, Mark, Message, Moment};
+use relay_bridge::broker::{Detail, Offsets, SeekPosition};
 use relay_bridge::config::KafkaKey;
+use relay_bridge::model::message::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -32,14 +33,13 @@ fn headers(record: &OwnedMessage) -> Vec<String> {
 #[ignore = "needs Kafka"]
 async fn the_key_is_the_event_id_or_the_conversation_on_the_same_partition() {
     let mut rig = Rig::new(Kind::Kafka).await;
-    fill(&rig.session().await, Destination::Events, [1]).await;
+    let topics = rig.config.destinations.clone();
+    fill(&rig.session().await, &topics.events, [1]).await;
     rig.config.kafka.key = KafkaKey::Conversation;
     let session = rig.session().await;
-    fill(&session, Destination::Events, [2]).await;
+    fill(&session, &topics.events, [2]).await;
 
-    let records = Client::of(&rig.config)
-        .read(&rig.config.names.events, 2)
-        .await;
+    let records = Client::of(&rig.config).read(topics.events.name(), 2).await;
     assert_eq!(records[0].partition(), records[1].partition());
     assert_eq!(
         [text(records[0].key()), text(records[1].key())],
@@ -57,10 +57,10 @@ async fn the_key_is_the_event_id_or_the_conversation_on_the_same_partition() {
         ]
     );
 
-    let (log, events) = (session.log().unwrap(), Destination::Events);
-    let end = log.mark(events, Moment::End).await.unwrap();
+    let (log, events) = (session.log().unwrap(), &topics.events);
+    let end = log.offsets(events, SeekPosition::End).await.unwrap();
     let mut stored = log
-        .read(events, &Mark::default(), &end, Detail::Headers)
+        .read(events, &Offsets::default(), &end, Detail::Headers)
         .await
         .unwrap();
     for id in ["1", "2"] {
@@ -72,7 +72,8 @@ async fn the_key_is_the_event_id_or_the_conversation_on_the_same_partition() {
 #[ignore = "needs Kafka's Java producer"]
 async fn a_conversation_gets_the_partition_that_a_java_producer_gives_it() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, topic) = (Client::of(&rig.config), &rig.config.names.events);
+    let topics = &rig.config.destinations;
+    let (client, topic) = (Client::of(&rig.config), topics.events.name());
     client.create(topic, 11, &[]).await;
     let keys: Vec<_> = (1..=60)
         .map(|length| {
@@ -89,7 +90,7 @@ async fn a_conversation_gets_the_partition_that_a_java_producer_gives_it() {
         .for_each(|key| writeln!(input, "{key}\t{key}").unwrap());
     let mut java = Command::new("java");
     java.arg("-Dfile.encoding=UTF-8")
-        .args(["-cp", &format!("{}/*", jars())])
+        .args(["-cp", &format!("{}/*", kafka_jar_folder())])
         .args(["org.apache.kafka.tools.ConsoleProducer", "--topic", topic])
         .args(["--bootstrap-server", &rig.config.servers[0]])
         .args(["--reader-property", "parse.key=true"])
@@ -103,7 +104,7 @@ async fn a_conversation_gets_the_partition_that_a_java_producer_gives_it() {
             body: key.clone().into(),
             ..event(id)
         };
-        session.publish(Destination::Events, message)
+        session.publish(&topics.events, message)
     };
     soon(try_join_all(keys.iter().enumerate().map(publish)))
         .await
@@ -119,7 +120,7 @@ async fn a_conversation_gets_the_partition_that_a_java_producer_gives_it() {
     assert_eq!(partitions.len(), keys.len());
 }
 
-fn jars() -> String {
+fn kafka_jar_folder() -> String {
     stdout_of(Command::new(in_checkout("tests/install")).arg("kafka"))
         .trim_end()
         .into()
@@ -129,8 +130,9 @@ fn jars() -> String {
 #[ignore = "needs Kafka"]
 async fn a_users_command_has_no_id_and_survives_unreadable_headers() {
     let rig = Rig::new(Kind::Kafka).await;
+    let topics = &rig.config.destinations;
     let (session, _lease) = rig.leader().await;
-    let topic = &rig.config.names.outbound;
+    let topic = topics.commands.name();
     let headers = OwnedHeaders::new()
         .insert(Header {
             key: "binary",
@@ -151,14 +153,15 @@ async fn a_users_command_has_no_id_and_survives_unreadable_headers() {
     Client::of(&rig.config).send(record).await;
     produce_with_header_name(&rig.config.servers[0], topic, b"\xff", b'2').await;
 
-    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    let mut commands = session.consume(&topics.commands, 10).await.unwrap();
     let first = next(&mut commands.deliveries).await.stored.message;
     assert_eq!(first.id, None);
     assert_eq!(first.headers, [("traceparent".into(), "kept".into())]);
     assert_eq!(delivered(&mut commands, 1).await, [2]);
 }
 
-/// A Produce request (version 3) spelled out, because Rust's client takes only UTF-8 names. C's takes any.
+/// Sends a raw Produce request (version 3). Rust's client takes only UTF-8 header names, but C's
+/// takes any.
 async fn produce_with_header_name(server: &str, topic: &str, name: &[u8; 1], body: u8) {
     let record = [20, 0, 0, 0, 1, 2, body, 2, 2, name[0], 0];
     let time = jiff::Timestamp::now().as_millisecond().to_be_bytes();

@@ -112,8 +112,9 @@ super.users=User:ANONYMOUS;User:{admin};User:CN={client}
 
     /// Creates the topics of `prefix`, and gives [`Self::USER`] exactly the required permissions.
     pub async fn provision(&self, prefix: &str) {
-        self.run_script(&broker::requirements(&self.config_as(Self::USER, prefix)))
-            .await;
+        let config = self.config_as(Self::USER, prefix);
+        let script = broker::requirements(&config, &config.destinations.all());
+        self.run_script(&script.unwrap()).await;
     }
 
     /// Runs what `check --requirements` prints, adapted to one node as its comment says.
@@ -125,7 +126,7 @@ super.users=User:ANONYMOUS;User:{admin};User:CN={client}
             ("acls", "AclCommand"),
             ("configs", "ConfigCommand"),
         ] {
-            // The recipe supplies its own --bootstrap-server.
+            // The tool's wrapper script supplies its own --bootstrap-server.
             script += &format!(
                 "kafka-{name}.sh() {{ \"$0\" tool org.apache.kafka.tools.{class} \"${{@:3}}\"; }}\n"
             );

@@ -1,11 +1,11 @@
 //! TLS, SASL and ACLs. One test, because one server serves them all.
 
-use relay_bridge::broker::{self, Destination, Detail, Mark, Moment};
+use relay_bridge::broker::{self, Detail, Offsets, SeekPosition};
 use relay_bridge::config::{BrokerConfig, SaslMechanism, Secret};
-use relay_bridge::problem::Problem;
 
 use super::client::Client;
-use super::fence::{advice, commands_for_unfenced, create_unfenced};
+use super::diagnostics::{advice, findings};
+use super::fence::{commands_for_unfenced, create_unfenced};
 use super::secured::SecuredKafka;
 use crate::contract::rig::*;
 use crate::support::{Certificates, PATIENCE, eventually};
@@ -115,8 +115,11 @@ async fn a_missing_permission_is_named(kafka: &SecuredKafka) {
     kafka.run_script(&revocations.map(revoke).concat()).await;
 
     let session = open(&config).await.unwrap();
+    let (topics, all) = (&config.destinations, config.destinations.all());
     let ends = async || {
-        let ends = Destination::ALL.map(|of| session.log().unwrap().mark(of, Moment::End));
+        let ends = all
+            .iter()
+            .map(|of| session.log().unwrap().offsets(of, SeekPosition::End));
         futures_util::future::try_join_all(ends).await.unwrap()
     };
     let before = ends().await;
@@ -136,15 +139,15 @@ async fn a_missing_permission_is_named(kafka: &SecuredKafka) {
     assert_eq!(ends().await, before, "inspecting writes nothing");
 
     assert_eq!(
-        setup_problem(session.consume(Destination::Commands, 1).await).cause,
+        setup_problem(session.consume(&topics.commands, 1).await).cause,
         denied[1]
     );
     assert_eq!(
-        setup_problem(soon(session.publish(Destination::Events, event(2))).await).cause,
+        setup_problem(soon(session.publish(&topics.events, event(2))).await).cause,
         denied[0]
     );
     assert!(
-        soon(session.publish(Destination::Results, message(2)))
+        soon(session.publish(&topics.results, message(2)))
             .await
             .is_err()
     );
@@ -182,52 +185,54 @@ async fn topics_that_the_user_may_not_alter_are_named(kafka: &SecuredKafka) {
     assert_eq!(advice(&config).await, commands_for_unfenced(&config));
 }
 
-async fn findings(config: &BrokerConfig) -> Vec<Problem> {
-    let checks = broker::connect(config)
-        .await
-        .unwrap()
-        .inspect()
-        .await
-        .unwrap();
-    checks
-        .into_iter()
-        .filter_map(|check| check.outcome.err())
-        .collect()
-}
-
 async fn use_every_method(config: &BrokerConfig) {
-    let session = broker::connect(config).await.unwrap();
-    assert_eq!(session.prepare().await.unwrap(), []);
+    let topics = &config.destinations;
+    let connection = broker::connect(config).await.unwrap();
+    let prepared = connection.prepare(&topics.all()).await.unwrap();
+    assert_eq!(prepared.warnings, []);
+    let session = prepared.broker;
     let mut lease = session.lease("holder").await.unwrap();
     soon(lease.acquire()).await.unwrap();
     session.save_state("key", "value".into()).await.unwrap();
-    assert_eq!(session.load_state().await.unwrap()["key"], "value");
+    assert_eq!(session.load_state().await.unwrap().values["key"], "value");
 
     let log = session.log().unwrap();
-    for to in [Destination::Events, Destination::Results] {
+    for to in [&topics.events, &topics.results] {
         let mut watched = session.watch(to).await.unwrap();
         fill(&session, to, [1]).await;
         assert_eq!(number(&next(&mut watched).await), 1);
         let from = log
-            .mark(to, Moment::At(jiff::Timestamp::UNIX_EPOCH))
+            .offsets(to, SeekPosition::At(jiff::Timestamp::UNIX_EPOCH))
             .await
             .unwrap();
-        let until = log.mark(to, Moment::End).await.unwrap();
+        let until = log.offsets(to, SeekPosition::End).await.unwrap();
         let mut read = log.read(to, &from, &until, Detail::Whole).await.unwrap();
         assert_eq!(number(&next(&mut read).await), 1);
     }
-    for to in [Destination::Commands, Destination::Inbox] {
+    for to in [&topics.commands, &topics.inbox] {
         fill(&session, to, [1]).await;
         let mut subscription = session.consume(to, 1).await.unwrap();
         let delivery = next(&mut subscription.deliveries).await;
         ack(&subscription, &delivery);
-        assert_eq!(subscription.acks.commit().await.unwrap(), Mark::single(1));
+        assert_eq!(
+            subscription.acks.commit().await.unwrap(),
+            Offsets::single(1)
+        );
     }
-    fill(&session, Destination::DeadLetters, [1]).await;
-    let mut letters = session.browse_dead_letters().await.unwrap();
+    fill(&session, &topics.dead_letters, [1]).await;
+    let mut letters = session
+        .browse_dead_letters(&topics.dead_letters)
+        .await
+        .unwrap();
     let (tag, _) = letters.next().await.unwrap().unwrap();
     letters.remove(&[tag]).await.unwrap();
-    assert_eq!(session.count_dead_letters().await.unwrap(), 0);
+    assert_eq!(
+        session
+            .count_dead_letters(&topics.dead_letters)
+            .await
+            .unwrap(),
+        0
+    );
 
     lease.renew().await.unwrap();
     step_down((session, lease)).await;

@@ -3,10 +3,12 @@
 use futures_util::future::try_join_all;
 use rdkafka::Message as _;
 use rdkafka::admin::{AdminOptions, NewPartitions};
-use relay_bridge::broker::{self, BrokerError, Destination, Message};
+use relay_bridge::broker::{self, BrokerError};
 use relay_bridge::config::Secret;
+use relay_bridge::model::message::Message;
 
 use super::client::Client;
+use super::diagnostics::warnings;
 use crate::contract::rig::*;
 use crate::support::{Kind, PATIENCE, eventually};
 
@@ -14,20 +16,20 @@ use crate::support::{Kind, PATIENCE, eventually};
 #[ignore = "needs Kafka"]
 async fn topics_with_several_partitions_work_and_their_harmful_settings_are_named() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, names) = (Client::of(&rig.config), &rig.config.names);
-    let topics = [&names.outbound, &names.dead_letters, &names.state];
-    for topic in topics {
+    let topics = &rig.config.destinations;
+    let client = Client::of(&rig.config);
+    let existing = [
+        topics.commands.name(),
+        topics.dead_letters.name(),
+        &rig.config.state_name,
+    ];
+    for topic in existing {
         client
             .create(topic, 3, &[("retention.ms", "86400000")])
             .await;
     }
-    let problems = broker::connect(&rig.config)
-        .await
-        .unwrap()
-        .prepare()
-        .await
-        .unwrap();
-    for topic in topics {
+    let problems = warnings(&rig.config).await;
+    for topic in existing {
         let named = format!("topic {topic} has retention.ms=86400000");
         assert!(
             problems
@@ -39,7 +41,7 @@ async fn topics_with_several_partitions_work_and_their_harmful_settings_are_name
 
     let leader = rig.leader().await;
     for number in 0..30 {
-        for to in [Destination::Commands, Destination::DeadLetters] {
+        for to in [&topics.commands, &topics.dead_letters] {
             let spread = Message {
                 order_key: None,
                 ..message(number)
@@ -47,38 +49,52 @@ async fn topics_with_several_partitions_work_and_their_harmful_settings_are_name
             leader.0.publish(to, spread).await.unwrap();
         }
     }
-    let mut commands = leader.0.consume(Destination::Commands, 100).await.unwrap();
+    let mut commands = leader.0.consume(&topics.commands, 100).await.unwrap();
     for delivery in take(&mut commands.deliveries, 30).await {
         ack(&commands, &delivery);
     }
-    let floor = commands.acks.commit().await.unwrap();
-    assert!(floor.0.values().all(|offset| *offset > 0));
-    assert_eq!((floor.0.len(), floor.0.values().sum()), (3, 30));
+    let committed = commands.acks.commit().await.unwrap();
+    assert!(committed.0.values().all(|offset| *offset > 0));
+    assert_eq!((committed.0.len(), committed.0.values().sum()), (3, 30));
     step_down(leader).await;
 
     let (session, _lease) = rig.leader().await;
-    fill(&session, Destination::Commands, [30]).await;
-    let mut commands = session.consume(Destination::Commands, 100).await.unwrap();
+    fill(&session, &topics.commands, [30]).await;
+    let mut commands = session.consume(&topics.commands, 100).await.unwrap();
     assert_eq!(delivered(&mut commands, 1).await, [30]);
-    let mut letters = session.browse_dead_letters().await.unwrap();
+    let mut letters = session
+        .browse_dead_letters(&topics.dead_letters)
+        .await
+        .unwrap();
     for expected in 0..30 {
         let (tag, letter) = letters.next().await.unwrap().unwrap();
         assert_eq!(number(&letter), expected);
         letters.remove(&[tag]).await.unwrap();
     }
-    assert_eq!(session.count_dead_letters().await.unwrap(), 0);
+    assert_eq!(
+        session
+            .count_dead_letters(&topics.dead_letters)
+            .await
+            .unwrap(),
+        0
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn batches_stay_under_a_small_limit_and_a_large_limit_is_used() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, names) = (Client::of(&rig.config), &rig.config.names);
+    let topics = &rig.config.destinations;
+    let client = Client::of(&rig.config);
     client
-        .create(&names.events, 1, &[("max.message.bytes", "10000")])
+        .create(topics.events.name(), 1, &[("max.message.bytes", "10000")])
         .await;
     client
-        .create(&names.results, 1, &[("max.message.bytes", "3000000")])
+        .create(
+            topics.results.name(),
+            1,
+            &[("max.message.bytes", "3000000")],
+        )
         .await;
     let session = rig.session().await;
     let sized = |id: usize, size| Message {
@@ -86,14 +102,14 @@ async fn batches_stay_under_a_small_limit_and_a_large_limit_is_used() {
         ..event(id)
     };
 
-    let burst = (0..2000).map(|id| session.publish(Destination::Events, sized(id, id * 37 % 9000)));
+    let burst = (0..2000).map(|id| session.publish(&topics.events, sized(id, id * 37 % 9000)));
     soon(try_join_all(burst)).await.unwrap();
-    let refused = session.publish(Destination::Events, sized(0, 10_000)).await;
+    let refused = session.publish(&topics.events, sized(0, 10_000)).await;
     assert!(matches!(refused, Err(BrokerError::Refused(_))));
 
-    let mut results = session.watch(Destination::Results).await.unwrap();
+    let mut results = session.watch(&topics.results).await.unwrap();
     session
-        .publish(Destination::Results, sized(0, 2_900_000))
+        .publish(&topics.results, sized(0, 2_900_000))
         .await
         .unwrap();
     assert_eq!(next(&mut results).await.message.body.len(), 2_900_000);
@@ -103,26 +119,27 @@ async fn batches_stay_under_a_small_limit_and_a_large_limit_is_used() {
 #[ignore = "needs Kafka"]
 async fn an_idle_session_ends_when_a_topic_is_deleted_or_gains_partitions() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, topic) = (Client::of(&rig.config), &rig.config.names.results);
+    let topics = &rig.config.destinations;
+    let (client, topic) = (Client::of(&rig.config), topics.results.name());
     let session = rig.session().await;
     client.delete(topic).await;
-    assert!(soon(session.broken()).await.to_string().contains(topic));
+    assert!(soon(session.failed()).await.to_string().contains(topic));
     assert!(
-        soon(session.publish(Destination::Results, message(1)))
+        soon(session.publish(&topics.results, message(1)))
             .await
             .is_err()
     );
     assert_eq!(client.partitions(topic), 0, "nothing creates it by asking");
 
     let session = rig.session().await;
-    fill(&session, Destination::Results, [1]).await;
+    fill(&session, &topics.results, [1]).await;
     let (admin, more) = (client.admin(), NewPartitions::new(topic, 2));
     admin
         .create_partitions([&more], &AdminOptions::new())
         .await
         .unwrap();
     assert!(
-        soon(session.broken())
+        soon(session.failed())
             .await
             .to_string()
             .contains("partitions")
@@ -135,9 +152,7 @@ async fn a_holder_stops_when_the_state_topic_is_recreated() {
     let rig = Rig::new(Kind::Kafka).await;
     let (_session, mut lease) = rig.leader().await;
     lease.renew().await.unwrap();
-    Client::of(&rig.config)
-        .delete(&rig.config.names.state)
-        .await;
+    Client::of(&rig.config).delete(&rig.config.state_name).await;
 
     let (_successor, mut new_lease) = rig.leader().await;
     assert!(soon(lease.renew()).await.is_err());
@@ -169,7 +184,7 @@ async fn of_rivals_one_wins_and_the_others_void_claims_do_not_depose_it() {
 #[ignore = "needs Kafka"]
 async fn lease_and_state_survive_compaction() {
     let rig = Rig::new(Kind::Kafka).await;
-    let (client, topic) = (Client::of(&rig.config), &rig.config.names.state);
+    let (client, topic) = (Client::of(&rig.config), &rig.config.state_name);
     let eager = [
         ("cleanup.policy", "compact"),
         ("segment.ms", "500"),
@@ -194,7 +209,7 @@ async fn lease_and_state_survive_compaction() {
     leader.1.renew().await.unwrap();
     step_down(leader).await;
     assert!(soon(lease.acquire()).await.unwrap().is_zero());
-    assert_eq!(standby.load_state().await.unwrap()["early"], "kept");
+    assert_eq!(standby.load_state().await.unwrap().values["early"], "kept");
 }
 
 #[tokio::test]

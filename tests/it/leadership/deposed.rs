@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use futures_util::future::join4;
-use relay_bridge::broker::Destination::{Events, Results};
 use relay_bridge::sim::Generation::Current;
 use tokio::time::sleep;
 
@@ -13,7 +12,7 @@ use crate::inbound::stage::{Stage, options};
 use crate::support::{Kind, Proxy, Server, TestBroker, Topic, on_every_server};
 
 /// Nothing tells that a late write was refused, so this is the time that it gets to do harm.
-const LANDING: Duration = Duration::from_secs(2);
+const LATE_WRITES_LAND_WITHIN: Duration = Duration::from_secs(2);
 
 on_every_server!(
     a_deposed_leader_changes_nothing,
@@ -29,7 +28,10 @@ async fn a_former_holder_replaces_no_value(kind: Kind) {
     successor.load_state().await.unwrap();
     successor.save_state("cursor", "new".into()).await.unwrap();
     soon(former.save_state("cursor", "old".into())).await.ok();
-    assert_eq!(successor.load_state().await.unwrap()["cursor"], "new");
+    assert_eq!(
+        successor.load_state().await.unwrap().values["cursor"],
+        "new"
+    );
 }
 
 async fn a_deposed_leader_changes_nothing(kind: Kind) {
@@ -48,15 +50,16 @@ async fn late_writes(server: &Server, (link, url): (Proxy, String)) {
         Topic::open(&broker, "results").await,
     );
     let rig = Rig::on(broker);
+    let to = &rig.config.destinations;
     deposed.load_state().await.unwrap();
     deposed.save_state("cursor", "1".into()).await.unwrap();
-    fill(&deposed, Events, [0]).await;
-    fill(&deposed, Results, [0]).await;
+    fill(&deposed, &to.events, [0]).await;
+    fill(&deposed, &to.results, [0]).await;
 
     link.hold();
     let held = join4(
-        deposed.publish(Events, event(1)),
-        deposed.publish(Results, message(1)),
+        deposed.publish(&to.events, event(1)),
+        deposed.publish(&to.results, message(1)),
         deposed.save_state("cursor", "2".into()),
         deposed.save_state("mark", "2".into()),
     );
@@ -68,18 +71,18 @@ async fn late_writes(server: &Server, (link, url): (Proxy, String)) {
     let wait = soon(lease.acquire()).await.unwrap();
     sleep(wait).await;
     lease.renew().await.unwrap();
-    assert_eq!(successor.load_state().await.unwrap()["cursor"], "1");
-    fill(&successor, Events, [1]).await;
-    fill(&successor, Results, [1]).await;
+    assert_eq!(successor.load_state().await.unwrap().values["cursor"], "1");
+    fill(&successor, &to.events, [1]).await;
+    fill(&successor, &to.results, [1]).await;
     successor.save_state("cursor", "3".into()).await.unwrap();
 
     link.heal();
-    sleep(LANDING).await;
+    sleep(LATE_WRITES_LAND_WITHIN).await;
     // Here the late value has come first.
     successor.save_state("mark", "3".into()).await.unwrap();
     step_down((successor, lease)).await;
     let (next, _lease) = rig.leader().await;
-    let state = next.load_state().await.unwrap();
+    let state = next.load_state().await.unwrap().values;
     assert_eq!([&state["cursor"], &state["mark"]], ["3", "3"]);
     let counts = (events.all().await.len(), results.all().await.len());
     assert_eq!(counts, (2, 2));
@@ -89,14 +92,14 @@ async fn late_events(server: &Server, (link, url): (Proxy, String)) {
     let stage = Stage::new(options(Current), server.broker());
     let first = stage.setup.clone().set("broker.url", url).lead().await;
     let second = standby(&stage.setup).await;
-    stage.pass(30).await;
+    stage.say_and_wait(30).await;
 
     link.hold();
-    stage.pass(20).await;
+    stage.say_and_wait(20).await;
     link.heal();
     first.wait_role("standby").await;
-    sleep(LANDING).await;
-    stage.pass(5).await;
+    sleep(LATE_WRITES_LAND_WITHIN).await;
+    stage.say_and_wait(5).await;
     second.wait_role("leader").await;
     stage.assert_exact_but_for(20).await;
     let mut letters = stage.topic("dead-letters").await;

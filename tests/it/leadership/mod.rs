@@ -18,7 +18,7 @@ on_every_broker!(
 );
 on_every_server!(a_frozen_leader_stops_by_itself);
 
-/// The ten seconds are a promise to whoever sends SIGKILL after them.
+/// The ten seconds are a guarantee to whoever sends SIGKILL after them.
 pub async fn assert_stops(bridge: &mut Bridge) {
     let asked = Instant::now();
     assert!(bridge.terminate().await.success());
@@ -39,14 +39,14 @@ async fn take_over(kind: Kind, generation: Generation) {
     let stage = Stage::on(kind, generation).await;
     let mut first = stage.pulling().await;
     let mut second = standby(&stage.setup).await;
-    stage.pass(30).await;
+    stage.say_and_wait(30).await;
     wait_total(&first, "events_published", 30).await;
     let counts = stage.agent.counts();
     assert!(counts.sockets_opened <= 1 && counts.most_pollers <= 1);
 
     let asked = Instant::now();
     assert_stops(&mut first).await;
-    stage.pass(1).await;
+    stage.say_and_wait(1).await;
     println!(
         "{kind:?}, {generation:?}: handover in {:.1?}",
         asked.elapsed()
@@ -54,11 +54,11 @@ async fn take_over(kind: Kind, generation: Generation) {
 
     first.restart();
     first.wait_role("standby").await;
-    stage.pass(30).await;
+    stage.say_and_wait(30).await;
     wait_total(&second, "events_published", 31).await;
     let killed = Instant::now();
     second.kill();
-    stage.pass(1).await;
+    stage.say_and_wait(1).await;
     println!(
         "{kind:?}, {generation:?}: takeover in {:.1?}",
         killed.elapsed()
@@ -81,13 +81,13 @@ async fn a_frozen_leader_stops_by_itself(kind: Kind) {
     let freeze = async |generation| {
         let stage = Stage::on(kind, generation).await;
         let (first, second) = (stage.pulling().await, standby(&stage.setup).await);
-        stage.pass(5).await;
+        stage.say_and_wait(5).await;
         first.process.signal(Signal::SIGSTOP);
-        stage.pass(20).await;
+        stage.say_and_wait(20).await;
         let before = stage.agent.counts();
         first.process.signal(Signal::SIGCONT);
         first.wait_role("standby").await;
-        stage.pass(5).await;
+        stage.say_and_wait(5).await;
         wait_total(&second, "events_published", 25).await;
         assert_eq!(stage.agent.counts().sockets_opened, before.sockets_opened);
         stage.assert_exact_but_for(0).await;
@@ -106,7 +106,7 @@ async fn a_rolling_restart_under_webhooks_loses_nothing(kind: Kind) {
         .unwrap();
 
     // The balancer alternates, so each replica gets one of the two.
-    stage.agent.redeliver(&stage.pass(1).await[0]);
+    stage.agent.redeliver(&stage.say_and_wait(1).await[0]);
     wait_total(&replicas[0], "events_duplicate", 1).await;
 
     for _ in 0..replicas.len() {
@@ -139,7 +139,7 @@ async fn a_rolling_restart_under_webhooks_loses_nothing(kind: Kind) {
 #[tokio::test]
 async fn a_rolling_restart_under_load_keeps_the_order() {
     for generation in [Current, Cursor] {
-        let stage = Stage::embedded(generation).await;
+        let stage = Stage::on_sqlite(generation).await;
         let mut replicas = [stage.pulling().await, standby(&stage.setup).await];
         for _ in 0..replicas.len() {
             let begun = stage.agent.counts().emitted + 100;

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use async_nats::jetstream::stream::Config;
-use relay_bridge::broker;
 use relay_bridge::config::BrokerConfig;
 
-use super::{client, stream_name};
+use super::{client, failed_checks, prepare, stream_name};
 use crate::contract::rig::*;
 use crate::support::{Kind, Options, Server};
 
@@ -24,7 +23,7 @@ async fn events_stream(rig: &Rig) -> Config {
 async fn create_events_stream(rig: &Rig) {
     let config = Config {
         name: stream_name(rig, "EVENTS"),
-        subjects: vec![format!("{}.>", rig.config.names.events)],
+        subjects: vec![format!("{}.>", rig.config.destinations.events)],
         description: Some("someone's own words".into()),
         ..Config::default()
     };
@@ -33,10 +32,8 @@ async fn create_events_stream(rig: &Rig) {
 
 /// What `run` and `check` both advise.
 async fn advice(config: &BrokerConfig) -> Vec<String> {
-    let session = broker::connect(config).await.unwrap();
-    let checks = session.inspect().await.unwrap().into_iter();
-    let found = Vec::from_iter(checks.filter_map(|check| check.outcome.err()));
-    assert_eq!(session.prepare().await.unwrap(), found);
+    let found = failed_checks(config).await;
+    assert_eq!(prepare(config).await.warnings, found);
     found.into_iter().map(|problem| problem.fix).collect()
 }
 
@@ -69,7 +66,7 @@ async fn a_window_that_the_bridge_may_not_widen_is_named() {
     let server =
         start("jetstream { store_dir: \"{dir}/data\", limits { duplicate_window: \"1m\" } }").await;
     let rig = Rig::on(server.broker());
-    fill(&rig.session().await, broker::Destination::Events, [1]).await;
+    fill(&rig.session().await, &rig.config.destinations.events, [1]).await;
     assert_eq!(advice(&rig.config).await.len(), 2);
     assert_eq!(events_stream(&rig).await.duplicate_window, MINUTE);
 }

@@ -7,15 +7,15 @@ use std::time::Duration;
 use async_nats::jetstream::consumer::pull;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
 use futures_util::TryStreamExt;
-use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox};
-use relay_bridge::broker::{self, BrokerError, Detail, Mark, Message};
+use relay_bridge::broker::{BrokerError, Detail, Offsets, Prepared};
+use relay_bridge::model::message::Message;
 
-use super::{client, stream_name};
+use super::{client, failed_checks, prepare, stream_name};
 use crate::contract::losses::{consume_counting, finish};
 use crate::contract::rig::*;
 use crate::support::Kind;
 
-async fn make(rig: &Rig, name: &str, subject: &str, settings: Config) {
+async fn create_stream(rig: &Rig, name: &str, subject: &str, settings: Config) {
     let config = Config {
         name: stream_name(rig, name),
         subjects: vec![format!("{}.{subject}", rig.config.prefix)],
@@ -27,7 +27,11 @@ async fn make(rig: &Rig, name: &str, subject: &str, settings: Config) {
 /// Takes over, finishes all of the next `count` commands but `unfinished`, and steps down.
 async fn lead(rig: &Rig, count: usize, unfinished: &[u32]) -> Vec<u32> {
     let leader = rig.leader().await;
-    let mut commands = leader.0.consume(Commands, 10).await.unwrap();
+    let mut commands = leader
+        .0
+        .consume(&rig.config.destinations.commands, 10)
+        .await
+        .unwrap();
     let deliveries = take(&mut commands.deliveries, count).await;
     for delivery in &deliveries {
         if !unfinished.contains(&number(&delivery.stored)) {
@@ -43,67 +47,84 @@ async fn lead(rig: &Rig, count: usize, unfinished: &[u32]) -> Vec<u32> {
 #[ignore = "needs NATS"]
 async fn one_stream_may_hold_every_destination() {
     let rig = Rig::new(Kind::Nats).await;
-    make(&rig, "ALL", ">", Config::default()).await;
+    let names = rig.config.destinations.clone();
+    create_stream(&rig, "ALL", ">", Config::default()).await;
     let session = rig.session().await;
-    for destination in [Inbox, Events, Commands, DeadLetters, Events] {
+    for destination in [
+        &names.inbox,
+        &names.events,
+        &names.commands,
+        &names.dead_letters,
+        &names.events,
+    ] {
         fill(&session, destination, 0..2).await;
     }
 
-    let (start, end) = (Mark::default(), Mark::single(100));
+    let (start, end) = (Offsets::default(), Offsets::single(100));
     let events = session
         .log()
         .unwrap()
-        .read(Events, &start, &end, Detail::Whole);
+        .read(&names.events, &start, &end, Detail::Whole);
     let events: Vec<_> = soon(events.await.unwrap().try_collect()).await.unwrap();
     assert_eq!(numbers(&events), [0, 1]);
     assert_eq!(events[0].message.id.as_deref(), Some("0"));
-    assert_eq!(session.count_dead_letters().await.unwrap(), 2);
+    assert_eq!(
+        session
+            .count_dead_letters(&names.dead_letters)
+            .await
+            .unwrap(),
+        2
+    );
     assert_eq!(lead(&rig, 2, &[]).await, [0, 1]);
 }
 
 #[tokio::test]
 #[ignore = "needs NATS"]
-async fn a_stream_that_keeps_finished_commands_resumes_at_the_floor() {
+async fn a_stream_that_keeps_finished_commands_resumes_at_the_committed_offset() {
     let rig = Rig::new(Kind::Nats).await;
-    make(&rig, "MINE", "outbound", Config::default()).await;
-    fill(&rig.session().await, Commands, 0..4).await;
+    let names = rig.config.destinations.clone();
+    create_stream(&rig, "MINE", "outbound", Config::default()).await;
+    fill(&rig.session().await, &names.commands, 0..4).await;
     assert_eq!(lead(&rig, 4, &[2]).await, [0, 1, 2, 3]);
     assert!(lead(&rig, 0, &[]).await.is_empty());
     assert_eq!(lead(&rig, 2, &[]).await, [2, 3]);
-    fill(&rig.session().await, Commands, [4]).await;
+    fill(&rig.session().await, &names.commands, [4]).await;
     assert_eq!(lead(&rig, 1, &[]).await, [4]);
 
-    // The floor says nothing about a new stream of the same name.
+    // The committed offset says nothing about a new stream of the same name.
     client(&rig)
         .await
         .delete_stream(stream_name(&rig, "MINE"))
         .await
         .unwrap();
-    make(&rig, "MINE", "outbound", Config::default()).await;
-    fill(&rig.session().await, Commands, 10..20).await;
+    create_stream(&rig, "MINE", "outbound", Config::default()).await;
+    fill(&rig.session().await, &names.commands, 10..20).await;
     assert_eq!(lead(&rig, 1, &[]).await, [10]);
 }
 
 #[tokio::test]
 #[ignore = "needs NATS"]
-async fn settings_that_break_a_promise_are_named_and_left_alone() {
+async fn settings_that_break_a_guarantee_are_named_and_left_alone() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let forgetful = Config {
         storage: StorageType::Memory,
         max_age: Duration::from_secs(10),
         max_messages: 100,
         ..Config::default()
     };
-    make(&rig, "A", "events.>", forgetful).await;
+    create_stream(&rig, "A", "events.>", forgetful).await;
     let by_interest = Config {
         retention: RetentionPolicy::Interest,
         max_age: Duration::from_secs(3600),
         ..Config::default()
     };
-    make(&rig, "B", "outbound", by_interest).await;
+    create_stream(&rig, "B", "outbound", by_interest).await;
 
-    let session = broker::connect(&rig.config).await.unwrap();
-    let problems = session.prepare().await.unwrap();
+    let Prepared {
+        broker: session,
+        warnings: problems,
+    } = prepare(&rig.config).await;
     let expected = [
         "A is kept in memory",
         "A keeps events for less",
@@ -116,12 +137,8 @@ async fn settings_that_break_a_promise_are_named_and_left_alone() {
     for (problem, cause) in problems.iter().zip(expected) {
         assert!(problem.cause.contains(cause), "{problem}");
     }
-    let checks = session.inspect().await.unwrap().into_iter();
-    assert_eq!(
-        Vec::from_iter(checks.filter_map(|check| check.outcome.err())),
-        problems
-    );
-    let refusal = setup_problem(session.consume(Commands, 10).await);
+    assert_eq!(failed_checks(&rig.config).await, problems);
+    let refusal = setup_problem(session.consume(&names.commands, 10).await);
     assert!(refusal.cause.contains("interest retention"));
 }
 
@@ -133,7 +150,7 @@ async fn a_stream_in_the_way_is_named() {
         ("EVENTS", "other", "exists, but does not hold"),
     ] {
         let rig = Rig::new(Kind::Nats).await;
-        make(&rig, name, subject, Config::default()).await;
+        create_stream(&rig, name, subject, Config::default()).await;
         let problem = setup_problem(open(&rig.config).await);
         assert!(problem.cause.contains(cause), "{problem}");
     }
@@ -143,25 +160,26 @@ async fn a_stream_in_the_way_is_named() {
 #[ignore = "needs NATS"]
 async fn a_streams_own_limits_count() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let small = Config {
         max_message_size: 1000,
         max_messages: 1,
         discard: DiscardPolicy::New,
         ..Config::default()
     };
-    make(&rig, "SMALL", "inbox", small).await;
+    create_stream(&rig, "SMALL", "inbox", small).await;
     let session = rig.session().await;
-    assert_eq!(session.size_limit(Inbox), 1000);
+    assert_eq!(session.size_limit(&names.inbox).unwrap(), 1000);
     let headers = "NATS/1.0\r\nNats-Msg-Id: 1\r\nContent-Type: application/json\r\n\r\n";
     let sized = |size: usize| Message {
         body: vec![b' '; size - headers.len()].into(),
         ..message(1)
     };
-    let too_large = session.publish(Inbox, sized(1001)).await;
+    let too_large = session.publish(&names.inbox, sized(1001)).await;
     assert!(matches!(too_large, Err(BrokerError::Refused(_))));
-    session.publish(Inbox, sized(1000)).await.unwrap();
+    session.publish(&names.inbox, sized(1000)).await.unwrap();
 
-    let full = setup_problem(session.publish(Inbox, message(2)).await);
+    let full = setup_problem(session.publish(&names.inbox, message(2)).await);
     assert!(full.cause.contains("maximum messages exceeded"), "{full}");
 }
 
@@ -169,16 +187,17 @@ async fn a_streams_own_limits_count() {
 #[ignore = "needs NATS"]
 async fn what_a_limit_drops_under_a_running_leader_is_reported() {
     let (rig, removed) = (Rig::new(Kind::Nats).await, Arc::default());
+    let names = rig.config.destinations.clone();
     let small = Config {
         max_messages: 12,
         ..Config::default()
     };
-    make(&rig, "MINE", "outbound", small).await;
-    let (leader, mut commands) = consume_counting(&rig, Commands, &removed).await;
+    create_stream(&rig, "MINE", "outbound", small).await;
+    let (leader, mut commands) = consume_counting(&rig, &names.commands, &removed).await;
     // Nothing is fetched until the first poll.
-    fill(&leader.0, Commands, 0..20).await;
+    fill(&leader.0, &names.commands, 0..20).await;
     finish(&mut commands, &Vec::from_iter(8..20)).await;
-    fill(&leader.0, Commands, 20..24).await;
+    fill(&leader.0, &names.commands, 20..24).await;
     finish(&mut commands, &[20, 21, 22, 23]).await;
     assert_eq!(removed.load(Ordering::Relaxed), 8);
 }
@@ -187,8 +206,9 @@ async fn what_a_limit_drops_under_a_running_leader_is_reported() {
 #[ignore = "needs NATS"]
 async fn what_another_kind_of_consumer_finished_is_no_loss() {
     let (rig, removed) = (Rig::new(Kind::Nats).await, Arc::default());
+    let names = rig.config.destinations.clone();
     assert!(lead(&rig, 0, &[]).await.is_empty());
-    fill(&rig.session().await, Commands, 0..3).await;
+    fill(&rig.session().await, &names.commands, 0..3).await;
 
     let name = stream_name(&rig, "OUTBOUND");
     let stream = client(&rig).await.get_stream(&name).await.unwrap();
@@ -204,7 +224,7 @@ async fn what_another_kind_of_consumer_finished_is_no_loss() {
         message.double_ack().await.unwrap();
     }
 
-    let (_leader, mut commands) = consume_counting(&rig, Commands, &removed).await;
+    let (_leader, mut commands) = consume_counting(&rig, &names.commands, &removed).await;
     finish(&mut commands, &[2]).await;
     assert_eq!(removed.load(Ordering::Relaxed), 0);
 }

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, TryStreamExt};
-use relay_bridge::broker::Destination::{Commands, Events};
-use relay_bridge::broker::{BrokerError, Detail, Mark, Message, Moment};
+use relay_bridge::broker::{BrokerError, Detail, Offsets, SeekPosition};
+use relay_bridge::model::destination::Destination;
+use relay_bridge::model::message::Message;
 use relay_bridge::sim::{Generation, Options, Sim};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -14,11 +15,14 @@ use crate::contract::rig::*;
 use crate::support::servers::Signal;
 use crate::support::{Cluster, Kind, PATIENCE, Server, Setup, TestBroker, eventually};
 
-async fn stored_events(session: &Session) -> relay_bridge::broker::Result<Vec<u32>> {
+async fn stored_events(
+    session: &Session,
+    events: &Destination,
+) -> relay_bridge::broker::Result<Vec<u32>> {
     let log = session.log().unwrap();
-    let end = log.mark(Events, Moment::End).await?;
+    let end = log.offsets(events, SeekPosition::End).await?;
     let events = log
-        .read(Events, &Mark::default(), &end, Detail::Whole)
+        .read(events, &Offsets::default(), &end, Detail::Whole)
         .await?;
     events.map_ok(|stored| number(&stored)).try_collect().await
 }
@@ -39,7 +43,7 @@ async fn an_idle_session_ends_with_its_server() {
         let server = Server::start(Kind::Nats).await;
         let session = Rig::on(server.broker()).session().await;
         server.signal(signal);
-        let error = soon(session.broken()).await;
+        let error = soon(session.failed()).await;
         assert!(error.to_string().contains(cause), "{signal}: {error}");
     }
 }
@@ -50,8 +54,9 @@ async fn nothing_is_sent_over_a_second_connection() {
     let server = Server::start(Kind::Nats).await;
     let (proxy, url) = server.proxy().await;
     let rig = Rig::on(TestBroker::at(Kind::Nats, url));
+    let names = rig.config.destinations.clone();
     let session = rig.session().await;
-    fill(&session, Events, [0]).await;
+    fill(&session, &names.events, [0]).await;
 
     let ever_connected = async || {
         let report = server.nats_report("/varz").await.unwrap();
@@ -64,7 +69,7 @@ async fn nothing_is_sent_over_a_second_connection() {
         ..event(n)
     };
     let mut pending: Vec<_> = (1..100)
-        .map(|n| session.publish(Events, large(n)))
+        .map(|n| session.publish(&names.events, large(n)))
         .collect();
     assert!(waits(&mut pending[0]).await);
     proxy.cut();
@@ -76,7 +81,12 @@ async fn nothing_is_sent_over_a_second_connection() {
         ));
     }
 
-    assert_eq!(stored_events(&rig.session().await).await.unwrap(), [0]);
+    assert_eq!(
+        stored_events(&rig.session().await, &names.events)
+            .await
+            .unwrap(),
+        [0]
+    );
     connections(&server, 0).await;
     assert_eq!(ever_connected().await, before + 1);
 }
@@ -86,13 +96,14 @@ async fn nothing_is_sent_over_a_second_connection() {
 async fn closing_hangs_up_and_sends_nothing_that_is_queued() {
     let server = Server::start(Kind::Nats).await;
     let rig = Rig::on(server.broker());
+    let names = rig.config.destinations.clone();
     let session = rig.session().await;
-    let queued = session.publish(Events, event(1));
+    let queued = session.publish(&names.events, event(1));
     session.close().await;
     assert!(queued.await.is_err());
     connections(&server, 0).await;
     assert!(
-        stored_events(&rig.session().await)
+        stored_events(&rig.session().await, &names.events)
             .await
             .unwrap()
             .is_empty()
@@ -103,22 +114,24 @@ async fn closing_hangs_up_and_sends_nothing_that_is_queued() {
 #[ignore = "needs NATS"]
 async fn a_deleted_stream_ends_an_idle_session_and_is_made_again() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let session = rig.session().await;
     let name = stream_name(&rig, "EVENTS");
     client(&rig).await.delete_stream(&name).await.unwrap();
-    let error = soon(session.broken()).await.to_string();
+    let error = soon(session.failed()).await.to_string();
     assert!(error.contains(&format!("{name} was deleted")), "{error}");
-    assert!(session.publish(Events, event(1)).await.is_err());
-    fill(&rig.session().await, Events, [1]).await;
+    assert!(session.publish(&names.events, event(1)).await.is_err());
+    fill(&rig.session().await, &names.events, [1]).await;
 }
 
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn a_deleted_consumer_ends_the_session() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let (session, _lease) = rig.leader().await;
-    let mut commands = session.consume(Commands, 10).await.unwrap();
-    fill(&session, Commands, [1]).await;
+    let mut commands = session.consume(&names.commands, 10).await.unwrap();
+    fill(&session, &names.commands, [1]).await;
     assert_eq!(delivered(&mut commands, 1).await, [1]);
 
     let stream = stream_name(&rig, "OUTBOUND");
@@ -129,8 +142,13 @@ async fn a_deleted_consumer_ends_the_session() {
         .await
         .unwrap();
     assert!(soon(commands.deliveries.next()).await.unwrap().is_err());
-    soon(session.broken()).await;
-    let mut commands = rig.session().await.consume(Commands, 10).await.unwrap();
+    soon(session.failed()).await;
+    let mut commands = rig
+        .session()
+        .await
+        .consume(&names.commands, 10)
+        .await
+        .unwrap();
     assert_eq!(delivered(&mut commands, 1).await, [1]);
 }
 
@@ -140,9 +158,10 @@ async fn a_command_that_went_elsewhere_is_noticed() {
     // By the next command, or on an idle queue by the heartbeat.
     for count in [2, 1] {
         let rig = Rig::new(Kind::Nats).await;
+        let names = rig.config.destinations.clone();
         let (session, _lease) = rig.leader().await;
-        let mut commands = session.consume(Commands, 10).await.unwrap();
-        fill(&session, Commands, 0..count).await;
+        let mut commands = session.consume(&names.commands, 10).await.unwrap();
+        fill(&session, &names.commands, 0..count).await;
         let stream = stream_name(&rig, "OUTBOUND");
         let pull = format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.relay-bridge-{stream}");
         let other = client(&rig).await.client();
@@ -153,8 +172,13 @@ async fn a_command_that_went_elsewhere_is_noticed() {
         );
 
         assert!(soon(commands.deliveries.next()).await.unwrap().is_err());
-        soon(session.broken()).await;
-        let mut commands = rig.session().await.consume(Commands, 10).await.unwrap();
+        soon(session.failed()).await;
+        let mut commands = rig
+            .session()
+            .await
+            .consume(&names.commands, 10)
+            .await
+            .unwrap();
         assert_eq!(delivered(&mut commands, 1).await, [0]);
     }
 }
@@ -163,8 +187,9 @@ async fn a_command_that_went_elsewhere_is_noticed() {
 #[ignore = "needs NATS"]
 async fn a_command_with_unreadable_headers_holds_up_no_other() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let mut session = rig.session().await;
-    fill(&session, Commands, 0..200).await;
+    fill(&session, &names.commands, 0..200).await;
     let mut sender = TcpStream::connect(&rig.config.servers[0]).await.unwrap();
     let mut script = b"CONNECT {\"headers\":true,\"verbose\":false}\r\n".to_vec();
     let lines = [
@@ -175,7 +200,7 @@ async fn a_command_with_unreadable_headers_holds_up_no_other() {
     ];
     for (body, line) in (200..).zip(lines) {
         let headers = [b"NATS/1.0\r\n", line, b"\r\n\r\n"].concat();
-        let (subject, size) = (&rig.config.names.outbound, headers.len());
+        let (subject, size) = (&rig.config.destinations.commands, headers.len());
         script.extend(format!("HPUB {subject} {size} {}\r\n", size + 3).bytes());
         script.extend(headers.into_iter().chain(format!("{body}\r\n").bytes()));
     }
@@ -184,21 +209,21 @@ async fn a_command_with_unreadable_headers_holds_up_no_other() {
         session
             .log()
             .unwrap()
-            .mark(Commands, Moment::End)
+            .offsets(&names.commands, SeekPosition::End)
             .await
             .unwrap()
     };
     eventually("the commands", PATIENCE, async || {
-        end().await == Mark::single(205)
+        end().await == Offsets::single(205)
     })
     .await;
 
     for _each_unreadable in 0..2 {
-        let mut commands = session.consume(Commands, 1000).await.unwrap();
+        let mut commands = session.consume(&names.commands, 1000).await.unwrap();
         while soon(commands.deliveries.next()).await.unwrap().is_ok() {}
         session = rig.session().await;
     }
-    let mut commands = session.consume(Commands, 1000).await.unwrap();
+    let mut commands = session.consume(&names.commands, 1000).await.unwrap();
     let expected = Vec::from_iter((0..200).chain([201, 203, 200, 202]));
     assert_eq!(delivered(&mut commands, 204).await, expected);
 }
@@ -211,8 +236,9 @@ async fn a_session_opens_on_whichever_server_answers() {
     frozen.freeze();
     let url = Kind::Nats.url([&frozen, &stopped, &working].map(Server::port));
     let rig = Rig::on(TestBroker::at(Kind::Nats, url));
+    let names = rig.config.destinations.clone();
     for n in 0..5 {
-        fill(&rig.session().await, Events, [n]).await;
+        fill(&rig.session().await, &names.events, [n]).await;
     }
 }
 
@@ -222,6 +248,7 @@ async fn every_confirmed_event_outlives_the_streams_leader_once() {
     const COUNT: u32 = 3000;
     let mut cluster = Cluster::start(Kind::Nats).await;
     let rig = Rig::on(TestBroker::at(Kind::Nats, cluster.url()));
+    let names = rig.config.destinations.clone();
     let reopen = async || eventually("a session", PATIENCE, async || open(&rig.config).await).await;
     let mut session = reopen().await;
     let stream = client(&rig)
@@ -237,7 +264,7 @@ async fn every_confirmed_event_outlives_the_streams_leader_once() {
     while !unconfirmed.is_empty() {
         let window = unconfirmed.iter().take(100);
         let window: Vec<_> = window
-            .map(|n| (*n, session.publish(Events, event(n))))
+            .map(|n| (*n, session.publish(&names.events, event(n))))
             .collect();
         if let Some(name) = leader.take_if(|_| unconfirmed.len() < 2000) {
             let is_leader = |node: &&mut Server| name.ends_with(&node.port().to_string());
@@ -255,7 +282,7 @@ async fn every_confirmed_event_outlives_the_streams_leader_once() {
             }
         }
     }
-    let read = async || stored_events(&reopen().await).await;
+    let read = async || stored_events(&reopen().await, &names.events).await;
     let mut stored = eventually("the events", PATIENCE, read).await;
     stored.sort_unstable();
     assert!(
@@ -273,15 +300,15 @@ async fn a_replicated_queue_is_read_in_many_batches() {
     let sizes = Vec::from_iter(std::iter::repeat_n(1, 5000).chain([300_000; 20]));
     // A new cluster may still be electing leaders. A failed write is in doubt, so each attempt has
     // a prefix of its own.
-    let (_rig, session) = eventually("a full queue", PATIENCE, async || {
+    let (rig, session) = eventually("a full queue", PATIENCE, async || {
         let rig = Rig::on(TestBroker::at(Kind::Nats, cluster.url()));
-        let session = open(&rig.config).await?;
+        let (session, commands) = (open(&rig.config).await?, &rig.config.destinations.commands);
         let writes = sizes.iter().map(|size| {
             let message = Message {
                 body: vec![b' '; *size].into(),
                 ..Message::default()
             };
-            session.publish(Commands, message)
+            session.publish(commands, message)
         });
         let writes = futures_util::stream::iter(writes).buffered(100);
         soon(writes.try_collect::<Vec<_>>()).await?;
@@ -289,7 +316,10 @@ async fn a_replicated_queue_is_read_in_many_batches() {
     })
     .await;
 
-    let mut commands = session.consume(Commands, 10_000).await.unwrap();
+    let mut commands = session
+        .consume(&rig.config.destinations.commands, 10_000)
+        .await
+        .unwrap();
     let deliveries = take(&mut commands.deliveries, sizes.len()).await;
     let bodies = deliveries
         .iter()

@@ -3,7 +3,6 @@
 use async_nats::HeaderMap;
 use async_nats::jetstream::stream::{RetentionPolicy, StorageType};
 use futures_util::StreamExt;
-use relay_bridge::broker::Destination::{Commands, Events};
 
 use super::{client, stream_name};
 use crate::contract::rig::*;
@@ -49,17 +48,18 @@ async fn each_destination_gets_a_stream_and_the_state_a_bucket() {
         "saved"
     );
     bucket.delete("state.agent_a-1").await.unwrap();
-    assert!(session.load_state().await.unwrap().is_empty());
+    assert!(session.load_state().await.unwrap().values.is_empty());
 }
 
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn an_event_is_a_cloud_event_that_is_stored_once() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let session = rig.session().await;
     for id in ["a b", "a b", "a\nb", "a%20b"] {
         let event = typed_event(id, "chat.odd *..type");
-        session.publish(Events, event).await.unwrap();
+        session.publish(&names.events, event).await.unwrap();
     }
 
     let stream = client(&rig)
@@ -87,11 +87,12 @@ async fn an_event_is_a_cloud_event_that_is_stored_once() {
 #[ignore = "needs NATS"]
 async fn a_result_is_copied_only_to_an_inbox() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let (session, _lease) = rig.leader().await;
     let bot = client(&rig).await;
     let inbox = bot.client().new_inbox();
     let mut replies = bot.client().subscribe(inbox.clone()).await.unwrap();
-    let mut commands = session.consume(Commands, 10).await.unwrap();
+    let mut commands = session.consume(&names.commands, 10).await.unwrap();
 
     for address in [
         "$JS.API.STREAM.PURGE.X",
@@ -102,7 +103,7 @@ async fn a_result_is_copied_only_to_an_inbox() {
     ] {
         let mut headers = HeaderMap::new();
         headers.insert("Reply-To", address);
-        let subject = rig.config.names.outbound.clone();
+        let subject = rig.config.destinations.commands.to_string();
         let published = bot.publish_with_headers(subject, headers, "{}".into());
         published.await.unwrap().await.unwrap();
         let reply_to = next(&mut commands.deliveries).await.stored.reply_to;
@@ -118,6 +119,7 @@ async fn a_result_is_copied_only_to_an_inbox() {
 #[ignore = "needs NATS"]
 async fn a_reader_leaves_no_consumer_behind() {
     let rig = Rig::new(Kind::Nats).await;
+    let names = rig.config.destinations.clone();
     let session = rig.session().await;
     let stream = client(&rig)
         .await
@@ -125,7 +127,7 @@ async fn a_reader_leaves_no_consumer_behind() {
         .await
         .unwrap();
     let consumers = async || stream.get_info().await.unwrap().state.consumer_count;
-    let watcher = session.watch(Events).await.unwrap();
+    let watcher = session.watch(&names.events).await.unwrap();
     assert_eq!(consumers().await, 1);
     drop(watcher);
     eventually("the consumer to go", PATIENCE, async || {

@@ -8,6 +8,9 @@ mod permissions;
 mod security;
 
 use async_nats::jetstream::{self, Context};
+use relay_bridge::broker;
+use relay_bridge::config::BrokerConfig;
+use relay_bridge::util::problem::Problem;
 
 use crate::contract::rig::Rig;
 
@@ -19,4 +22,22 @@ async fn client(rig: &Rig) -> Context {
 fn stream_name(rig: &Rig, suffix: &str) -> String {
     let prefix = rig.config.prefix.to_uppercase().replace('-', "_");
     format!("{prefix}_{suffix}")
+}
+
+/// The problems that `check` reports.
+async fn failed_checks(config: &BrokerConfig) -> Vec<Problem> {
+    let connection = broker::connect(config).await.unwrap();
+    let checks = connection
+        .inspect(&config.destinations.all())
+        .await
+        .unwrap();
+    Vec::from_iter(checks.into_iter().filter_map(|check| check.outcome.err()))
+}
+
+async fn prepare(config: &BrokerConfig) -> broker::Prepared {
+    let connection = broker::connect(config).await.unwrap();
+    connection
+        .prepare(&config.destinations.all())
+        .await
+        .unwrap()
 }

@@ -3,11 +3,11 @@
 use std::process::Command;
 
 use futures_util::TryStreamExt;
-use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox, Results};
-use relay_bridge::broker::{self, Destination, Detail, Mark, Moment, ReplyTo};
+use relay_bridge::broker::{self, Detail, Offsets, ReplyTo, SeekPosition};
 use relay_bridge::config::{BrokerConfig, Secret};
 
 use super::security::server_with;
+use super::{failed_checks, prepare};
 use crate::contract::rig::*;
 use crate::support::Server;
 use crate::support::tools::{installed, stdout_of, unblocked};
@@ -16,7 +16,7 @@ use crate::support::tools::{installed, stdout_of, unblocked};
 async fn provisioned(create: bool, withheld: &[&str]) -> (Server, BrokerConfig) {
     let mut config = BrokerConfig::from_url("nats://127.0.0.1", "relay").unwrap();
     config.create = create;
-    let script = broker::requirements(&config);
+    let script = broker::requirements(&config, &config.destinations.all()).unwrap();
     let permissions = script.lines().filter_map(|line| line.strip_prefix("#   "));
     let permissions = permissions.filter(|line| !withheld.contains(&line.trim().trim_matches('"')));
     let (server, addressed) = server_with(&format!(
@@ -44,9 +44,9 @@ async fn provisioned(create: bool, withheld: &[&str]) -> (Server, BrokerConfig) 
     (server, config)
 }
 
-async fn failed_checks(session: &Session) -> Vec<String> {
-    let checks = session.inspect().await.unwrap().into_iter();
-    (checks.filter_map(|check| Some(check.outcome.err()?.cause))).collect()
+async fn check_failures(config: &BrokerConfig) -> Vec<String> {
+    let problems = failed_checks(config).await.into_iter();
+    problems.map(|problem| problem.cause).collect()
 }
 
 #[tokio::test]
@@ -54,31 +54,33 @@ async fn failed_checks(session: &Session) -> Vec<String> {
 async fn the_printed_requirements_suffice() {
     for create in [false, true] {
         let (_server, config) = provisioned(create, &[]).await;
-        let session = broker::connect(&config).await.unwrap();
-        assert_eq!(failed_checks(&session).await, [""; 0]);
-        assert_eq!(session.prepare().await.unwrap(), []);
+        let names = &config.destinations;
+        assert_eq!(check_failures(&config).await, [""; 0]);
+        let prepared = prepare(&config).await;
+        assert_eq!(prepared.warnings, []);
+        let session = prepared.broker;
 
         let mut lease = session.lease("holder").await.unwrap();
         lease.acquire().await.unwrap();
         session.save_state("key", "value".into()).await.unwrap();
-        assert_eq!(session.load_state().await.unwrap().len(), 1);
-        for destination in Destination::ALL {
+        assert_eq!(session.load_state().await.unwrap().values.len(), 1);
+        for destination in &names.all() {
             fill(&session, destination, 0..2).await;
         }
-        for queue in [Commands, Inbox] {
+        for queue in [&names.commands, &names.inbox] {
             let mut subscription = session.consume(queue, 10).await.unwrap();
             let delivery = next(&mut subscription.deliveries).await;
             ack(&subscription, &delivery);
             subscription.acks.commit().await.unwrap();
         }
-        for destination in [Events, Results] {
+        for destination in [&names.events, &names.results] {
             let mut watcher = session.watch(destination).await.unwrap();
             fill(&session, destination, [2]).await;
-            let moment = Moment::At(next(&mut watcher).await.time.unwrap());
+            let position = SeekPosition::At(next(&mut watcher).await.time.unwrap());
             let log = session.log().unwrap();
             let (from, until) = (
-                log.mark(destination, moment).await.unwrap(),
-                Mark::single(9),
+                log.offsets(destination, position).await.unwrap(),
+                Offsets::single(9),
             );
             let found = log
                 .read(destination, &from, &until, Detail::Whole)
@@ -86,12 +88,21 @@ async fn the_printed_requirements_suffice() {
                 .unwrap();
             assert_eq!(numbers(&found.try_collect::<Vec<_>>().await.unwrap()), [2]);
         }
-        let mut letters = session.browse_dead_letters().await.unwrap();
+        let mut letters = session
+            .browse_dead_letters(&names.dead_letters)
+            .await
+            .unwrap();
         let (tag, _) = letters.next().await.unwrap().unwrap();
         letters.remove(&[tag, tag]).await.unwrap();
-        assert_eq!(session.count_dead_letters().await.unwrap(), 1);
+        assert_eq!(
+            session
+                .count_dead_letters(&names.dead_letters)
+                .await
+                .unwrap(),
+            1
+        );
         lease.release().await.unwrap();
-        assert!(waits(session.broken()).await);
+        assert!(waits(session.failed()).await);
     }
 }
 
@@ -101,8 +112,9 @@ async fn a_missing_permission_is_named() {
     let (_server, config) = provisioned(true, &["relay.dead-letters"]).await;
     let session = open(&config).await.unwrap();
     let expected = "the NATS user may not publish to `relay.dead-letters`";
-    assert_eq!(failed_checks(&session).await, [expected]);
-    let denied = setup_problem(soon(session.publish(DeadLetters, message(1))).await);
+    assert_eq!(check_failures(&config).await, [expected]);
+    let denied =
+        setup_problem(soon(session.publish(&config.destinations.dead_letters, message(1))).await);
     assert!(denied.cause.contains("relay.dead-letters"), "{denied}");
     assert!(denied.fix.contains("--requirements"));
 
@@ -132,6 +144,6 @@ async fn a_reply_that_is_not_permitted_costs_nothing_else() {
         correlation_id: None,
     };
     session.reply(&sender, message(1)).await;
-    fill(&session, Results, [1]).await;
-    assert!(waits(session.broken()).await);
+    fill(&session, &config.destinations.results, [1]).await;
+    assert!(waits(session.failed()).await);
 }

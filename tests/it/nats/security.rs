@@ -2,7 +2,7 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use nkeys::KeyPair;
-use relay_bridge::broker::{self, Destination};
+use relay_bridge::broker;
 use relay_bridge::config::{BrokerConfig, Secret, TlsConfig};
 use serde_json::{Value, json};
 
@@ -16,7 +16,12 @@ pub async fn server_with(lines: &str) -> (Server, BrokerConfig) {
 }
 
 async fn works(config: &BrokerConfig) {
-    fill(&open(config).await.unwrap(), Destination::Events, [1]).await;
+    fill(
+        &open(config).await.unwrap(),
+        &config.destinations.events,
+        [1],
+    )
+    .await;
 }
 
 async fn fails(config: &BrokerConfig, cause: &str, fix: &str) {

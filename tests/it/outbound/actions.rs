@@ -1,4 +1,4 @@
-//! Every action, on every generation of Relay's API.
+//! Every action, on every version of Relay's API.
 
 use relay_bridge::sim::{Effect, Fault, Generation, Options, Route, Spelling};
 use serde_json::{Value, json};
@@ -123,7 +123,7 @@ async fn any_key_makes_one_message(rig: &mut Rig) {
     }
     assert_eq!(texts(&person).len(), keys.len());
 
-    // A bot that answers a redelivered event in other words is told so, and the lane goes on.
+    // A bot that answers a redelivered event in other words is told so, and the queue goes on.
     let changed = with(text(&person, "other"), json!({"idempotency_key": "1"}));
     rig.refused(changed).await;
     rig.performed(text(&person, "next")).await;

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use relay_bridge::admin::health::Health;
-use relay_bridge::admin::metrics::Metrics;
+use relay_bridge::bridge::registry::AgentRegistry;
 use relay_bridge::config::Settings;
-use relay_bridge::roster::Roster;
+use relay_bridge::relay::Relay;
 use relay_bridge::sim::{Generation, Options, Sim};
+use relay_bridge::telemetry::health::Health;
+use relay_bridge::telemetry::metrics::Metrics;
 use serde_json::json;
 
 use super::rig::{Rig, text, texts, with};
@@ -50,7 +51,7 @@ async fn a_command_finds_its_agent_by_name_or_id_and_a_revoked_one_stops_no_othe
 
 #[tokio::test]
 async fn a_token_that_changes_just_as_an_identification_ends_is_noticed() {
-    relay_bridge::choose_tls_provider();
+    relay_bridge::util::tls::choose_provider();
     let sim = Sim::start(Options {
         agents: 2,
         ..Options::quiet(Generation::Current)
@@ -66,18 +67,26 @@ async fn a_token_that_changes_just_as_an_identification_ends_is_noticed() {
         .unwrap()
         .config()
         .unwrap();
-    let roster = Roster::new(&config, &Health::new(&config, "test"), &Metrics::new(1));
-    let roster = Arc::new(roster.unwrap());
-    let member = roster.members[0].clone();
-    tokio::spawn(roster.clone().keep_identified(member.clone()));
+    let (relay, health) = (
+        Relay::new(&config.relay).unwrap(),
+        Health::new("test", "", "sqlite", "relay"),
+    );
+    let registry = Arc::new(AgentRegistry::new(
+        &config.agents,
+        relay,
+        &health,
+        &Metrics::default(),
+    ));
+    let registered = registry.default_agent().unwrap().clone();
+    tokio::spawn(registry.clone().keep_identified(registered.clone()));
 
     let agents = sim.agents();
     for round in 0..16 {
         let (present, next) = (&agents[round % 2], &agents[(round + 1) % 2]);
-        let is_present = async || member.identified().await.0.id == present.id();
+        let is_present = async || registered.wait_identified().await.0.id == present.id();
         eventually("the token's agent", PATIENCE, is_present).await;
-        assert!(roster.find(present.id()).is_some() && roster.find(next.id()).is_none());
-        member.doubt();
-        member.config.token.replace(&next.token());
+        assert!(registry.find(present.id()).is_some() && registry.find(next.id()).is_none());
+        registered.revalidate();
+        registered.config.token.replace(&next.token());
     }
 }

@@ -60,7 +60,7 @@ async fn deleted_commands_are_made_anew_and_do_not_hinder_a_stop(kind: Kind) {
     rig.reconnect().await;
     rig.performed(text(&ana, "same")).await;
 
-    let in_flight = rig.afflict(&bo, UNANSWERED);
+    let in_flight = rig.fail_sends_to(&bo, UNANSWERED);
     rig.commands.publish([&text(&bo, "last"); 50]).await;
     wait_hits(&in_flight, 1).await;
     delete_commands(&rig.broker).await;
@@ -81,7 +81,7 @@ async fn sigterm_while_the_broker_is_down_loses_nothing(server: &mut Server) {
     let people = rig.people(5);
     rig.sim
         .inject(Fault::new(Route::Send, Effect::Delay(Duration::from_secs(2))).after(10));
-    rig.deal(&people, 0..200).await;
+    rig.publish_numbered(&people, 0..200).await;
     rig.wait_sent(12).await;
     server.kill();
     stop_promptly(&mut rig.bridge).await;
@@ -112,12 +112,12 @@ async fn commands_outlast_a_nats_crash_a_lame_duck_and_a_deleted_consumer() {
         server.kill();
         server.restart().await;
         rig.reconnect().await;
-        rig.deal(&people, number..number + 1).await;
+        rig.publish_numbered(&people, number..number + 1).await;
         rig.assert_dealt(&people, number + 1).await;
     }
 
-    let in_flight = rig.afflict(&people[0], UNANSWERED);
-    rig.deal(&people, 2..4).await;
+    let in_flight = rig.fail_sends_to(&people[0], UNANSWERED);
+    rig.publish_numbered(&people, 2..4).await;
     wait_hits(&in_flight, 1).await;
     in_flight.clear();
     let (jetstream, stream) = jetstream(&rig.broker).await;
@@ -126,7 +126,7 @@ async fn commands_outlast_a_nats_crash_a_lame_duck_and_a_deleted_consumer() {
         .delete_consumer_from_stream(consumer, stream)
         .await
         .unwrap();
-    rig.deal(&people, 4..6).await;
+    rig.publish_numbered(&people, 4..6).await;
     rig.assert_dealt(&people, 6).await;
 }
 

@@ -21,7 +21,7 @@ use crate::support::{Kind, PATIENCE, Server, Topic, eventually};
 async fn seven_waiting(mut rig: Rig) -> (Rig, Vec<Conversation>) {
     let people = rig.people(2);
     rig.bridge.terminate().await;
-    rig.deal(&people, 0..7).await;
+    rig.publish_numbered(&people, 0..7).await;
     (rig, people)
 }
 
@@ -29,7 +29,7 @@ async fn seven_waiting(mut rig: Rig) -> (Rig, Vec<Conversation>) {
 async fn send_ten((rig, people): &mut (Rig, Vec<Conversation>)) {
     rig.reconnect().await;
     rig.bridge.restart();
-    rig.deal(people, 7..10).await;
+    rig.publish_numbered(people, 7..10).await;
     rig.assert_dealt(people, 10).await;
     rig.bridge.terminate().await;
 }
@@ -43,7 +43,7 @@ async fn freeze_while_leading(rig: &mut Rig) {
 /// Five new commands take the lost ones' offsets before the bridge looks again.
 async fn five_more_are_sent_once((rig, people): &mut (Rig, Vec<Conversation>)) {
     rig.reconnect().await;
-    rig.deal(people, 10..15).await;
+    rig.publish_numbered(people, 10..15).await;
     match rig.bridge.process.is_running() {
         true => rig.bridge.process.signal(Signal::SIGCONT),
         false => rig.bridge.restart(),
@@ -138,7 +138,7 @@ async fn nats_streams_of_commands_are_restored_from_a_backup() {
     let (rig, people) = &mut expired;
     rig.reconnect().await;
     rig.bridge.restart();
-    rig.deal(people, 10..11).await;
+    rig.publish_numbered(people, 10..11).await;
     let results = rig.results(7 + 1).await;
     assert!(results.iter().all(|result| result["status"] == "sent"));
     assert_eq!(rig.agent.counts().sent, 11);
@@ -155,7 +155,7 @@ async fn sqlite_is_restored_under_a_running_bridge() {
         let paths = [from, to].map(String::from);
         unblocked(move || stdout_of(python().args(["-c", script]).args(paths))).await;
     };
-    rig.deal(&people, 0..2).await;
+    rig.publish_numbered(&people, 0..2).await;
     rig.assert_dealt(&people, 2).await;
     copy(&file, &backup).await;
     let other = rig.agent.conversation("other");
@@ -164,7 +164,7 @@ async fn sqlite_is_restored_under_a_running_bridge() {
     }
     copy(&backup, &file).await;
     rig.reconnect().await;
-    rig.deal(&people, 2..7).await;
+    rig.publish_numbered(&people, 2..7).await;
     rig.assert_dealt(&people, 7).await;
 }
 
@@ -173,15 +173,15 @@ async fn sqlite_is_restored_under_a_running_bridge() {
 async fn results_that_took_the_place_of_lost_ones_are_read_back() {
     let mut rig = Rig::start(Kind::Kafka).await;
     let (people, slow) = (rig.people(2), rig.agent.conversation("slow"));
-    rig.deal(&people, 0..3).await;
+    rig.publish_numbered(&people, 0..3).await;
     rig.assert_dealt(&people, 3).await;
     rig.bridge.terminate().await;
     rig.bridge.restart();
     // Kafka delivers again all that follows an unfinished command.
-    let unanswered = rig.afflict(&slow, Effect::Delay(Duration::from_secs(600)));
+    let unanswered = rig.fail_sends_to(&slow, Effect::Delay(Duration::from_secs(600)));
     rig.commands.publish([&text(&slow, "first")]).await;
     wait_hits(&unanswered, 1).await;
-    rig.deal(&people, 3..8).await;
+    rig.publish_numbered(&people, 3..8).await;
     rig.assert_dealt(&people, 8).await;
     rig.bridge.kill();
     unanswered.clear();
@@ -192,8 +192,10 @@ async fn results_that_took_the_place_of_lost_ones_are_read_back() {
     let config = BrokerConfig::from_url(&rig.broker.url, &rig.broker.prefix);
     let config = config.unwrap();
     let client = Client::of(&config);
-    client.delete(&config.names.results).await;
-    client.create(&config.names.results, 1, &[]).await;
+    client.delete(config.destinations.results.name()).await;
+    client
+        .create(config.destinations.results.name(), 1, &[])
+        .await;
     Topic::open(&rig.broker, "results")
         .await
         .publish(five)
@@ -215,7 +217,7 @@ async fn a_new_command_with_a_lost_ones_offset_and_timestamp_is_sent() {
     let mut rig = Rig::start(Kind::Kafka).await;
     let (ana, now) = (rig.agent.conversation("ana"), jiff::Timestamp::now());
     let config = BrokerConfig::from_url(&rig.broker.url, &rig.broker.prefix).unwrap();
-    let (client, topic) = (Client::of(&config), &config.names.outbound);
+    let (client, topic) = (Client::of(&config), config.destinations.commands.name());
     let publish = async |words: &str| {
         let command = text(&ana, words).to_string();
         let record = FutureRecord::to(topic).payload(command.as_str());
@@ -239,12 +241,18 @@ async fn a_new_command_with_a_lost_ones_offset_and_timestamp_is_sent() {
 async fn commands_that_look_as_old_as_expired_results_each_get_a_result() {
     let mut rig = allowing_every_write(Kind::Kafka).await;
     let (people, ana) = (rig.people(1), rig.agent.conversation("ana"));
-    rig.deal(&people, 0..5).await;
+    rig.publish_numbered(&people, 0..5).await;
     rig.assert_dealt(&people, 5).await;
     rig.bridge.terminate().await;
     let config = BrokerConfig::from_url(&rig.broker.url, &rig.broker.prefix).unwrap();
-    let (client, topic) = (Client::of(&config), &config.names.outbound);
-    remove_first(Kind::Kafka, &rig.broker.url, &config.names.results, 5).await;
+    let (client, topic) = (Client::of(&config), config.destinations.commands.name());
+    remove_first(
+        Kind::Kafka,
+        &rig.broker.url,
+        config.destinations.results.name(),
+        5,
+    )
+    .await;
     client.delete(topic).await;
     client.create(topic, 1, &[]).await;
     let a_minute_ago = jiff::Timestamp::now().as_millisecond() - 60_000;

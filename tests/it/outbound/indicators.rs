@@ -63,7 +63,7 @@ async fn an_indicator_that_fails_or_hangs_is_given_up_and_the_reply_follows() {
 async fn only_the_newest_indicator_of_each_kind_is_performed() {
     let mut rig = Rig::start(Kind::Sqlite).await;
     let person = rig.agent.conversation("ana");
-    let hang = rig.afflict(&person, Effect::Hang);
+    let hang = rig.fail_sends_to(&person, Effect::Hang);
     rig.commands.publish([&text(&person, "first")]).await;
     wait_hits(&hang, 1).await;
     let actions = ["typing", "read", "typing", "read", "stop_typing"];
@@ -175,7 +175,7 @@ async fn a_read_does_not_supersede_one_of_another_message() {
     let sent =
         async |rig: &mut Rig| rig.performed(text(&person, "hi")).await["message_ids"][0].take();
     let (older, newer) = (sent(&mut rig).await, sent(&mut rig).await);
-    rig.afflict(&person, Effect::Delay(Duration::from_millis(1500)));
+    rig.fail_sends_to(&person, Effect::Delay(Duration::from_millis(1500)));
     let read = |id| with(act("read", &person), json!({"message_id": id}));
     let commands = [text(&person, "slow"), read(&newer), read(&older)];
     rig.commands.publish(&commands).await;
@@ -195,13 +195,13 @@ async fn a_producers_slow_clock_stops_counting_once_the_window_has_room() {
     })
     .await;
     let people = rig.people(1);
-    rig.deal(&people, 0..6).await;
+    rig.publish_numbered(&people, 0..6).await;
     rig.assert_dealt(&people, 6).await;
     tokio::time::sleep(Duration::from_millis(1500)).await;
 
     let config = BrokerConfig::from_url(&rig.broker.url, &rig.broker.prefix).unwrap();
     let command = act("typing", &people[0]).to_string();
-    let record = FutureRecord::to(&config.names.outbound).payload(command.as_str());
+    let record = FutureRecord::to(config.destinations.commands.name()).payload(command.as_str());
     let a_minute_ago = jiff::Timestamp::now().as_millisecond() - 60_000;
     Client::of(&config)
         .send(record.timestamp(a_minute_ago))

@@ -62,7 +62,7 @@ async fn a_command_delivered_into_a_dead_link_is_not_taken_for_an_equal_one() {
     let (mut rig, link) = Rig::behind_a_proxy().await;
     let people = rig.people(1);
     let same = text(&people[0], "same");
-    let in_flight = rig.afflict(&people[0], UNANSWERED);
+    let in_flight = rig.fail_sends_to(&people[0], UNANSWERED);
     rig.commands.publish([&same]).await;
     wait_hits(&in_flight, 1).await;
 
@@ -82,7 +82,7 @@ async fn a_purged_commands_entry_is_not_taken_for_a_later_equal_one() {
     let mut rig = Rig::start(Kind::RabbitMq).await;
     let people = rig.people(1);
     let same = text(&people[0], "same");
-    let in_flight = rig.afflict(&people[0], UNANSWERED);
+    let in_flight = rig.fail_sends_to(&people[0], UNANSWERED);
     rig.commands.publish([&same]).await;
     wait_text(&people[0], "same").await;
     rig.bridge.kill();
@@ -95,7 +95,7 @@ async fn a_purged_commands_entry_is_not_taken_for_a_later_equal_one() {
     })
     .await;
 
-    let failing = rig.afflict(&people[0], Effect::status(503));
+    let failing = rig.fail_sends_to(&people[0], Effect::status(503));
     rig.bridge.restart();
     rig.commands.publish([&same]).await;
     wait_hits(&failing, 1).await;

@@ -6,7 +6,7 @@ mod broken_brokers;
 mod damaged_logs;
 mod indicators;
 mod keyless;
-mod lanes;
+mod queues;
 mod refusals;
 mod requests;
 mod restarts;

@@ -103,10 +103,10 @@ async fn a_request_that_gets_a_page_fails_alone() {
 }
 
 #[tokio::test]
-async fn a_command_that_expires_while_relay_refuses_it_frees_its_lane() {
+async fn a_command_that_expires_while_relay_refuses_it_frees_its_queue() {
     let mut rig = Rig::start(Kind::Sqlite).await;
     let person = rig.agent.conversation("ana");
-    let limited = rig.afflict(&person, Effect::retry_after(429, 3600));
+    let limited = rig.fail_sends_to(&person, Effect::retry_after(429, 3600));
     let soon = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(3);
     let stale = with(
         text(&person, "stale"),
@@ -123,7 +123,7 @@ async fn a_revoked_token_an_outage_and_a_firewall_make_no_dead_letter_and_lose_n
     let mut rig = Rig::start(Kind::Sqlite).await;
     let people = rig.people(3);
     rig.agent.revoke_token();
-    rig.deal(&people, 0..6).await;
+    rig.publish_numbered(&people, 0..6).await;
     eventually("a refused send", PATIENCE, async || {
         let mut requests = rig.sim.requests().into_iter();
         requests.any(|it| it.route == Some(Route::Send) && it.status == Some(401))
@@ -134,7 +134,7 @@ async fn a_revoked_token_an_outage_and_a_firewall_make_no_dead_letter_and_lose_n
     rig.assert_dealt(&people, 6).await;
 
     rig.sim.go_down().await.unwrap();
-    rig.deal(&people, 6..12).await;
+    rig.publish_numbered(&people, 6..12).await;
     rig.wait_holding(6).await;
     let firewall = rig
         .sim
@@ -149,7 +149,7 @@ async fn a_revoked_token_an_outage_and_a_firewall_make_no_dead_letter_and_lose_n
 async fn an_agent_is_ready_again_once_the_command_that_a_firewall_refused_has_expired() {
     let mut rig = Rig::start(Kind::Sqlite).await;
     let person = rig.agent.conversation("ana");
-    rig.afflict(&person, Effect::Html(403));
+    rig.fail_sends_to(&person, Effect::Html(403));
     let soon = jiff::Timestamp::now() + jiff::SignedDuration::from_secs(3);
     let command = with(text(&person, "x"), json!({"expires_at": soon.to_string()}));
     rig.commands.publish([&command]).await;

@@ -13,7 +13,7 @@ on_every_broker!(
     replicas_come_and_go_during_slow_sends,
 );
 
-/// SIGTERM. The margin on the promised ten seconds is for a starved machine.
+/// SIGTERM. The margin on the guaranteed ten seconds is for a starved machine.
 pub async fn stop_promptly(bridge: &mut Bridge) {
     let asked = Instant::now();
     assert!(bridge.terminate().await.success());
@@ -43,7 +43,7 @@ async fn a_successor_sends_what_a_killed_leader_left_and_nothing_else(kind: Kind
         rig.sim.inject(second_send)
     });
     let faults: Vec<_> = faults.collect();
-    rig.deal(&people, 0..20).await;
+    rig.publish_numbered(&people, 0..20).await;
     for fault in &faults {
         wait_hits(fault, 1).await;
     }
@@ -54,7 +54,7 @@ async fn a_successor_sends_what_a_killed_leader_left_and_nothing_else(kind: Kind
 
     rig.bridge.kill();
     rig.sim.clear_faults();
-    rig.deal(&people, 20..24).await;
+    rig.publish_numbered(&people, 20..24).await;
     rig.bridge.restart();
     rig.assert_dealt(&people, 24).await;
     let requests = rig.sim.requests();
@@ -73,7 +73,7 @@ async fn sigterm_into_a_backlog_repeats_no_request(kind: Kind) {
     let mut rig = Rig::start(kind).await;
     let people = rig.people(20);
     stop_promptly(&mut rig.bridge).await;
-    rig.deal(&people, 0..count).await;
+    rig.publish_numbered(&people, 0..count).await;
     rig.sim
         .inject(Fault::new(Route::Send, Effect::Delay(Duration::from_secs(1))).after(40));
     rig.bridge.restart();
@@ -96,10 +96,10 @@ async fn replicas_come_and_go_during_slow_sends(kind: Kind) {
     ));
     let mut interrupted = 0;
     for first in [0, 30] {
-        rig.deal(&people, first..first + 15).await;
+        rig.publish_numbered(&people, first..first + 15).await;
         let replica = rig.setup.start();
         replica.wait_role("standby").await;
-        rig.deal(&people, first + 15..first + 30).await;
+        rig.publish_numbered(&people, first + 15..first + 30).await;
         rig.wait_sent(rig.agent.counts().sent + 1).await;
         stop_promptly(&mut rig.bridge).await;
         interrupted += interruptions(&rig.bridge);

@@ -1,4 +1,4 @@
-//! A simulator, a broker and a leading bridge, with a bot's two ends.
+//! A simulator, a broker and a leading bridge, with clients for commands and results.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -22,10 +22,10 @@ pub struct Rig {
     pub broker: TestBroker,
     pub setup: Setup,
     pub commands: Topic,
-    /// Which numbers `deal` gives a `message_id` on RabbitMQ.
+    /// Which numbers `publish_numbered` gives a `message_id` on RabbitMQ.
     pub has_id: fn(usize) -> bool,
     results: Topic,
-    heard: Vec<Value>,
+    results_read: Vec<Value>,
 }
 
 impl Rig {
@@ -74,7 +74,7 @@ impl Rig {
             commands: Topic::open(&broker, "outbound").await,
             results: Topic::open(&broker, "results").await,
             has_id: |_| true,
-            heard: Vec::new(),
+            results_read: Vec::new(),
             agent: sim.agent(),
             sim,
             broker,
@@ -87,7 +87,7 @@ impl Rig {
         self.commands = Topic::open(&self.broker, "outbound").await;
         self.results = Topic::open(&self.broker, "results").await;
         if self.broker.kind != Kind::RabbitMq {
-            self.heard.clear();
+            self.results_read.clear();
         }
     }
 
@@ -97,13 +97,13 @@ impl Rig {
     }
 
     /// Applies `effect` to the sends to one person.
-    pub fn afflict(&self, person: &Conversation, effect: Effect) -> Injected {
+    pub fn fail_sends_to(&self, person: &Conversation, effect: Effect) -> Injected {
         (self.sim).inject(Fault::new(Route::Send, effect).conversation(person))
     }
 
-    /// Deals the numbers out to `people` in turn, each as a text and its `correlation_id`.
+    /// Publishes the numbers to `people` in turn, each as a text and its `correlation_id`.
     /// They have no key.
-    pub async fn deal(&mut self, people: &[Conversation], numbers: Range<usize>) {
+    pub async fn publish_numbered(&mut self, people: &[Conversation], numbers: Range<usize>) {
         let has_id = |number| self.broker.kind == Kind::RabbitMq && (self.has_id)(number);
         let record = |number: usize| {
             let (id, text) = (people[number % people.len()].id(), number.to_string());
@@ -139,13 +139,21 @@ impl Rig {
 
     pub async fn results_until(&mut self, done: impl Fn(&[Value]) -> bool) -> &[Value] {
         eventually("results", PATIENCE, async || {
-            let read = self.results.stream(|result| self.heard.push(result.json()));
+            let read = self
+                .results
+                .stream(|result| self.results_read.push(result.json()));
             read.await.map_err(|error| error.to_string())?;
-            let so_far = || format!("{} so far; {:?}", self.heard.len(), self.agent.counts());
-            done(&self.heard).then_some(()).ok_or_else(so_far)
+            let so_far = || {
+                format!(
+                    "{} so far; {:?}",
+                    self.results_read.len(),
+                    self.agent.counts()
+                )
+            };
+            done(&self.results_read).then_some(()).ok_or_else(so_far)
         })
         .await;
-        &self.heard
+        &self.results_read
     }
 
     pub async fn results(&mut self, at_least: usize) -> &[Value] {

@@ -28,7 +28,7 @@ async fn none_is_lost_doubled_or_reordered_by_faults_and_kills(kind: Kind) {
     rig.has_id = |number| number % 3 == 0;
     let people = rig.people(500);
     assert!(rig.bridge.terminate().await.success());
-    rig.deal(&people, 0..count).await;
+    rig.publish_numbered(&people, 0..count).await;
     let effects = [
         Effect::retry_after(429, 1),
         Effect::status(500),
@@ -80,7 +80,7 @@ async fn a_backlog_behind_a_hanging_relay_stays_in_the_broker(kind: Kind) {
     let narrow = |_: &Sim, setup: Setup| setup.set("outbound.window", window);
     let mut rig = Rig::new(broker, options, narrow).await;
     let person = rig.agent.conversation("ana");
-    let hang = rig.afflict(&person, Effect::Hang);
+    let hang = rig.fail_sends_to(&person, Effect::Hang);
     let command = Record::from(&text(&person, &"x".repeat(size)));
     rig.commands.publish(vec![command.clone(); window]).await;
     rig.wait_holding(window).await;

@@ -3,7 +3,8 @@
 use lapin::options::{BasicGetOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Connection, ConnectionProperties};
-use relay_bridge::broker::{Destination, Message};
+use relay_bridge::model::destination::Destination;
+use relay_bridge::model::message::Message;
 
 use crate::contract::rig::{Rig, Session, soon};
 use crate::support::{Kind, TestBroker};
@@ -49,7 +50,7 @@ pub async fn bodies(client: &Channel, queue: &str) -> Vec<String> {
 }
 
 /// Publishes in order, a thousand at a time.
-pub async fn flood(session: &Session, to: Destination, messages: impl Iterator<Item = Message>) {
+pub async fn flood(session: &Session, to: &Destination, messages: impl Iterator<Item = Message>) {
     use futures_util::stream::{self, StreamExt, TryStreamExt};
     let pending = stream::iter(messages).map(|message| session.publish(to, message));
     soon(pending.buffered(1000).try_for_each(async |_| Ok(())))

@@ -3,12 +3,12 @@
 use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 use lapin::{BasicProperties, Channel, ExchangeKind};
-use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox, Results};
-use relay_bridge::broker::{self, BrokerError};
+use relay_bridge::broker::BrokerError;
 use relay_bridge::config::RabbitMqQueue;
 use relay_bridge::sim::{Generation, Options, Sim};
 
 use super::client::*;
+use super::inspect;
 use crate::config::finish;
 use crate::contract::rig::*;
 use crate::support::tools::unblocked;
@@ -84,28 +84,33 @@ async fn a_direct_exchange_for_commands_fails_run_and_check_and_the_usual_keys_w
 async fn every_other_pairing_of_exchange_and_type_works() {
     for kind in ["direct", "fanout", "headers"] {
         let (rig, client) = shared().await;
-        let names = &rig.config.names;
-        for destination in [Events, Results, DeadLetters, Inbox] {
-            declare_exchange(&client, names.of(destination), kind, false).await;
+        let names = rig.config.destinations.clone();
+        for destination in [
+            &names.events,
+            &names.results,
+            &names.dead_letters,
+            &names.inbox,
+        ] {
+            declare_exchange(&client, destination.name(), kind, false).await;
         }
-        declare_exchange(&client, &names.state, kind, false).await;
+        declare_exchange(&client, &rig.config.state_name, kind, false).await;
         let for_commands = if kind == "direct" { "topic" } else { kind };
-        declare_exchange(&client, &names.outbound, for_commands, true).await;
+        declare_exchange(&client, names.commands.name(), for_commands, true).await;
 
         let (session, _lease) = rig.leader().await;
-        for check in session.inspect().await.unwrap() {
+        for check in inspect(&rig.config).await {
             assert!(check.outcome.is_ok(), "{check:?}");
         }
-        for destination in [Events, Results, DeadLetters] {
+        for destination in [&names.events, &names.results, &names.dead_letters] {
             fill(&session, destination, [1]).await;
-            let found = drain(&client, names.of(destination)).await;
+            let found = drain(&client, destination.name()).await;
             assert_eq!(found.len(), 1, "{kind} {destination:?}");
         }
-        fill(&session, Inbox, [1]).await;
-        let mut inbox = session.consume(Inbox, 10).await.unwrap();
+        fill(&session, &names.inbox, [1]).await;
+        let mut inbox = session.consume(&names.inbox, 10).await.unwrap();
         assert_eq!(delivered(&mut inbox, 1).await, [1]);
-        publish(&client, &names.outbound, "any.key", "2").await;
-        let mut commands = session.consume(Commands, 10).await.unwrap();
+        publish(&client, names.commands.name(), "any.key", "2").await;
+        let mut commands = session.consume(&names.commands, 10).await.unwrap();
         assert_eq!(delivered(&mut commands, 1).await, [2]);
     }
 }
@@ -114,7 +119,8 @@ async fn every_other_pairing_of_exchange_and_type_works() {
 #[ignore = "needs RabbitMQ"]
 async fn patterns_hold_on_a_direct_exchange_of_events() {
     let (mut rig, client) = shared().await;
-    declare_exchange(&client, &rig.config.names.events, "direct", true).await;
+    let names = rig.config.destinations.clone();
+    declare_exchange(&client, names.events.name(), "direct", true).await;
     let queues = ["message.*", "#"].map(|pattern| RabbitMqQueue {
         name: format!("{}.{pattern}", rig.config.prefix),
         bindings: vec![pattern.into()],
@@ -123,7 +129,7 @@ async fn patterns_hold_on_a_direct_exchange_of_events() {
     let session = rig.session().await;
     for name in ["message.received", "chat.created"] {
         let event = typed_event(name, name);
-        session.publish(Events, event).await.unwrap();
+        session.publish(&names.events, event).await.unwrap();
     }
     let some = drain(&client, &queues[0].name).await;
     let keys = Vec::from_iter(some.iter().map(|event| event.routing_key.as_str()));
@@ -143,10 +149,13 @@ async fn patterns_hold_on_a_direct_exchange_of_events() {
 #[ignore = "needs RabbitMQ"]
 async fn a_route_that_breaks_later_or_that_the_bridge_may_not_mend_is_noticed() {
     let (mut rig, client) = shared().await;
-    let (session, commands) = (rig.session().await, rig.config.names.outbound.clone());
+    let (session, commands) = (
+        rig.session().await,
+        rig.config.destinations.commands.to_string(),
+    );
     delete_exchange(&client, &commands).await;
     declare_exchange(&client, &commands, "direct", true).await;
-    soon(session.broken()).await;
+    soon(session.failed()).await;
     assert!(matches!(
         open(&rig.config).await,
         Err(BrokerError::Setup(_))
@@ -160,11 +169,8 @@ async fn a_route_that_breaks_later_or_that_the_bridge_may_not_mend_is_noticed() 
             .cause
             .contains("not bound")
     );
-    let checks = broker::connect(&rig.config).await.unwrap().inspect().await;
-    let failed = checks
-        .unwrap()
-        .into_iter()
-        .filter_map(|check| check.outcome.err());
+    let checks = inspect(&rig.config).await.into_iter();
+    let failed = checks.filter_map(|check| check.outcome.err());
     assert_eq!(
         failed
             .filter(|problem| problem.cause.contains("not bound"))

@@ -1,11 +1,11 @@
-//! Servers that restart, die, fall silent, run out of room, or lose patience.
+//! Servers that restart, die, fall silent, run out of room, or time a consumer out.
 
 use std::collections::HashSet;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use relay_bridge::broker::Destination::{Commands, Events, Inbox};
-use relay_bridge::broker::{BrokerError, LEASE_TERM, LONGEST_WRITE, Message};
+use relay_bridge::broker::{BrokerError, LEASE_DURATION, LONGEST_WRITE};
+use relay_bridge::model::message::Message;
 
 use super::client::*;
 use crate::contract::rig::*;
@@ -29,23 +29,24 @@ fn padded(number: u32, size: usize) -> Message {
 async fn nothing_confirmed_is_lost_when_connections_close_or_the_server_restarts_or_dies() {
     let mut server = Server::start(Kind::RabbitMq).await;
     let rig = Rig::on(server.broker());
-    fill(&rig.session().await, Commands, 0..3).await;
+    let names = rig.config.destinations.clone();
+    fill(&rig.session().await, &names.commands, 0..3).await;
     for restarts in [false, true] {
         let (session, _lease) = rig.leader().await;
         session.save_state("cursor", "7".into()).await.unwrap();
-        let mut commands = session.consume(Commands, 10).await.unwrap();
+        let mut commands = session.consume(&names.commands, 10).await.unwrap();
         assert_eq!(delivered(&mut commands, 3).await, [0, 1, 2]);
         match restarts {
             true => server.restart().await,
             false => drop(server.rabbitmqctl(&["close_all_connections", "test"]).await),
         }
-        outage(soon(session.broken()).await);
+        outage(soon(session.failed()).await);
         assert!(soon(commands.deliveries.next()).await.unwrap().is_err());
     }
 
     let (session, _lease) = rig.leader().await;
     let publish = |n| {
-        let pending = session.publish(Inbox, padded(n, 100_000));
+        let pending = session.publish(&names.inbox, padded(n, 100_000));
         async move { pending.await.map(|_| n.to_string()) }
     };
     let mut open: FuturesUnordered<_> = (0..20).map(publish).collect();
@@ -59,10 +60,10 @@ async fn nothing_confirmed_is_lost_when_connections_close_or_the_server_restarts
 
     server.restart().await;
     let (session, _lease) = rig.leader().await;
-    assert_eq!(session.load_state().await.unwrap()["cursor"], "7");
-    let mut commands = session.consume(Commands, 10).await.unwrap();
+    assert_eq!(session.load_state().await.unwrap().values["cursor"], "7");
+    let mut commands = session.consume(&names.commands, 10).await.unwrap();
     assert_eq!(delivered(&mut commands, 3).await, [0, 1, 2]);
-    let mut inbox = session.consume(Inbox, 1000).await.unwrap();
+    let mut inbox = session.consume(&names.inbox, 1000).await.unwrap();
     while !confirmed.is_empty() {
         confirmed.remove(&next(&mut inbox.deliveries).await.stored.message.id.unwrap());
     }
@@ -87,26 +88,31 @@ async fn silence_an_alarm_and_the_servers_limits_each_end_the_session() {
 
 async fn an_oversize_message_is_refused_the_second_time(server: &Server) {
     let rig = Rig::on(server.broker());
+    let names = rig.config.destinations.clone();
     let session = rig.session().await;
     let around = [message(0), padded(1, 3_000_000), message(2)];
-    let [_, large, _] = around.map(|message| session.publish(Inbox, message));
+    let [_, large, _] = around.map(|message| session.publish(&names.inbox, message));
     outage(soon(large).await.unwrap_err());
     session.close().await;
 
     let session = rig.session().await;
-    assert_eq!(session.size_limit(Inbox), 65536);
-    let again = session.publish(Inbox, padded(1, 3_000_000)).await;
+    assert_eq!(session.size_limit(&names.inbox).unwrap(), 65536);
+    let again = session.publish(&names.inbox, padded(1, 3_000_000)).await;
     assert!(matches!(again, Err(BrokerError::Refused(_))), "{again:?}");
-    session.publish(Inbox, padded(3, 65536)).await.unwrap();
+    session
+        .publish(&names.inbox, padded(3, 65536))
+        .await
+        .unwrap();
 }
 
 async fn an_alarm_fails_the_open_publish(server: &Server) {
     let rig = Rig::on(server.broker());
+    let names = rig.config.destinations.clone();
     let session = rig.session().await;
     server
         .rabbitmqctl(&["set_vm_memory_high_watermark", "0.00001"])
         .await;
-    let blocked = async || session.publish(Events, event(1)).await.err();
+    let blocked = async || session.publish(&names.events, event(1)).await.err();
     let cause = outage(eventually("the alarm", PATIENCE, blocked).await);
     assert!(cause.contains("memory"), "{cause}");
     soon(session.close()).await;
@@ -114,43 +120,50 @@ async fn an_alarm_fails_the_open_publish(server: &Server) {
     server
         .rabbitmqctl(&["set_vm_memory_high_watermark", "0.6"])
         .await;
-    let stored = async || open(&rig.config).await?.publish(Events, event(2)).await;
+    let stored = async || {
+        open(&rig.config)
+            .await?
+            .publish(&names.events, event(2))
+            .await
+    };
     eventually("the alarm to clear", PATIENCE, stored).await;
 }
 
 async fn the_consumer_timeout_loses_no_command(server: &Server) {
     let rig = Rig::on(server.broker());
+    let names = rig.config.destinations.clone();
     // The bridge's own queues override the server's timeout.
     let quorum = [("x-queue-type", text("quorum"))];
     declare(
         &connect(&server.url()).await,
-        &rig.config.names.outbound,
+        names.commands.name(),
         &quorum,
     )
     .await;
-    let patient = rig.leader().await;
-    fill(&patient.0, Inbox, [9]).await;
-    let mut inbox = patient.0.consume(Inbox, 10).await.unwrap();
+    let unaffected = rig.leader().await;
+    fill(&unaffected.0, &names.inbox, [9]).await;
+    let mut inbox = unaffected.0.consume(&names.inbox, 10).await.unwrap();
     assert_eq!(delivered(&mut inbox, 1).await, [9]);
 
-    fill(&patient.0, Commands, 0..3).await;
+    fill(&unaffected.0, &names.commands, 0..3).await;
     for _ in 0..2 {
         let session = rig.session().await;
-        let mut commands = session.consume(Commands, 10).await.unwrap();
+        let mut commands = session.consume(&names.commands, 10).await.unwrap();
         assert_eq!(delivered(&mut commands, 3).await, [0, 1, 2]);
-        let cause = outage(soon(session.broken()).await);
+        let cause = outage(soon(session.failed()).await);
         assert!(cause.contains("timed out"), "{cause}");
         session.close().await;
     }
-    step_down(patient).await;
+    step_down(unaffected).await;
 }
 
 async fn a_silent_link_is_noticed_at_both_ends(server: &Server) {
     let (proxy, url) = server.proxy().await;
     let mut rig = Rig::on(TestBroker::at(Kind::RabbitMq, url));
+    let names = rig.config.destinations.clone();
     let (session, mut lease) = rig.leader().await;
     proxy.black_hole();
-    let unconfirmed = session.publish(Events, event(1));
+    let unconfirmed = session.publish(&names.events, event(1));
 
     // The silent address comes first, and is passed over.
     rig.config
@@ -167,11 +180,12 @@ async fn a_silent_link_is_noticed_at_both_ends(server: &Server) {
 async fn the_lease_the_state_and_the_commands_outlast_the_leaders_node() {
     let mut cluster = Cluster::start(Kind::RabbitMq).await;
     let mut rig = Rig::on(TestBroker::at(Kind::RabbitMq, cluster.url()));
+    let names = rig.config.destinations.clone();
     let all = rig.config.servers.clone();
     let (leader, mut lease) = rig.leader().await;
     leader.save_state("cursor", "7".into()).await.unwrap();
-    fill(&leader, Commands, 0..20).await;
-    let mut commands = leader.consume(Commands, 100).await.unwrap();
+    fill(&leader, &names.commands, 0..20).await;
+    let mut commands = leader.consume(&names.commands, 100).await.unwrap();
     take(&mut commands.deliveries, 20).await;
 
     rig.config.servers = all[1..].to_vec();
@@ -182,18 +196,21 @@ async fn the_lease_the_state_and_the_commands_outlast_the_leaders_node() {
     lease.renew().await.unwrap();
 
     cluster.nodes[0].kill();
-    assert_eq!(soon(acquired).await.unwrap(), LEASE_TERM + LONGEST_WRITE);
+    assert_eq!(
+        soon(acquired).await.unwrap(),
+        LEASE_DURATION + LONGEST_WRITE
+    );
     assert!(soon(lease.renew()).await.is_err());
-    assert_eq!(standby.load_state().await.unwrap()["cursor"], "7");
+    assert_eq!(standby.load_state().await.unwrap().values["cursor"], "7");
     rig.config.servers = all;
-    fill(&rig.session().await, Commands, [20]).await;
-    let mut commands = standby.consume(Commands, 100).await.unwrap();
+    fill(&rig.session().await, &names.commands, [20]).await;
+    let mut commands = standby.consume(&names.commands, 100).await.unwrap();
     assert_eq!(delivered(&mut commands, 21).await, Vec::from_iter(0..21));
 
     // The old node's return must not bring its consumers back.
     cluster.nodes[0].restart().await;
     cluster.whole().await;
     soon(next_lease.renew()).await.unwrap();
-    fill(&rig.session().await, Commands, [21]).await;
+    fill(&rig.session().await, &names.commands, [21]).await;
     assert_eq!(delivered(&mut commands, 1).await, [21]);
 }

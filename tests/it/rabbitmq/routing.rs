@@ -4,11 +4,12 @@ use std::process::Command;
 
 use futures_util::future::join_all;
 use lapin::types::{AMQPValue, FieldTable};
-use relay_bridge::broker::Destination::{Commands, Events};
-use relay_bridge::broker::{self, BrokerError, ReplyTo};
+use relay_bridge::broker::{BrokerError, Prepared, ReplyTo};
 use relay_bridge::config::RabbitMqQueue;
+use relay_bridge::model::destination::{Destination, DestinationKind};
 
 use super::client::*;
+use super::{inspect, prepare};
 use crate::contract::rig::*;
 use crate::support::tools::{python, stdout_of, unblocked};
 use crate::support::{Kind, PATIENCE, TestBroker, eventually};
@@ -24,8 +25,9 @@ fn queue(rig: &Rig, name: &str, bindings: &[&str]) -> RabbitMqQueue {
 #[ignore = "needs RabbitMQ"]
 async fn an_ordinary_consumer_finds_cloud_events() {
     let (rig, client) = shared().await;
-    fill(&rig.session().await, Events, [7]).await;
-    let found = drain(&client, &rig.config.names.events).await.remove(0);
+    let names = rig.config.destinations.clone();
+    fill(&rig.session().await, &names.events, [7]).await;
+    let found = drain(&client, names.events.name()).await.remove(0);
     assert_eq!(found.routing_key.as_str(), "message.received");
     assert_eq!(found.properties.message_id(), &Some("7".into()));
     assert_eq!(
@@ -46,18 +48,23 @@ async fn routes_agrees_with_the_server() {
     ];
     for pattern in ["*", "a.*", "#.b", "a.#.b", "*.#.*", ""] {
         let (mut rig, client) = shared().await;
+        let names = rig.config.destinations.clone();
         let (some, all) = (queue(&rig, "some", &[pattern]), queue(&rig, "all", &["#"]));
         rig.config.rabbitmq.queues = vec![some.clone()];
-        let judge = broker::connect(&rig.config).await.unwrap();
+        let judge = rig.session().await;
         rig.config.rabbitmq.queues.push(all);
         let session = rig.session().await;
         for name in types {
             session
-                .publish(Events, typed_event(name, name))
+                .publish(&names.events, typed_event(name, name))
                 .await
                 .unwrap();
         }
-        let expected = Vec::from_iter(types.into_iter().filter(|name| judge.routes(name)));
+        let expected = Vec::from_iter(
+            types
+                .into_iter()
+                .filter(|name| judge.routes(&names.events, name)),
+        );
         assert_eq!(bodies(&client, &some.name).await, expected, "{pattern:?}");
     }
 }
@@ -66,6 +73,7 @@ async fn routes_agrees_with_the_server() {
 #[ignore = "needs RabbitMQ"]
 async fn a_returned_message_among_stored_ones_gets_no_receipt() {
     let (mut rig, _client) = shared().await;
+    let names = rig.config.destinations.clone();
     rig.config.rabbitmq.queues = vec![queue(&rig, "messages", &["message.*"])];
     for stray in [0, 1, 50, 150, 199] {
         let session = rig.session().await;
@@ -76,7 +84,7 @@ async fn a_returned_message_among_stored_ones_gets_no_receipt() {
                 "message.received"
             }
         };
-        let pending = (0..200).map(|n| session.publish(Events, typed_event("id", kind(n))));
+        let pending = (0..200).map(|n| session.publish(&names.events, typed_event("id", kind(n))));
         let outcome = soon(join_all(pending)).await.remove(stray);
         assert!(setup_problem(outcome).cause.contains("No queue is bound"));
     }
@@ -86,23 +94,24 @@ async fn a_returned_message_among_stored_ones_gets_no_receipt() {
 #[ignore = "needs RabbitMQ"]
 async fn a_watcher_does_not_hide_a_missing_binding_and_prepare_restores_it() {
     let (mut rig, client) = shared().await;
+    let names = rig.config.destinations.clone();
     let watcher = rig.session().await;
     watcher.close().await;
     rig.config.create = false;
     let (watcher, session) = (rig.session().await, rig.session().await);
-    let mut watched = watcher.watch(Events).await.unwrap();
-    let events = rig.config.names.events.clone();
+    let mut watched = watcher.watch(&names.events).await.unwrap();
+    let events = names.events.to_string();
     let (from, to) = (events.as_str().into(), events.as_str().into());
     client
         .queue_unbind(from, to, "#".into(), FieldTable::default())
         .await
         .unwrap();
-    setup_problem(soon(session.publish(Events, event(1))).await);
+    setup_problem(soon(session.publish(&names.events, event(1))).await);
 
     rig.config.create = true;
     // Kept, because the copy for the watcher leaves after the receipt.
     let repaired = rig.session().await;
-    fill(&repaired, Events, [2]).await;
+    fill(&repaired, &names.events, [2]).await;
     assert_eq!(bodies(&client, &events).await, ["2"]);
     assert_eq!(number(&next(&mut watched).await), 2);
 }
@@ -111,13 +120,14 @@ async fn a_watcher_does_not_hide_a_missing_binding_and_prepare_restores_it() {
 #[ignore = "needs RabbitMQ"]
 async fn a_watcher_that_joins_a_busy_publisher_misses_nothing() {
     let (rig, _client) = shared().await;
+    let names = rig.config.destinations.clone();
     let (session, watcher) = (rig.session().await, rig.session().await);
-    let busy = fill(&session, Events, std::iter::repeat(0));
+    let busy = fill(&session, &names.events, std::iter::repeat(0));
     let mut watched = tokio::select! {
-        watched = watcher.watch(Events) => watched.unwrap(),
+        watched = watcher.watch(&names.events) => watched.unwrap(),
         () = busy => unreachable!(),
     };
-    fill(&session, Events, [1]).await;
+    fill(&session, &names.events, [1]).await;
     while number(&next(&mut watched).await) != 1 {}
 }
 
@@ -125,10 +135,10 @@ async fn a_watcher_that_joins_a_busy_publisher_misses_nothing() {
 #[ignore = "needs RabbitMQ"]
 async fn a_deletion_ends_the_session_busy_or_idle_and_the_next_one_repairs_it() {
     let (rig, client) = shared().await;
-    let names = &rig.config.names;
-    for (name, is_queue) in [(&names.events, false), (&names.events, true)] {
+    let names = rig.config.destinations.clone();
+    for (name, is_queue) in [(names.events.name(), false), (names.events.name(), true)] {
         let (busy, idle) = (rig.session().await, rig.session().await);
-        let name = name.as_str().into();
+        let name = name.into();
         match is_queue {
             true => drop(client.queue_delete(name, Default::default()).await.unwrap()),
             false => client
@@ -136,20 +146,20 @@ async fn a_deletion_ends_the_session_busy_or_idle_and_the_next_one_repairs_it() 
                 .await
                 .unwrap(),
         }
-        setup_problem(soon(busy.publish(Events, event(1))).await);
-        let cause = soon(idle.broken()).await.to_string();
-        assert!(cause.contains(&names.events), "{cause}");
-        fill(&rig.session().await, Events, [2]).await;
-        assert_eq!(bodies(&client, &names.events).await, ["2"]);
+        setup_problem(soon(busy.publish(&names.events, event(1))).await);
+        let cause = soon(idle.failed()).await.to_string();
+        assert!(cause.contains(names.events.name()), "{cause}");
+        fill(&rig.session().await, &names.events, [2]).await;
+        assert_eq!(bodies(&client, names.events.name()).await, ["2"]);
     }
-    for name in [&names.outbound, &names.state] {
+    for name in [names.commands.name(), &rig.config.state_name] {
         let (session, mut lease) = rig.leader().await;
-        let _unpolled = session.consume(Commands, 10).await.unwrap();
+        let _unpolled = session.consume(&names.commands, 10).await.unwrap();
         client
-            .queue_delete(name.as_str().into(), Default::default())
+            .queue_delete(name.into(), Default::default())
             .await
             .unwrap();
-        let cause = soon(session.broken()).await.to_string();
+        let cause = soon(session.failed()).await.to_string();
         assert!(cause.contains(name), "{cause}");
         assert!(lease.renew().await.is_err());
         session.close().await;
@@ -160,22 +170,24 @@ async fn a_deletion_ends_the_session_busy_or_idle_and_the_next_one_repairs_it() 
 #[ignore = "needs RabbitMQ"]
 async fn existing_queues_are_used_as_they_are_and_their_faults_named() {
     let (rig, client) = shared().await;
-    let names = &rig.config.names;
+    let names = rig.config.destinations.clone();
     let short_lived = [
         ("x-message-ttl", AMQPValue::LongInt(600_000)),
         ("x-max-length", AMQPValue::LongInt(1000)),
     ];
-    declare(&client, &names.events, &short_lived).await;
+    declare(&client, names.events.name(), &short_lived).await;
     declare(
         &client,
-        &names.outbound,
+        names.commands.name(),
         &[("x-queue-type", text("quorum"))],
     )
     .await;
-    declare(&client, &names.results, &[]).await;
+    declare(&client, names.results.name(), &[]).await;
 
-    let session = broker::connect(&rig.config).await.unwrap();
-    let problems = session.prepare().await.unwrap();
+    let Prepared {
+        broker: session,
+        warnings: problems,
+    } = prepare(&rig.config).await;
     let expected = [
         "x-message-ttl",
         "length limit",
@@ -186,25 +198,25 @@ async fn existing_queues_are_used_as_they_are_and_their_faults_named() {
     for (problem, fault) in problems.iter().zip(expected) {
         assert!(problem.cause.contains(fault), "{problem}");
     }
-    fill(&session, Commands, [1]).await;
-    let checks = session.inspect().await.unwrap();
+    fill(&session, &names.commands, [1]).await;
+    let checks = inspect(&rig.config).await;
     assert_eq!(
         checks.iter().filter(|check| check.outcome.is_err()).count(),
         2
     );
 
     // `inspect` has neither taken nor left a message, and the arguments are still the owner's.
-    let waiting = drain(&client, &names.outbound).await;
+    let waiting = drain(&client, names.commands.name()).await;
     assert!(waiting.len() == 1 && !waiting[0].redelivered);
-    assert!(drain(&client, &names.events).await.is_empty());
-    declare(&client, &names.events, &short_lived).await;
+    assert!(drain(&client, names.events.name()).await.is_empty());
+    declare(&client, names.events.name(), &short_lived).await;
 }
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn a_state_queue_that_two_could_read_at_once_is_refused() {
     let (rig, client) = shared().await;
-    declare(&client, &rig.config.names.state, &[]).await;
+    declare(&client, &rig.config.state_name, &[]).await;
     let problem = setup_problem(open(&rig.config).await);
     assert!(
         problem.cause.contains("x-single-active-consumer"),
@@ -216,14 +228,15 @@ async fn a_state_queue_that_two_could_read_at_once_is_refused() {
 #[ignore = "needs RabbitMQ"]
 async fn a_full_queue_gives_no_receipt() {
     let (rig, client) = shared().await;
+    let names = rig.config.destinations.clone();
     let full = [
         ("x-max-length", AMQPValue::LongInt(1)),
         ("x-overflow", text("reject-publish")),
     ];
-    declare(&client, &rig.config.names.events, &full).await;
+    declare(&client, names.events.name(), &full).await;
     let session = rig.session().await;
-    fill(&session, Events, [1]).await;
-    let outcome = soon(session.publish(Events, event(2))).await;
+    fill(&session, &names.events, [1]).await;
+    let outcome = soon(session.publish(&names.events, event(2))).await;
     assert!(
         matches!(outcome, Err(BrokerError::Unavailable(_))),
         "{outcome:?}"
@@ -234,7 +247,7 @@ async fn a_full_queue_gives_no_receipt() {
 #[ignore = "needs RabbitMQ"]
 async fn a_name_that_is_too_long_is_a_setup_error() {
     let (mut rig, _client) = shared().await;
-    rig.config.names.inbox = "é".repeat(128);
+    rig.config.destinations.inbox = Destination::new(DestinationKind::Inbox, "é".repeat(128));
     assert!(
         setup_problem(open(&rig.config).await)
             .fix
@@ -246,8 +259,8 @@ async fn a_name_that_is_too_long_is_a_setup_error() {
 #[ignore = "needs RabbitMQ"]
 async fn a_reply_reaches_its_sender_and_never_a_queue_of_the_bridge() {
     let (rig, client) = shared().await;
+    let names = rig.config.destinations.clone();
     let (session, mut lease) = rig.leader().await;
-    let names = &rig.config.names;
     let sender = format!("{}.sender", rig.config.prefix);
     declare(&client, &sender, &[]).await;
     let to = |address: &str| ReplyTo {
@@ -263,13 +276,13 @@ async fn a_reply_reaches_its_sender_and_never_a_queue_of_the_bridge() {
         "amq.rabbitmq.reply-to.x.y",
     ];
     let own = [
-        &names.outbound,
-        &names.events,
-        &names.state,
+        names.commands.name(),
+        names.events.name(),
+        &rig.config.state_name,
         &with_newline,
         &long,
     ];
-    for address in odd.into_iter().chain(own.map(String::as_str)) {
+    for address in odd.into_iter().chain(own) {
         session.reply(&to(address), message(0)).await;
     }
     let found = eventually("the reply", PATIENCE, async || {
@@ -282,10 +295,10 @@ async fn a_reply_reaches_its_sender_and_never_a_queue_of_the_bridge() {
     );
 
     lease.renew().await.unwrap();
-    fill(&session, Commands, [2]).await;
-    let mut commands = session.consume(Commands, 10).await.unwrap();
+    fill(&session, &names.commands, [2]).await;
+    let mut commands = session.consume(&names.commands, 10).await.unwrap();
     assert_eq!(delivered(&mut commands, 1).await, [2]);
-    assert!(drain(&client, &names.events).await.is_empty());
+    assert!(drain(&client, names.events.name()).await.is_empty());
 }
 
 const ODD_SENDER: &str = r#"
@@ -307,15 +320,16 @@ async fn a_command_with_properties_that_cannot_be_read_arrives_without_them() {
     let broker = TestBroker::shared(Kind::RabbitMq).await;
     let url = broker.url.clone();
     let rig = Rig::on(broker);
+    let names = rig.config.destinations.clone();
     let (session, _lease) = rig.leader().await;
-    let outbound = rig.config.names.outbound.clone();
+    let outbound = names.commands.to_string();
     let send = move || {
         let mut sender: Command = python();
         stdout_of(sender.args(["-c", ODD_SENDER, &url, &outbound]))
     };
     unblocked(send).await;
 
-    let mut commands = session.consume(Commands, 10).await.unwrap();
+    let mut commands = session.consume(&names.commands, 10).await.unwrap();
     let found = take(&mut commands.deliveries, 4).await;
     let found = Vec::from_iter(found.into_iter().map(|delivery| delivery.stored));
     assert_eq!(numbers(&found), [0, 1, 2, 3]);

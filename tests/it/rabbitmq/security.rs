@@ -1,12 +1,12 @@
 //! TLS, logins, virtual hosts and permissions, on one server that demands them.
 
-use relay_bridge::broker::Destination::{Commands, DeadLetters, Events, Inbox, Results};
-use relay_bridge::broker::{self, BrokerError, Destination, ReplyTo};
+use relay_bridge::broker::{self, BrokerError, ReplyTo};
 use relay_bridge::config::{BrokerConfig, Secret, TlsConfig};
 use serde_json::{Value, json};
 
 use super::client::*;
 use super::exchanges::{declare_exchange, delete_exchange};
+use super::{inspect, prepare};
 use crate::contract::rig::*;
 use crate::support::{Certificates, Kind, Options, PATIENCE, Server, eventually};
 
@@ -61,7 +61,7 @@ fn over_tls(server: &Server, certificates: &Certificates) -> BrokerConfig {
 }
 
 async fn refused(config: &BrokerConfig, cause: &str, fix: &str) {
-    // A server's first handshake can outlast the adapter's patience.
+    // A server's first handshake can outlast the adapter's connect timeout.
     let answer = eventually("a verdict", PATIENCE, async || match open(config).await {
         Err(BrokerError::Unavailable(why)) => Err(why),
         answer => Ok(answer),
@@ -85,7 +85,12 @@ async fn tls_logins_and_permissions_work_or_say_what_is_wrong() {
     missing_permissions_are_named(&server).await;
 
     let mut config = over_tls(&server, &certificates);
-    fill(&open(&config).await.unwrap(), Events, [1]).await;
+    fill(
+        &open(&config).await.unwrap(),
+        &config.destinations.events,
+        [1],
+    )
+    .await;
     let strangers = Certificates::generate();
     refused(&over_tls(&server, &strangers), "certificate", "ca_file").await;
     config.tls = None;
@@ -97,31 +102,48 @@ async fn tls_logins_and_permissions_work_or_say_what_is_wrong() {
 
 async fn the_printed_requirements_suffice(server: &Server) {
     let config = login(server, "least", VHOST);
-    import(server, &broker::requirements(&config)).await;
+    let names = &config.destinations;
+    import(
+        server,
+        &broker::requirements(&config, &names.all()).unwrap(),
+    )
+    .await;
     let session = eventually("the import", PATIENCE, async || open(&config).await).await;
-    for check in session.inspect().await.unwrap() {
+    for check in inspect(&config).await {
         assert!(check.outcome.is_ok(), "{check:?}");
     }
     let mut lease = session.lease("a").await.unwrap();
     soon(lease.acquire()).await.unwrap();
     session.save_state("origin", "x".into()).await.unwrap();
 
-    let watched = [session.watch(Events).await, session.watch(Results).await];
-    for destination in Destination::ALL {
+    let watched = [
+        session.watch(&names.events).await,
+        session.watch(&names.results).await,
+    ];
+    for destination in &names.all() {
         fill(&session, destination, [1]).await;
     }
     for copies in watched {
         assert_eq!(number(&next(&mut copies.unwrap()).await), 1);
     }
-    for destination in [Commands, Inbox] {
+    for destination in [&names.commands, &names.inbox] {
         let mut subscription = session.consume(destination, 10).await.unwrap();
         let delivery = next(&mut subscription.deliveries).await;
         ack(&subscription, &delivery);
         subscription.acks.commit().await.unwrap();
     }
-    fill(&session, DeadLetters, [2]).await;
-    assert!(session.count_dead_letters().await.unwrap() > 0);
-    let mut browser = session.browse_dead_letters().await.unwrap();
+    fill(&session, &names.dead_letters, [2]).await;
+    assert!(
+        session
+            .count_dead_letters(&names.dead_letters)
+            .await
+            .unwrap()
+            > 0
+    );
+    let mut browser = session
+        .browse_dead_letters(&names.dead_letters)
+        .await
+        .unwrap();
     let (tag, _) = browser.next().await.unwrap().unwrap();
     browser.remove(&[tag]).await.unwrap();
 
@@ -141,15 +163,7 @@ async fn the_printed_requirements_suffice(server: &Server) {
     // What was imported is what the bridge would have made.
     let mut owner = BrokerConfig::from_url(&server.url(), "relay").unwrap();
     owner.path = VHOST.into();
-    assert_eq!(
-        broker::connect(&owner)
-            .await
-            .unwrap()
-            .prepare()
-            .await
-            .unwrap(),
-        []
-    );
+    assert_eq!(prepare(&owner).await.warnings, []);
 
     // This user cannot see an exchange's type, and still finds one that drops commands.
     session.close().await;
@@ -186,12 +200,7 @@ async fn wrong_logins_are_named(server: &Server) {
 
 async fn missing_permissions_are_named(server: &Server) {
     let mut config = login(server, "powerless", VHOST);
-    let checks = broker::connect(&config)
-        .await
-        .unwrap()
-        .inspect()
-        .await
-        .unwrap();
+    let checks = inspect(&config).await;
     for subject in ["exchange relay.events", "queue relay.outbound"] {
         let check = checks
             .iter()
@@ -206,7 +215,12 @@ async fn missing_permissions_are_named(server: &Server) {
                 .contains("refused")
         );
     }
-    let publish = async { open(&config).await?.publish(Events, event(1)).await };
+    let publish = async {
+        open(&config)
+            .await?
+            .publish(&config.destinations.events, event(1))
+            .await
+    };
     assert!(
         setup_problem(soon(publish).await)
             .fix
@@ -218,7 +232,7 @@ async fn missing_permissions_are_named(server: &Server) {
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
-async fn a_client_certificate_opens_the_door_and_can_be_the_login() {
+async fn a_client_certificate_is_accepted_and_can_be_the_login() {
     let certificates = Certificates::generate();
     let options = tls_options(&certificates)
         .config("ssl_options.verify = verify_peer")
@@ -234,10 +248,15 @@ async fn a_client_certificate_opens_the_door_and_can_be_the_login() {
     let tls = config.tls.as_mut().unwrap();
     tls.cert_file = Some(certificates.client.cert.clone());
     tls.key_file = Some(certificates.client.key.clone());
-    fill(&open(&config).await.unwrap(), Events, [1]).await;
+    fill(
+        &open(&config).await.unwrap(),
+        &config.destinations.events,
+        [1],
+    )
+    .await;
 
     (config.username, config.password) = (None, None);
     let session = eventually("the import", PATIENCE, async || open(&config).await).await;
-    fill(&session, Events, [2]).await;
+    fill(&session, &config.destinations.events, [2]).await;
     assert!(server.log().contains("user 'relay-bridge' authenticated"));
 }

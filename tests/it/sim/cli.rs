@@ -1,3 +1,5 @@
+//! The `sim` commands.
+
 use std::process::{Command, Output};
 
 use nix::sys::signal::Signal;
@@ -5,7 +7,8 @@ use relay_bridge::sim::Generation::Current;
 use serde_json::Value;
 
 use super::client::{Client, text_message};
-use crate::support::{PATIENCE, eventually, process::Process};
+use crate::support::process::Process;
+use crate::support::{PATIENCE, eventually};
 
 fn sim(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_relay-bridge"));

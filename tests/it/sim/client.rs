@@ -4,10 +4,9 @@ use futures_util::{SinkExt, StreamExt};
 use relay_bridge::sim::{Agent, Generation, Options, Sim};
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
-use tokio_tungstenite::{
-    WebSocketStream,
-    tungstenite::{self, Message, client::IntoClientRequest},
-};
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::client::IntoClientRequest;
+use tokio_tungstenite::tungstenite::{self, Message};
 
 use crate::support::PATIENCE;
 
@@ -18,12 +17,12 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn quiet(generation: Generation) -> Self {
-        Self::new(Options::quiet(generation))
+    pub fn quiet(version: Generation) -> Self {
+        Self::new(Options::quiet(version))
     }
 
     pub fn new(options: Options) -> Self {
-        relay_bridge::choose_tls_provider();
+        relay_bridge::util::tls::choose_provider();
         let sim = Sim::start(options).unwrap();
         let http = reqwest::Client::builder()
             .tls_certs_only([])

@@ -1,4 +1,7 @@
-use relay_bridge::sim::{Effect, Fault, Generation::Current, Options, Route};
+//! Scripted faults and outages.
+
+use relay_bridge::sim::Generation::Current;
+use relay_bridge::sim::{Effect, Fault, Options, Route};
 use serde_json::{Value, json};
 
 use super::client::{Client, refusal, text_message};

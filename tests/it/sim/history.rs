@@ -1,3 +1,5 @@
+//! Paging through conversations and messages.
+
 use jiff::{SignedDuration, Timestamp};
 use relay_bridge::sim::Generation::{Current, Cursor};
 use serde_json::Value;

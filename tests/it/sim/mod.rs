@@ -4,6 +4,7 @@ mod cli;
 mod client;
 mod faults;
 mod history;
+mod in_process;
 mod poll;
 mod sdk;
 mod send;

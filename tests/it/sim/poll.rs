@@ -1,3 +1,5 @@
+//! The long polls of `cursor` and `after`.
+
 use relay_bridge::sim::Generation::{After, Current, Cursor};
 use serde_json::{Value, json};
 
@@ -5,13 +7,13 @@ use super::client::{Client, refusal};
 use crate::support::PATIENCE;
 
 #[tokio::test]
-async fn the_three_probes_tell_the_generations_apart_and_touch_nothing() {
-    for (generation, expected) in [
+async fn the_three_probes_tell_the_api_versions_apart_and_touch_nothing() {
+    for (version, expected) in [
         (Current, [200, 404, 404]),
         (Cursor, [404, 200, 422]),
         (After, [404, 200, 200]),
     ] {
-        let client = Client::quiet(generation);
+        let client = Client::quiet(version);
         client.agent.conversation("person").say("a");
         let mut statuses = Vec::new();
         for path in [

@@ -1,10 +1,14 @@
 //! Relay's own Python SDK takes the simulator for Relay.
 
-use std::{process::Command, time::Duration};
+use std::process::Command;
+use std::time::Duration;
 
-use relay_bridge::sim::{Generation::Current, Heartbeat, Options, Sim, WEBHOOK_SECRET};
+use relay_bridge::sim::Generation::Current;
+use relay_bridge::sim::{Heartbeat, Options, Sim, WEBHOOK_SECRET};
 
-use crate::support::{PATIENCE, eventually, ports::free_port, process::Process, tools};
+use crate::support::ports::free_port;
+use crate::support::process::Process;
+use crate::support::{PATIENCE, eventually, tools};
 
 fn script(name: &str, sim: &Sim) -> Command {
     let mut python = tools::python();

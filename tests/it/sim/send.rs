@@ -1,7 +1,7 @@
-use relay_bridge::sim::{
-    Generation::{After, Current, Cursor},
-    Options, Spelling,
-};
+//! Sends and reactions: idempotency keys, validation and rate limits.
+
+use relay_bridge::sim::Generation::{After, Current, Cursor};
+use relay_bridge::sim::{Options, Spelling};
 use serde_json::{Value, json};
 
 use super::client::{Client, answer, refusal, text_message};
@@ -186,14 +186,14 @@ async fn on_after_only_a_minted_id_dedupes_and_only_one_spelling_exists() {
 }
 
 #[tokio::test]
-async fn a_reaction_must_be_in_its_generations_words() {
+async fn a_reaction_must_be_in_its_api_versions_words() {
     let tapback = json!({"operation": "add", "type": "custom", "custom_emoji": "👍"});
     let emoji = json!({"operation": "add", "type": "emoji", "emoji": "👍"});
-    for (generation, wrong, right, statuses) in [
+    for (version, wrong, right, statuses) in [
         (Current, &emoji, &tapback, [400, 202]),
         (Cursor, &tapback, &emoji, [422, 200]),
     ] {
-        let client = Client::quiet(generation);
+        let client = Client::quiet(version);
         let message = client
             .agent
             .conversation("person")

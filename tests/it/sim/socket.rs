@@ -1,6 +1,9 @@
+//! The WebSocket of `current`.
+
 use std::time::Duration;
 
-use relay_bridge::sim::{Generation::Current, Heartbeat, Options, WEBHOOK_SECRET};
+use relay_bridge::sim::Generation::Current;
+use relay_bridge::sim::{Heartbeat, Options, WEBHOOK_SECRET};
 use serde_json::{Value, json};
 
 use super::client::Client;

@@ -1,13 +1,15 @@
+//! Webhook deliveries and their retries.
+
 use std::sync::Arc;
 
-use axum::{Router, extract::Path, routing::post};
+use axum::Router;
+use axum::extract::Path;
+use axum::routing::post;
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use parking_lot::Mutex;
-use relay_bridge::sim::{
-    Generation::{self, After, Current, Cursor},
-    Options, WEBHOOK_SECRET,
-};
+use relay_bridge::sim::Generation::{self, After, Current, Cursor};
+use relay_bridge::sim::{Options, WEBHOOK_SECRET};
 use serde_json::json;
 
 use super::client::{Client, answer, refusal};
@@ -40,22 +42,23 @@ impl Receiver {
     }
 }
 
-fn hurried(generation: Generation) -> Client {
+fn with_fast_retries(version: Generation) -> Client {
     Client::new(Options {
         time_scale: 0.00001,
-        ..Options::quiet(generation)
+        ..Options::quiet(version)
     })
 }
 
 #[tokio::test]
-async fn a_failing_receiver_is_tried_as_often_as_the_generation_tries_and_then_the_event_is_lost() {
-    for (generation, status, attempts) in [
+async fn a_failing_receiver_is_tried_as_often_as_the_api_version_tries_and_then_the_event_is_lost()
+{
+    for (version, status, attempts) in [
         (Current, 503, 11),
         (Current, 408, 1),
         (Cursor, 408, 10),
         (Cursor, 401, 1),
     ] {
-        let (client, receiver) = (hurried(generation), Receiver::start().await);
+        let (client, receiver) = (with_fast_retries(version), Receiver::start().await);
         client
             .agent
             .add_webhook(&receiver.url(status), WEBHOOK_SECRET)
@@ -68,7 +71,7 @@ async fn a_failing_receiver_is_tried_as_often_as_the_generation_tries_and_then_t
 
 #[tokio::test]
 async fn a_retry_goes_to_the_next_target_with_the_same_id_and_bytes() {
-    let (client, receiver) = (hurried(Current), Receiver::start().await);
+    let (client, receiver) = (with_fast_retries(Current), Receiver::start().await);
     let event = client.agent.emit_raw("evt_1", &b"not even JSON"[..]);
     client
         .agent
@@ -125,7 +128,7 @@ async fn deleting_the_last_subscription_gives_pending_events_back_to_the_socket(
 
 #[tokio::test]
 async fn on_after_both_secrets_sign_after_a_rotation_and_polling_still_works() {
-    let (client, receiver) = (hurried(After), Receiver::start().await);
+    let (client, receiver) = (with_fast_retries(After), Receiver::start().await);
     let register = || client.post("/v1/webhooks", json!({"url": receiver.url(200)}));
     let (_, created) = register().await;
     assert_eq!(refusal(register().await), "409 conflict");

@@ -1,11 +1,11 @@
-//! What is particular to the embedded broker: its file, and the other programs that touch it.
+//! Tests of what is particular to the embedded broker: its file, and the other programs that touch it.
 
 use std::fs;
 
 use futures_util::TryStreamExt;
 use jiff::{SignedDuration, Timestamp};
-use relay_bridge::broker::{self, Destination, Detail, Mark};
-use relay_bridge::config::Names;
+use relay_bridge::broker::{self, Detail, Offsets};
+use relay_bridge::model::destination::Destinations;
 use rusqlite::Connection;
 
 use crate::contract::rig::*;
@@ -13,19 +13,20 @@ use crate::support::Kind;
 
 async fn rig() -> Rig {
     let mut rig = Rig::new(Kind::Sqlite).await;
-    rig.config.names = Names::under("relay");
+    rig.config.destinations = Destinations::under("relay");
+    rig.config.state_name = "relay.state".into();
     rig
 }
 
 /// A connection that the adapter knows nothing of, like another process's.
-fn outsider(rig: &Rig) -> Connection {
+fn other_program(rig: &Rig) -> Connection {
     Connection::open(&rig.config.path).unwrap()
 }
 
 fn bodies(rig: &Rig) -> Vec<String> {
-    let outsider = outsider(rig);
+    let other_program = other_program(rig);
     let sql = "SELECT CAST(body AS TEXT) FROM messages ORDER BY position";
-    let mut statement = outsider.prepare(sql).unwrap();
+    let mut statement = other_program.prepare(sql).unwrap();
     let rows = statement.query_map([], |row| row.get(0)).unwrap();
     rows.map(Result::unwrap).collect()
 }
@@ -33,13 +34,14 @@ fn bodies(rig: &Rig) -> Vec<String> {
 #[tokio::test]
 async fn a_file_of_format_1_opens() {
     let rig = rig().await;
+    let destinations = &rig.config.destinations;
     let fixture = include_str!("../../fixtures/sqlite-format-1.sql");
-    outsider(&rig).execute_batch(fixture).unwrap();
+    other_program(&rig).execute_batch(fixture).unwrap();
     let session = rig.session().await;
 
-    let (all, end) = (Mark::default(), Mark::single(100));
+    let (all, end) = (Offsets::default(), Offsets::single(100));
     let log = session.log().unwrap();
-    let events = log.read(Destination::Events, &all, &end, Detail::Whole);
+    let events = log.read(&destinations.events, &all, &end, Detail::Whole);
     let events: Vec<_> = events.await.unwrap().try_collect().await.unwrap();
     assert_eq!(numbers(&events), [1]);
     assert_eq!(
@@ -48,13 +50,16 @@ async fn a_file_of_format_1_opens() {
     );
     assert_eq!(events[0].time.unwrap().to_string(), "2027-01-01T00:00:00Z");
 
-    let mut letters = session.browse_dead_letters().await.unwrap();
+    let mut letters = session
+        .browse_dead_letters(&destinations.dead_letters)
+        .await
+        .unwrap();
     let (_, letter) = letters.next().await.unwrap().unwrap();
     assert_eq!(letter.message.header("reason"), Some("expired"));
-    assert_eq!(session.load_state().await.unwrap()["origin"], "4");
+    assert_eq!(session.load_state().await.unwrap().values["origin"], "4");
 
-    fill(&session, Destination::Commands, [5]).await;
-    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    fill(&session, &destinations.commands, [5]).await;
+    let mut commands = session.consume(&destinations.commands, 10).await.unwrap();
     let commands = take(&mut commands.deliveries, 2).await;
     let positions = commands
         .iter()
@@ -66,7 +71,7 @@ async fn a_file_of_format_1_opens() {
 async fn a_newer_format_is_refused() {
     let rig = rig().await;
     rig.session().await.close().await;
-    outsider(&rig)
+    other_program(&rig)
         .pragma_update(None, "user_version", 2)
         .unwrap();
     let problem = setup_problem(broker::connect(&rig.config).await);
@@ -76,7 +81,7 @@ async fn a_newer_format_is_refused() {
 #[tokio::test]
 async fn someone_elses_file_is_refused_and_left_alone() {
     let (database, text) = (rig().await, rig().await);
-    outsider(&database)
+    other_program(&database)
         .execute_batch("CREATE TABLE orders (id)")
         .unwrap();
     fs::write(&text.config.path, "Dear diary,\n".repeat(100)).unwrap();
@@ -102,12 +107,13 @@ async fn a_missing_folder_is_named() {
 #[tokio::test]
 async fn a_command_that_another_program_inserts_wakes_the_consumer() {
     let rig = rig().await;
+    let destinations = &rig.config.destinations;
     let session = rig.session().await;
-    let mut commands = session.consume(Destination::Commands, 10).await.unwrap();
+    let mut commands = session.consume(&destinations.commands, 10).await.unwrap();
     assert!(waits(commands.deliveries.try_next()).await);
     let insert = "INSERT INTO messages (destination, body) VALUES ('relay.outbound', '1');
         INSERT INTO messages (destination, headers, body) VALUES ('relay.outbound', 'junk', 2)";
-    outsider(&rig).execute_batch(insert).unwrap();
+    other_program(&rig).execute_batch(insert).unwrap();
 
     let plain = next(&mut commands.deliveries).await;
     assert_eq!(number(&plain.stored), 1);
@@ -123,6 +129,7 @@ async fn a_command_that_another_program_inserts_wakes_the_consumer() {
 #[tokio::test]
 async fn only_old_events_and_results_expire() {
     let rig = rig().await;
+    let destinations = &rig.config.destinations;
     rig.session().await.close().await;
     for (destination, days) in [
         ("events", 36),
@@ -137,9 +144,9 @@ async fn only_old_events_and_results_expire() {
         let insert = "INSERT INTO messages (destination, time, body)
                       VALUES ('relay.' || ?1, ?2, ?1 || ' ' || ?3)";
         let row = (destination, time.as_microsecond(), days);
-        outsider(&rig).execute(insert, row).unwrap();
+        other_program(&rig).execute(insert, row).unwrap();
     }
-    fill(&rig.session().await, Destination::Events, [0]).await;
+    fill(&rig.session().await, &destinations.events, [0]).await;
     let kept = "events 34, results 6, outbound 999, dead-letters 999, inbox 999, 0";
     assert_eq!(bodies(&rig).join(", "), kept);
 }
@@ -147,33 +154,35 @@ async fn only_old_events_and_results_expire() {
 #[tokio::test]
 async fn a_deleted_file_confirms_nothing_and_is_made_again() {
     let rig = rig().await;
+    let destinations = &rig.config.destinations;
     let session = rig.session().await;
     fs::remove_file(&rig.config.path).unwrap();
     assert!(
         session
-            .publish(Destination::Events, event(1))
+            .publish(&destinations.events, event(1))
             .await
             .is_err()
     );
-    soon(session.broken()).await;
+    soon(session.failed()).await;
     session.close().await;
 
-    fill(&rig.session().await, Destination::Events, [2]).await;
+    fill(&rig.session().await, &destinations.events, [2]).await;
     assert_eq!(bodies(&rig), ["2"]);
 }
 
 #[tokio::test]
 async fn a_write_that_waits_for_the_file_never_lands_after_close() {
     let rig = rig().await;
+    let destinations = &rig.config.destinations;
     let (session, _lease) = rig.leader().await;
-    let blocker = outsider(&rig);
+    let blocker = other_program(&rig);
     blocker.execute_batch("BEGIN IMMEDIATE").unwrap();
-    let mut pending = session.publish(Destination::Events, event(1));
+    let mut pending = session.publish(&destinations.events, event(1));
     assert!(waits(&mut pending).await);
     session.close().await;
     assert!(pending.await.is_err());
     blocker.execute_batch("COMMIT").unwrap();
 
-    fill(&rig.leader().await.0, Destination::Events, [2]).await;
+    fill(&rig.leader().await.0, &destinations.events, [2]).await;
     assert_eq!(bodies(&rig), ["2"]);
 }

@@ -35,7 +35,7 @@ impl Setup {
             .set("broker.prefix", &broker.prefix)
     }
 
-    /// Another build than this one.
+    /// Runs another build of the binary, such as an earlier release.
     pub fn binary(mut self, path: &Path) -> Self {
         self.binary = path.into();
         self
@@ -114,7 +114,7 @@ impl Setup {
 }
 
 pub fn http_client() -> reqwest::Client {
-    relay_bridge::choose_tls_provider();
+    relay_bridge::util::tls::choose_provider();
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
     builder.build().unwrap()
 }
@@ -165,6 +165,22 @@ impl Bridge {
             other => Err(other),
         })
         .await;
+    }
+
+    /// Waits until the series, named without `relay_bridge_`, is at least `least`.
+    pub async fn wait_metric(&self, series: &str, least: u32) {
+        let start = format!("relay_bridge_{series} ");
+        eventually(series, PATIENCE, async || {
+            let (_, page) = self.get("/metrics").await?;
+            let value = page.lines().find_map(|line| line.strip_prefix(&start))?;
+            (value.parse::<f64>().unwrap() >= least.into()).then_some(())
+        })
+        .await;
+    }
+
+    pub async fn wait_agent_state(&self, agent: &str, state: &str) {
+        let series = format!(r#"agent_state{{agent="{agent}",state="{state}"}}"#);
+        self.wait_metric(&series, 1).await;
     }
 
     pub async fn wait_exit(&mut self) -> ExitStatus {

@@ -12,13 +12,13 @@ use tempfile::TempDir;
 pub struct Certificates {
     pub ca: PathBuf,
     /// For `localhost` and `127.0.0.1`.
-    pub server: Identity,
+    pub server: CertificateFiles,
     /// Its subject is `CN=` [`Certificates::CLIENT_NAME`].
-    pub client: Identity,
+    pub client: CertificateFiles,
     _folder: TempDir,
 }
 
-pub struct Identity {
+pub struct CertificateFiles {
     pub cert: PathBuf,
     /// PKCS #8, unencrypted.
     pub key: PathBuf,
@@ -50,7 +50,7 @@ impl Certificates {
             let key = KeyPair::generate().unwrap();
             let cert = params.signed_by(&key, &authority).unwrap().pem();
             let key = key.serialize_pem();
-            Identity {
+            CertificateFiles {
                 cert: write(&format!("{name}.crt"), &cert),
                 key: write(&format!("{name}.key"), &key),
                 key_and_cert: write(&format!("{name}.pem"), &(key + &cert)),

@@ -1,6 +1,8 @@
 //! Three private native servers that replicate among themselves.
 
-use super::{Kind, Options, PATIENCE, Server, eventually, ports::Ports, servers::turn_to_start};
+use super::{
+    Kind, Options, PATIENCE, Server, eventually, ports::Ports, servers::acquire_start_slot,
+};
 
 pub struct Cluster {
     /// Each can be killed, frozen and restarted by itself.
@@ -39,10 +41,10 @@ impl Cluster {
             return;
         }
         // Together, because none is ready before it has found the others.
-        let _turn = turn_to_start(kind).await;
+        let _slot = acquire_start_slot(kind).await;
         stopped.iter_mut().for_each(|node| node.launch());
         for node in stopped {
-            node.listening().await;
+            node.wait_listening().await;
         }
         self.whole().await;
     }

@@ -1,4 +1,4 @@
-//! TLS in front of the simulator, as a content network stands in front of Relay.
+//! A TLS terminator in front of the simulator, like the CDN in front of Relay.
 
 use std::io;
 use std::net::SocketAddr;
@@ -23,7 +23,7 @@ pub struct Front {
 impl Front {
     /// It offers HTTP/2 and HTTP/1.1, and the simulator speaks both.
     pub fn new(certificates: &Certificates, relay: SocketAddr) -> Self {
-        relay_bridge::choose_tls_provider();
+        relay_bridge::util::tls::choose_provider();
         let certificate = CertificateDer::from_pem_file(&certificates.server.cert).unwrap();
         let key = PrivateKeyDer::from_pem_file(&certificates.server.key).unwrap();
         let provider = CryptoProvider::get_default().unwrap().clone();
@@ -48,7 +48,7 @@ impl Front {
 }
 
 impl Setup {
-    /// Makes the bridge reach `relay` over HTTPS. The front lasts as long as the runtime.
+    /// Makes the bridge reach `relay` over HTTPS. The listener lasts as long as the runtime.
     pub async fn over_https(self, certificates: &Certificates, relay: SocketAddr) -> Self {
         let front = Front::new(certificates, relay);
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();

@@ -1,10 +1,11 @@
-//! Real servers, broken links and outside tools for the tests. `docs/testing.md` is the guide.
+//! Real servers, network faults and outside tools for the tests. `docs/testing.md` is the guide.
 
 pub mod bots;
 pub mod bridge;
 pub mod certificates;
 mod client;
 mod cluster;
+pub mod command;
 mod containers;
 mod front;
 mod kind;
@@ -14,6 +15,7 @@ pub mod process;
 pub mod proxy;
 pub mod servers;
 mod shared;
+mod testbed;
 pub mod tools;
 mod waiting;
 
@@ -29,4 +31,5 @@ pub(crate) use kind::{on_every_broker, on_every_server};
 pub use proxy::Proxy;
 pub use servers::{Options, Server};
 pub use shared::TestBroker;
+pub use testbed::{Testbed, texts_sent_to};
 pub use waiting::{PATIENCE, eventually};

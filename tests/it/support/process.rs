@@ -12,24 +12,25 @@ use nix::{
     unistd::Pid,
 };
 
-/// Becomes the program, leaving a watcher that kills the group when standard input closes. That
+/// Execs the program, and leaves a watchdog that kills its process group when stdin closes. That
 /// happens however the test process ends, also where no destructor runs.
-const WATCHED: &str = r#"exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-"#;
+const WATCHDOG_SCRIPT: &str =
+    r#"exec 3<&0 </dev/null; (read _ <&3; kill -KILL 0) & exec "$@" 3<&-"#;
 
 /// Dropping it kills the process and all that it started.
 pub struct Process {
     child: Child,
     log: PathBuf,
-    _lifeline: Option<ChildStdin>,
+    _watchdog_stdin: Option<ChildStdin>,
 }
 
 impl Process {
-    /// Runs the command's program, arguments, environment and folder, appending its output to `log`.
+    /// Starts `command` with its arguments, environment and folder, and appends output to `log`.
     pub fn spawn(command: &Command, log: &Path) -> Self {
         let output = File::options().create(true).append(true).open(log).unwrap();
         let mut shell = Command::new("sh");
         shell
-            .args(["-c", WATCHED, "sh"])
+            .args(["-c", WATCHDOG_SCRIPT, "sh"])
             .arg(command.get_program())
             .args(command.get_args());
         for (name, value) in command.get_envs() {
@@ -47,7 +48,7 @@ impl Process {
             .spawn()
             .unwrap();
         Self {
-            _lifeline: child.stdin.take(),
+            _watchdog_stdin: child.stdin.take(),
             child,
             log: log.into(),
         }
@@ -99,7 +100,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // The watcher keeps the group in being, so its id cannot have gone to another.
+        // The watchdog keeps the process group alive, so its id cannot have been reused.
         let _ = killpg(self.pid(), Signal::SIGKILL);
         let _ = self.child.wait();
     }

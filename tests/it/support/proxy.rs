@@ -1,4 +1,4 @@
-//! A TCP link between two loopback ports that a test can cut, silence, hold or slow.
+//! A TCP proxy between two loopback ports, in which a test can inject network faults.
 
 use std::{io, time::Duration};
 
@@ -15,13 +15,14 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
-/// How long after a hold's bytes its close arrives. A server may drop what it has not yet worked on.
-const LINGER: Duration = Duration::from_secs(1);
+/// After a hold, the close arrives this long after the bytes, because a server may drop unread
+/// requests when it sees a close.
+const CLOSE_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Default)]
-struct Link {
+struct NetworkFaults {
     cut: bool,
-    /// Connections compare this, so that none misses a cut that was healed at once.
+    /// Counts the cuts, so that no connection misses one that was healed at once.
     cuts: u64,
     silent: bool,
     /// When the last hold was healed, or began if it still lasts.
@@ -33,7 +34,7 @@ struct Link {
 /// Dropping it closes its port and every connection.
 pub struct Proxy {
     port: u16,
-    link: watch::Sender<Link>,
+    faults: watch::Sender<NetworkFaults>,
     _accepting: AbortOnDropHandle<()>,
 }
 
@@ -46,11 +47,11 @@ impl Proxy {
     pub(super) async fn on(port: u16, target: u16) -> Self {
         let listener = TcpListener::bind(("127.0.0.1", port)).await.unwrap();
         let port = listener.local_addr().unwrap().port();
-        let (link, watcher) = watch::channel(Link::default());
+        let (faults, watcher) = watch::channel(NetworkFaults::default());
         let accepting = tokio::spawn(accept(listener, target, watcher));
         Self {
             port,
-            link,
+            faults,
             _accepting: AbortOnDropHandle::new(accepting),
         }
     }
@@ -61,82 +62,86 @@ impl Proxy {
 
     /// Closes every connection, losing what was on its way, and each new one until healed.
     pub fn cut(&self) {
-        self.link.send_modify(|link| {
-            link.cut = true;
-            link.cuts += 1;
+        self.faults.send_modify(|faults| {
+            faults.cut = true;
+            faults.cuts += 1;
         });
     }
 
     /// Forwards nothing, not even a close. As on a real network, healing delivers what was held up;
     /// to lose it, cut first.
     pub fn black_hole(&self) {
-        self.link.send_modify(|link| link.silent = true);
+        self.faults.send_modify(|faults| faults.silent = true);
     }
 
     /// A black hole as a sidecar makes one: healing delivers all that the client sent, even if it
     /// has closed its socket since, and the server has time to act on it before it sees that close.
     pub fn hold(&self) {
-        self.link
-            .send_modify(|link| (link.silent, link.held) = (true, Some(Instant::now())));
+        self.faults
+            .send_modify(|faults| (faults.silent, faults.held) = (true, Some(Instant::now())));
     }
 
     /// Adds latency in each direction.
     pub fn delay(&self, delay: Duration) {
-        self.link
-            .send_modify(|link| (link.request_delay, link.reply_delay) = (delay, delay));
+        self.faults
+            .send_modify(|faults| (faults.request_delay, faults.reply_delay) = (delay, delay));
     }
 
-    /// Adds latency to what the server says, so that it acts at once and is heard late.
+    /// Delays only the server's replies, so that it acts at once and the client learns of it late.
     pub fn delay_replies(&self, delay: Duration) {
-        self.link.send_modify(|link| link.reply_delay = delay);
+        self.faults.send_modify(|faults| faults.reply_delay = delay);
     }
 
     /// Ends every fault.
     pub fn heal(&self) {
-        self.link.send_modify(|link| {
-            *link = Link {
-                cuts: link.cuts,
-                held: link
+        self.faults.send_modify(|faults| {
+            *faults = NetworkFaults {
+                cuts: faults.cuts,
+                held: faults
                     .held
-                    .map(|at| if link.silent { Instant::now() } else { at }),
-                ..Link::default()
+                    .map(|at| if faults.silent { Instant::now() } else { at }),
+                ..NetworkFaults::default()
             }
         });
     }
 }
 
-async fn accept(listener: TcpListener, target: u16, link: watch::Receiver<Link>) {
+async fn accept(listener: TcpListener, target: u16, faults: watch::Receiver<NetworkFaults>) {
     let mut connections = JoinSet::new();
     loop {
         let (client, _) = listener.accept().await.unwrap();
         while connections.try_join_next().is_some() {}
-        let Link { cut, cuts, .. } = *link.borrow();
+        let NetworkFaults { cut, cuts, .. } = *faults.borrow();
         if cut {
             continue;
         }
-        let mut link = link.clone();
+        let mut faults = faults.clone();
         connections.spawn(async move {
-            let connection = connect(client, target, link.clone());
+            let connection = connect(client, target, faults.clone());
             tokio::select! {
                 biased;
-                _ = link.wait_for(|link| link.cuts != cuts) => {}
+                _ = faults.wait_for(|faults| faults.cuts != cuts) => {}
                 _ = connection => {}
             }
         });
     }
 }
 
-async fn connect(client: TcpStream, target: u16, link: watch::Receiver<Link>) -> io::Result<()> {
-    due(&mut link.clone(), Instant::now(), |_| Duration::ZERO).await;
+async fn connect(
+    client: TcpStream,
+    target: u16,
+    faults: watch::Receiver<NetworkFaults>,
+) -> io::Result<()> {
+    wait_until_deliverable(&mut faults.clone(), Instant::now(), |_| Duration::ZERO).await;
     let server = TcpStream::connect(("127.0.0.1", target)).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let (from_client, to_client) = client.into_split();
     let (from_server, to_server) = server.into_split();
     tokio::try_join!(
-        forward(from_client, to_server, link.clone(), |link| link
+        forward(from_client, to_server, faults.clone(), |faults| faults
             .request_delay),
-        forward(from_server, to_client, link, |link| link.reply_delay),
+        forward(from_server, to_client, faults, |faults| faults.reply_delay),
     )
     .map(drop)
 }
@@ -145,10 +150,10 @@ async fn connect(client: TcpStream, target: u16, link: watch::Receiver<Link>) ->
 async fn forward(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
-    mut link: watch::Receiver<Link>,
-    delay: fn(&Link) -> Duration,
+    mut faults: watch::Receiver<NetworkFaults>,
+    delay: fn(&NetworkFaults) -> Duration,
 ) -> io::Result<()> {
-    let (sender, mut on_the_way) = mpsc::channel(1024);
+    let (sender, mut in_flight) = mpsc::channel(1024);
     let read = async move {
         let mut buffer = BytesMut::new();
         loop {
@@ -161,15 +166,15 @@ async fn forward(
         }
     };
     let write = async move {
-        while let Some((sent, chunk)) = on_the_way.recv().await {
-            due(&mut link, sent, delay).await;
-            let just_held = (link.borrow().held).is_some_and(|at| at.elapsed() < LINGER);
+        while let Some((sent, chunk)) = in_flight.recv().await {
+            wait_until_deliverable(&mut faults, sent, delay).await;
+            let just_held = (faults.borrow().held).is_some_and(|at| at.elapsed() < CLOSE_DELAY);
             if just_held && chunk.is_empty() {
-                sleep(LINGER).await;
+                sleep(CLOSE_DELAY).await;
             }
             // A reply to a client that is gone must not end the delivery of its requests.
             if let Err(error) = to.write_all(&chunk).await
-                && link.borrow().held.is_none()
+                && faults.borrow().held.is_none()
             {
                 return Err(error);
             }
@@ -180,16 +185,20 @@ async fn forward(
     tokio::try_join!(read, write).map(drop)
 }
 
-/// Waits until the link, as it is by then, lets through what was sent at `sent`.
-async fn due(link: &mut watch::Receiver<Link>, sent: Instant, delay: fn(&Link) -> Duration) {
+/// Waits until the faults, which may change meanwhile, let through what was sent at `sent`.
+async fn wait_until_deliverable(
+    faults: &mut watch::Receiver<NetworkFaults>,
+    sent: Instant,
+    delay: fn(&NetworkFaults) -> Duration,
+) {
     loop {
-        let now = *link.borrow_and_update();
+        let now = *faults.borrow_and_update();
         let arrival = sent + delay(&now);
         if !now.silent && arrival <= Instant::now() {
             return;
         }
         tokio::select! {
-            Ok(()) = link.changed() => {}
+            Ok(()) = faults.changed() => {}
             () = sleep_until(arrival), if !now.silent => {}
             else => std::future::pending().await,
         }

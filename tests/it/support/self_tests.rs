@@ -13,9 +13,9 @@ use super::{
 };
 
 /// Long enough for a byte to cross a healthy link.
-const MOMENT: Duration = Duration::from_millis(200);
+const TRANSIT_TIME: Duration = Duration::from_millis(200);
 
-async fn link() -> (Proxy, TcpListener, TcpStream, TcpStream) {
+async fn proxied_connection() -> (Proxy, TcpListener, TcpStream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let proxy = Proxy::to(listener.local_addr().unwrap().port()).await;
     let client = TcpStream::connect(("127.0.0.1", proxy.port()))
@@ -27,11 +27,11 @@ async fn link() -> (Proxy, TcpListener, TcpStream, TcpStream) {
 
 #[tokio::test]
 async fn a_black_hole_holds_bytes_and_the_close_until_healed() {
-    let (proxy, _listener, mut client, mut server) = link().await;
+    let (proxy, _listener, mut client, mut server) = proxied_connection().await;
     proxy.black_hole();
     client.write_u8(7).await.unwrap();
     drop(client);
-    assert!(timeout(MOMENT, server.read_u8()).await.is_err());
+    assert!(timeout(TRANSIT_TIME, server.read_u8()).await.is_err());
 
     proxy.heal();
     let mut received = Vec::new();
@@ -41,12 +41,12 @@ async fn a_black_hole_holds_bytes_and_the_close_until_healed() {
 
 #[tokio::test]
 async fn delayed_replies_let_requests_through() {
-    let (proxy, _listener, mut client, mut server) = link().await;
+    let (proxy, _listener, mut client, mut server) = proxied_connection().await;
     proxy.delay_replies(Duration::from_secs(3600));
     client.write_u8(1).await.unwrap();
     assert_eq!(server.read_u8().await.unwrap(), 1);
     server.write_u8(2).await.unwrap();
-    assert!(timeout(MOMENT, client.read_u8()).await.is_err());
+    assert!(timeout(TRANSIT_TIME, client.read_u8()).await.is_err());
 
     proxy.heal();
     assert_eq!(client.read_u8().await.unwrap(), 2);
@@ -54,7 +54,7 @@ async fn delayed_replies_let_requests_through() {
 
 #[tokio::test]
 async fn a_cut_closes_both_ends_even_when_healed_at_once() {
-    let (proxy, listener, mut client, mut server) = link().await;
+    let (proxy, listener, mut client, mut server) = proxied_connection().await;
     proxy.cut();
     proxy.heal();
     assert!(client.read_u8().await.is_err());

@@ -23,8 +23,8 @@ use super::{
     tools::{in_checkout, installed, stdout_of, try_lock, unblocked},
 };
 
-/// Additions to a server's recipe. In each, `{dir}` stands for the server's folder, `{port}` for
-/// its client port and `{spare_port}` for [`Server::spare_port`].
+/// Additions to a server's launch script. In each, `{dir}` stands for the server's folder, `{port}`
+/// for its client port and `{spare_port}` for [`Server::spare_port`].
 #[derive(Clone, Default)]
 pub struct Options {
     files: Vec<(String, String)>,
@@ -34,7 +34,8 @@ pub struct Options {
 }
 
 impl Options {
-    /// Lines for the end of `server.properties`, `nats.conf` or `rabbitmq.conf`, where they win.
+    /// Lines for the end of `server.properties`, `nats.conf` or `rabbitmq.conf`, where they
+    /// override earlier ones.
     pub fn config(mut self, lines: impl AsRef<str>) -> Self {
         self.config.push_str(lines.as_ref());
         self.config.push('\n');
@@ -69,7 +70,8 @@ impl Options {
 pub struct Server {
     kind: Kind,
     options: Options,
-    /// Every run so far, the present one last. An earlier one's group may hold a cluster's `epmd`.
+    /// Every run so far, the present one last. Earlier ones are kept, because their process
+    /// group may hold the `epmd` that a cluster needs.
     runs: Vec<Process>,
     folder: TempDir,
     ports: Ports,
@@ -92,7 +94,7 @@ impl Server {
     }
 
     pub(super) fn on(ports: Ports, kind: Kind, options: Options) -> Self {
-        let folder = TempDir::with_prefix(format!("{}-", recipe(kind))).unwrap();
+        let folder = TempDir::with_prefix(format!("{}-", script_name(kind))).unwrap();
         let server = Self {
             kind,
             options,
@@ -210,9 +212,9 @@ impl Server {
     /// Starts the server on the same ports and data, after a clean shutdown if it is running.
     pub async fn restart(&mut self) {
         self.stop().await;
-        let _turn = turn_to_start(self.kind).await;
+        let _slot = acquire_start_slot(self.kind).await;
         self.launch();
-        self.listening().await;
+        self.wait_listening().await;
     }
 
     /// Runs `rabbitmqctl` against this node and returns what it prints.
@@ -249,7 +251,7 @@ impl Server {
     }
 
     /// All three servers open their client port as the last step of starting.
-    pub(super) async fn listening(&mut self) {
+    pub(super) async fn wait_listening(&mut self) {
         let what = format!("{:?} to listen", self.kind);
         eventually(&what, PATIENCE * 2, async || {
             assert!(self.is_running(), "{:?} ended while starting", self.kind);
@@ -261,7 +263,7 @@ impl Server {
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new(in_checkout("tests/servers").join(recipe(self.kind)));
+        let mut command = Command::new(in_checkout("tests/servers").join(script_name(self.kind)));
         command
             .env("NODE_DIR", self.dir())
             .env("NODE_PORT", self.port().to_string());
@@ -289,7 +291,7 @@ impl Drop for Server {
     }
 }
 
-fn recipe(kind: Kind) -> &'static str {
+fn script_name(kind: Kind) -> &'static str {
     match kind {
         Kind::Kafka => "kafka",
         Kind::Nats => "nats",
@@ -298,19 +300,19 @@ fn recipe(kind: Kind) -> &'static str {
     }
 }
 
-/// Installs the server, so that a download counts against no deadline, and waits for a turn. A JVM
+/// Installs the server, so that a download counts against no deadline, and waits for a slot. A JVM
 /// or Erlang VM takes a whole core while it starts, so the machine starts one per core at a time.
-pub(super) async fn turn_to_start(kind: Kind) -> Option<File> {
+pub(super) async fn acquire_start_slot(kind: Kind) -> Option<File> {
     let package = if kind == Kind::RabbitMq {
         "rabbitmq-server"
     } else {
-        recipe(kind)
+        script_name(kind)
     };
     unblocked(move || installed(package)).await;
     if kind == Kind::Nats {
         return None;
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let turn = async || (0..cores).find_map(|core| try_lock(&format!("starting/{core}")));
-    Some(eventually("other servers to start", Duration::from_secs(1200), turn).await)
+    let slot = async || (0..cores).find_map(|core| try_lock(&format!("starting/{core}")));
+    Some(eventually("other servers to start", Duration::from_secs(1200), slot).await)
 }

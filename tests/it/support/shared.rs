@@ -1,5 +1,8 @@
 //! The brokers that all tests share. A test keeps to its own prefix and never breaks them.
 
+use relay_bridge::broker::{Configured, Session};
+use relay_bridge::config::BrokerConfig;
+use relay_bridge::model::destination::{Destination, DestinationKind, Destinations};
 use tempfile::TempDir;
 
 use super::{Kind, containers, tools::unblocked};
@@ -18,7 +21,7 @@ impl TestBroker {
             Kind::Kafka => "TEST_KAFKA_URL",
             Kind::Nats => "TEST_NATS_URL",
             Kind::RabbitMq => "TEST_AMQP_URL",
-            Kind::Sqlite => return Self::embedded(),
+            Kind::Sqlite => return Self::temporary_sqlite(),
         };
         let url = match std::env::var(variable) {
             Ok(url) if !url.is_empty() => url,
@@ -47,7 +50,24 @@ impl TestBroker {
         }
     }
 
-    fn embedded() -> Self {
+    /// The destinations under this prefix, with their default names.
+    pub fn destinations(&self) -> Destinations {
+        Destinations::under(&self.prefix)
+    }
+
+    pub fn destination(&self, kind: DestinationKind) -> Destination {
+        let mut all = self.destinations().all().into_iter();
+        all.find(|destination| destination.kind() == kind).unwrap()
+    }
+
+    /// A session as the bridge opens it, which creates any missing destination.
+    pub async fn open_session(&self) -> Session {
+        let connector = Configured(BrokerConfig::from_url(&self.url, &self.prefix).unwrap());
+        let destinations = self.destinations().all();
+        Session::open(&connector, &destinations).await.unwrap().0
+    }
+
+    fn temporary_sqlite() -> Self {
         let folder = TempDir::new().unwrap();
         let url = format!("sqlite:{}", folder.path().join("broker.db").display());
         Self {

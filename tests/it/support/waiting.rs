@@ -8,39 +8,39 @@ use tokio::time::{sleep, timeout};
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
 /// What a check returns: `true`, `Some` or `Ok` ends the wait.
-pub trait Progress {
+pub trait CheckResult {
     type Value;
 
-    /// The value waited for, or what to say should this be the last try.
-    fn reached(self) -> Result<Self::Value, String>;
+    /// The value waited for, or the message to fail with if this was the last try.
+    fn into_result(self) -> Result<Self::Value, String>;
 }
 
-impl Progress for bool {
+impl CheckResult for bool {
     type Value = ();
 
-    fn reached(self) -> Result<(), String> {
-        self.then_some(()).reached()
+    fn into_result(self) -> Result<(), String> {
+        self.then_some(()).into_result()
     }
 }
 
-impl<T> Progress for Option<T> {
+impl<T> CheckResult for Option<T> {
     type Value = T;
 
-    fn reached(self) -> Result<T, String> {
+    fn into_result(self) -> Result<T, String> {
         self.ok_or_else(|| "not yet".into())
     }
 }
 
-impl<T, E: std::fmt::Debug> Progress for Result<T, E> {
+impl<T, E: std::fmt::Debug> CheckResult for Result<T, E> {
     type Value = T;
 
-    fn reached(self) -> Result<T, String> {
+    fn into_result(self) -> Result<T, String> {
         self.map_err(|error| format!("{error:?}"))
     }
 }
 
 /// Repeats `check` until it succeeds, and fails the test if that takes longer than `deadline`.
-pub async fn eventually<P: Progress>(
+pub async fn eventually<P: CheckResult>(
     what: &str,
     deadline: Duration,
     mut check: impl AsyncFnMut() -> P,
@@ -49,7 +49,7 @@ pub async fn eventually<P: Progress>(
     let tries = async {
         let mut pause = Duration::from_millis(5);
         loop {
-            match check().await.reached() {
+            match check().await.into_result() {
                 Ok(value) => return value,
                 Err(why) => last = why,
             }

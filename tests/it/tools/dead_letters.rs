@@ -1,61 +1,73 @@
-use relay_bridge::broker::{Destination, Message, Session};
-use relay_bridge::cli::connect;
-use relay_bridge::config::BrokerConfig;
-use relay_bridge::dead_letter::{self, DeadLetter};
+//! Tests `dead-letters list`, `show`, `redrive` and `drop`.
+
+use relay_bridge::bridge::dead_letters;
+use relay_bridge::broker::Session;
+use relay_bridge::model::dead_letter::{self, DeadLetter};
+use relay_bridge::model::message::Message;
 use relay_bridge::sim::{Effect, Fault, Route};
 use serde_json::json;
 
-use super::{Stage, heard};
-use crate::support::{Kind, PATIENCE, Topic, on_every_broker};
+use crate::support::{Kind, PATIENCE, Testbed, Topic, on_every_broker, texts_sent_to};
 
 on_every_broker!(failed_commands_are_listed_redriven_in_order_once_and_dropped);
 
 async fn failed_commands_are_listed_redriven_in_order_once_and_dropped(kind: Kind) {
-    let stage = Stage::new(kind).await;
-    let _bridge = stage.setup.lead().await;
-    let ada = stage.person("ada");
+    let bed = Testbed::on(kind).await.unpaced();
+    let _bridge = bed.setup.lead().await;
+    let ada = bed.person("ada");
     let refusals = Fault::new(Route::Send, Effect::status(403));
-    let refusals = stage.sim.inject(refusals);
+    let refusals = bed.sim.inject(refusals);
     let texts: Vec<_> = (0..20).map(|n| format!("m{n}")).collect();
     let command = |text| format!("{}\n", json!({"chat_id": ada.id(), "text": text}));
     let misspelt = format!(r#"{{ "chat_id": "{}", "txt": "é" }}"#, ada.id());
     let input = texts.iter().map(command).collect::<String>() + &misspelt;
-    let failed = stage.pipe(input, "send --json").await.with(1, "");
+    let failed = bed.pipe_to_tool(input, "send --json").await.exits(1);
     refusals.clear();
 
-    let listed = stage.run("dead-letters list --json").await.ok();
+    let listed = bed.run_tool("dead-letters list --json").await.exits(0);
     let (ids, keys) = (listed.column("id"), listed.column("idempotency_key"));
     assert_eq!(keys, failed.column("idempotency_key"));
     let raw = format!("dead-letters show --raw {}", &ids[20][..10]);
-    assert_eq!(stage.run(&raw).await.ok().stdout, misspelt);
+    assert_eq!(bed.run_tool(&raw).await.exits(0).stdout, misspelt);
 
     let code = &listed.column("code")[0];
     let redrive = format!("dead-letters redrive --code {code}");
-    stage.run(&redrive).await.with(0, "Redrove 20 dead letters");
-    let sent = stage.sim.agent().wait_sent(20, PATIENCE).await.unwrap();
+    bed.run_tool(&redrive)
+        .await
+        .exits_with(0, "Redrove 20 dead letters");
+    let sent = bed.sim.agent().wait_sent(20, PATIENCE).await.unwrap();
     let used = sent.into_iter().filter_map(|sent| sent.idempotency_key);
     assert_eq!(used.collect::<Vec<_>>(), keys[..20]);
-    assert_eq!(heard(&ada), texts);
+    assert_eq!(texts_sent_to(&ada), texts);
 
-    let dropped = stage.run("dead-letters drop --all --json").await.ok();
-    assert_eq!(dropped.column("id"), ids[20..]);
-    stage
-        .run("dead-letters list")
+    let dropped = bed
+        .run_tool("dead-letters drop --all --json")
         .await
-        .with(0, "0 dead letters");
+        .exits(0);
+    assert_eq!(dropped.column("id"), ids[20..]);
+    bed.run_tool("dead-letters list")
+        .await
+        .exits_with(0, "0 dead letters");
 }
 
-/// A prefix that a bridge has made, and a session through which to plant letters in it.
-async fn planted(stage: &Stage, letters: &[DeadLetter]) -> Session {
-    stage.setup.lead().await.terminate().await;
-    let config = BrokerConfig::from_url(&stage.broker.url, &stage.broker.prefix).unwrap();
-    let session = connect::open(&config, connect::Purpose::Other)
-        .await
-        .unwrap();
+/// Lets a bridge create the destinations, and opens a session to them.
+async fn open_session(bed: &Testbed) -> Session {
+    bed.setup.lead().await.terminate().await;
+    bed.broker.open_session().await
+}
+
+async fn store(bed: &Testbed, session: &Session, letters: &[DeadLetter]) {
+    let destination = bed.broker.destinations().dead_letters;
     for letter in letters {
-        letter.publish(&session).await.unwrap();
+        let published = dead_letters::publish(session, &destination, letter);
+        published.await.unwrap();
     }
-    session
+}
+
+async fn count_stored(bed: &Testbed, session: &Session) -> u64 {
+    let destination = bed.broker.destinations().dead_letters;
+    let count = session.dead_letters().count_dead_letters(&destination);
+    count.await.unwrap()
 }
 
 fn letter(id: &str, body: impl ToString) -> DeadLetter {
@@ -73,7 +85,7 @@ fn letter(id: &str, body: impl ToString) -> DeadLetter {
 
 #[tokio::test]
 async fn pieces_are_joined_repeats_count_once_and_flawed_letters_are_kept() {
-    let stage = Stage::new(Kind::Sqlite).await;
+    let bed = Testbed::on_sqlite().await.unpaced();
     let large = letter("large", "0123456789".repeat(450_000));
     let letters = [
         &large,
@@ -81,8 +93,11 @@ async fn pieces_are_joined_repeats_count_once_and_flawed_letters_are_kept() {
         &large,
         &letter("twice", "{}"),
     ];
-    let session = planted(&stage, &letters.map(Clone::clone)).await;
-    let mut browser = session.broker().browse_dead_letters().await.unwrap();
+    let session = open_session(&bed).await;
+    store(&bed, &session, &letters.map(Clone::clone)).await;
+    let destination = bed.broker.destinations().dead_letters;
+    let browse = session.dead_letters().browse_dead_letters(&destination);
+    let mut browser = browse.await.unwrap();
     let mut half = browser.next().await.unwrap().unwrap().1.message;
     (half.headers).retain(|(name, _)| name != "bridge-letter");
     let foreign = Message {
@@ -91,42 +106,43 @@ async fn pieces_are_joined_repeats_count_once_and_flawed_letters_are_kept() {
         ..Message::default()
     };
     for message in [half.with("bridge-letter", "half".to_owned()), foreign] {
-        let published = session.publish(Destination::DeadLetters, message);
+        let published = session.publish(&destination, message);
         published.await.unwrap();
     }
 
-    let listed = stage.run("dead-letters list --json").await.ok();
+    let listed = bed.run_tool("dead-letters list --json").await.exits(0);
     let states = ["whole", "whole", "unreadable", "incomplete"];
     assert_eq!(listed.column("state"), states);
-    let raw = stage.run("dead-letters show large --raw").await.ok();
+    let raw = bed.run_tool("dead-letters show large --raw").await.exits(0);
     assert!(raw.stdout.as_bytes() == large.body);
-    let partial = stage.run("dead-letters show half --raw").await;
-    partial.with(1, "incomplete");
+    let partial = bed.run_tool("dead-letters show half --raw").await;
+    partial.exits_with(1, "incomplete");
     let foreign = &listed.column("id")[2];
-    let shown = stage
-        .run(&format!("dead-letters show --json {foreign}"))
+    let shown = bed
+        .run_tool(&format!("dead-letters show --json {foreign}"))
         .await;
-    assert_eq!(shown.ok().column("body_base64"), ["/w=="]);
+    assert_eq!(shown.exits(0).column("body_base64"), ["/w=="]);
 
-    let dropped = stage.run("dead-letters drop --all").await;
+    let dropped = bed.run_tool("dead-letters drop --all").await;
     dropped
-        .with(1, "kept half")
-        .with(1, "Dropped 2 dead letters");
-    let redriven = stage.run("dead-letters redrive half").await;
-    redriven.with(1, "Redrove 0 dead letters");
-    assert_eq!(session.broker().count_dead_letters().await.unwrap(), 2);
+        .exits_with(1, "kept half")
+        .exits_with(1, "Dropped 2 dead letters");
+    let redriven = bed.run_tool("dead-letters redrive half").await;
+    redriven.exits_with(1, "Redrove 0 dead letters");
+    assert_eq!(count_stored(&bed, &session).await, 2);
     let by_id = format!("dead-letters drop half {foreign}");
-    stage.run(&by_id).await.ok();
-    assert_eq!(session.broker().count_dead_letters().await.unwrap(), 0);
+    bed.run_tool(&by_id).await.exits(0);
+    assert_eq!(count_stored(&bed, &session).await, 0);
 }
 
 #[tokio::test]
 async fn only_what_is_selected_is_touched() {
-    let stage = Stage::new(Kind::Sqlite).await;
+    let bed = Testbed::on_sqlite().await.unpaced();
     let [mut old, mut sales, mut other] = ["aa1", "aa2", "bb"].map(|id| letter(id, "{}"));
     old.time = "2020-01-01T00:00:00Z".parse().unwrap();
     (sales.agent, other.code) = (Some("sales".into()), "2001".into());
-    let session = planted(&stage, &[old, sales, other]).await;
+    let session = open_session(&bed).await;
+    store(&bed, &session, &[old, sales, other]).await;
 
     for (selection, ids) in [
         ("--since 1h", &["aa2", "bb"][..]),
@@ -135,7 +151,7 @@ async fn only_what_is_selected_is_touched() {
         ("B aa1", &["aa1", "bb"]),
     ] {
         let dry_run = format!("dead-letters redrive --dry-run --json {selection}");
-        assert_eq!(stage.run(&dry_run).await.ok().column("id"), ids);
+        assert_eq!(bed.run_tool(&dry_run).await.exits(0).column("id"), ids);
     }
     for (arguments, status, words) in [
         ("drop", 2, "`--all`"),
@@ -145,41 +161,36 @@ async fn only_what_is_selected_is_touched() {
         ("drop bb cc", 1, "no dead letter has the id `cc`"),
         ("drop --all --dry-run", 0, "Would drop 3"),
     ] {
-        let ended = stage.run(&format!("dead-letters {arguments}")).await;
-        ended.with(status, words);
+        let output = bed.run_tool(&format!("dead-letters {arguments}")).await;
+        output.exits_with(status, words);
     }
-    let shown = stage.run("dead-letters show bb").await.ok();
+    let shown = bed.run_tool("dead-letters show bb").await.exits(0);
     assert!(shown.stdout.contains(r"reason too\u{1b}[2J late"));
-    assert_eq!(session.broker().count_dead_letters().await.unwrap(), 3);
-    let mut commands = Topic::open(&stage.broker, "outbound").await;
+    assert_eq!(count_stored(&bed, &session).await, 3);
+    let mut commands = Topic::open(&bed.broker, "outbound").await;
     assert!(commands.all().await.is_empty());
 }
 
 #[tokio::test]
 async fn a_letter_that_is_redriven_twice_arrives_once_whether_command_or_event() {
-    let stage = Stage::new(Kind::Sqlite).await;
-    let ada = stage.person("ada");
+    let bed = Testbed::on_sqlite().await.unpaced();
+    let ada = bed.person("ada");
     let envelope = json!({"event_id": "e1", "event_type": "new.thing", "agent_id": "a"});
     let mut event = letter("event", &envelope);
     event.kind = dead_letter::Kind::Event;
     let command = json!({"chat_id": ada.id(), "text": "once"});
     let letters = [letter("command", command), event];
-    let session = planted(&stage, &[]).await;
+    let session = open_session(&bed).await;
     for _ in 0..2 {
-        for letter in &letters {
-            letter.publish(&session).await.unwrap();
-        }
-        let redriven = stage.run("dead-letters redrive --all").await;
-        redriven.with(0, "Redrove 2");
+        store(&bed, &session, &letters).await;
+        let redriven = bed.run_tool("dead-letters redrive --all").await;
+        redriven.exits_with(0, "Redrove 2");
     }
 
-    let mut bridge = stage.setup.lead().await;
-    let mut events = Topic::open(&stage.broker, "events").await;
+    let mut bridge = bed.setup.lead().await;
+    let mut events = Topic::open(&bed.broker, "events").await;
     events.at_least(1).await;
-    Topic::open(&stage.broker, "results")
-        .await
-        .at_least(2)
-        .await;
+    Topic::open(&bed.broker, "results").await.at_least(2).await;
     bridge.terminate().await;
     let stored: Vec<_> = events
         .all()
@@ -188,5 +199,5 @@ async fn a_letter_that_is_redriven_twice_arrives_once_whether_command_or_event()
         .map(|event| event.json())
         .collect();
     assert_eq!(stored, [envelope]);
-    assert_eq!(heard(&ada), ["once"]);
+    assert_eq!(texts_sent_to(&ada), ["once"]);
 }

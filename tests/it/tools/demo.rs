@@ -1,14 +1,16 @@
+//! Tests `demo`.
+
 use std::process::Command;
 
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::{Stage, Tool};
 use crate::support::bridge::http_client;
+use crate::support::command::RunningCommand;
 use crate::support::ports::free_port;
-use crate::support::{Kind, on_every_broker};
+use crate::support::{Kind, Testbed, on_every_broker};
 
-const TRIP: [&str; 7] = [
+const ROUND_TRIP: [&str; 7] = [
     "person → Relay",
     "Relay  → bridge  message.received",
     "bridge → broker  event stored in relay-demo.events",
@@ -19,16 +21,16 @@ const TRIP: [&str; 7] = [
 ];
 
 #[track_caller]
-fn assert_trips(told: &str, count: usize) {
-    let steps: Vec<_> = told.lines().filter(|line| line.contains('→')).collect();
-    assert_eq!(steps.len(), count * TRIP.len(), "{told}");
-    for (step, expected) in steps.iter().zip(TRIP.iter().cycle()) {
+fn assert_round_trips(printed: &str, count: usize) {
+    let steps: Vec<_> = printed.lines().filter(|line| line.contains('→')).collect();
+    assert_eq!(steps.len(), count * ROUND_TRIP.len(), "{printed}");
+    for (step, expected) in steps.iter().zip(ROUND_TRIP.iter().cycle()) {
         assert!(
             step.contains(expected),
-            "no `{expected}` in its place: {told}"
+            "no `{expected}` in its place: {printed}"
         );
     }
-    assert!(told.contains("export RELAY_AGENT_TOKEN="), "{told}");
+    assert!(printed.contains("export RELAY_AGENT_TOKEN="), "{printed}");
 }
 
 fn demo(arguments: &[&str], folder: &TempDir) -> Command {
@@ -42,75 +44,70 @@ fn demo(arguments: &[&str], folder: &TempDir) -> Command {
 on_every_broker!(a_second_demo_is_not_confused_by_the_first);
 
 async fn a_second_demo_is_not_confused_by_the_first(kind: Kind) {
-    let stage = Stage::new(kind).await;
-    let demo = format!("demo --broker {} --exit-after", stage.broker.url);
-    assert_trips(&stage.run(&format!("{demo} 1")).await.ok().stdout, 1);
+    let bed = Testbed::on(kind).await;
+    let demo = format!("demo --broker {} --exit-after", bed.broker.url);
+    assert_round_trips(&bed.run_tool(&format!("{demo} 1")).await.exits(0).stdout, 1);
     let leftover = "send --prefix relay-demo --no-wait --conversation gone --text late";
-    stage.run(leftover).await.ok();
-    assert_trips(&stage.run(&format!("{demo} 4")).await.ok().stdout, 4);
+    bed.run_tool(leftover).await.exits(0);
+    assert_round_trips(&bed.run_tool(&format!("{demo} 4")).await.exits(0).stdout, 4);
 }
 
 #[tokio::test]
 async fn with_no_input_it_plays_a_script_ignores_the_environment_and_leaves_no_file() {
-    let (stage, folder) = (Stage::new(Kind::Sqlite).await, TempDir::new().unwrap());
-    let mut command = stage.setup.command(&["demo"]);
+    let (bed, folder) = (Testbed::on_sqlite().await, TempDir::new().unwrap());
+    let mut command = bed.setup.command(&["demo"]);
     command.env("TMPDIR", folder.path());
     command.env("RELAY_BRIDGE_CONFIG", "missing.toml");
     command.env("RELAY_BRIDGE_EVENTS__EXCLUDE", "*");
-    command.env("HTTP_PROXY", stage.sim.url());
-    let mut demo = Tool::start(command);
+    command.env("HTTP_PROXY", bed.sim.url());
+    let mut demo = RunningCommand::start(command);
     // With stdin open and silent, as in CI.
-    demo.says("RELAY_AGENT_TOKEN").await;
-    let ended = demo.end().await.ok();
-    assert_trips(&ended.stdout, 3);
-    assert_eq!(ended.stderr, "");
-    assert!(stage.sim.requests().is_empty());
+    demo.wait_for_output("RELAY_AGENT_TOKEN").await;
+    let output = demo.finish().await.exits(0);
+    assert_round_trips(&output.stdout, 3);
+    assert_eq!(output.stderr, "");
+    assert!(bed.sim.requests().is_empty());
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
 #[tokio::test]
 async fn piped_lines_are_the_persons_and_the_status_page_is_served() {
     let folder = TempDir::new().unwrap();
-    let mut demo = Tool::start(demo(&[], &folder));
+    let mut demo = RunningCommand::start(demo(&[], &folder));
     demo.write("\u{feff}one\r\n\ntwo\u{1b}[2J\n").await;
-    demo.says(r"“You said: two\u{1b}[2J”").await;
-    let told = demo.stdout();
-    let page = told
+    demo.wait_for_output(r"“You said: two\u{1b}[2J”").await;
+    let printed = demo.stdout();
+    let page = printed
         .split_whitespace()
         .find(|word| word.starts_with("http://"));
     let page = http_client().get(page.unwrap()).send().await.unwrap();
     assert!(page.status().is_success());
 
-    let ended = demo.end().await.ok();
-    assert_trips(&ended.stdout, 2);
-    assert!(ended.stdout.contains("“You said: one”"));
+    let output = demo.finish().await.exits(0);
+    assert_round_trips(&output.stdout, 2);
+    assert!(output.stdout.contains("“You said: one”"));
 }
 
 #[tokio::test]
 async fn without_its_bot_it_waits_for_the_users() {
-    let (stage, folder) = (Stage::new(Kind::Sqlite).await, TempDir::new().unwrap());
-    let arguments = [
-        "--no-bot",
-        "--exit-after",
-        "1",
-        "--broker",
-        &stage.broker.url,
-    ];
-    let mut demo = Tool::start(demo(&arguments, &folder));
+    let (bed, folder) = (Testbed::on_sqlite().await, TempDir::new().unwrap());
+    let arguments = ["--no-bot", "--exit-after", "1", "--broker", &bed.broker.url];
+    let mut demo = RunningCommand::start(demo(&arguments, &folder));
     demo.write("anyone?\n").await;
-    demo.says("acknowledged").await;
+    demo.wait_for_output("acknowledged").await;
 
-    let tail = stage.run("tail --prefix relay-demo --from-start --json -n 1");
-    let chat = tail.await.ok().json()[0]["data"]["chat_id"].clone();
+    let tail = bed.run_tool("tail --prefix relay-demo --from-start --json -n 1");
+    let chat = tail.await.exits(0).json_lines()[0]["data"]["chat_id"].clone();
     for command in [json!({"txt": "me"}), json!({"chat_id": chat, "text": "me"})] {
-        let send = stage.pipe(command.to_string(), "send --prefix relay-demo --no-wait");
-        send.await.ok();
-        demo.says("a command failed (unknown_field)").await;
+        let send = bed.pipe_to_tool(command.to_string(), "send --prefix relay-demo --no-wait");
+        send.await.exits(0);
+        demo.wait_for_output("a command failed (unknown_field)")
+            .await;
     }
     assert!(
-        demo.end()
+        demo.finish()
             .await
-            .ok()
+            .exits(0)
             .stdout
             .contains("bridge → Relay   “me”")
     );
@@ -119,19 +116,19 @@ async fn without_its_bot_it_waits_for_the_users() {
 #[tokio::test]
 async fn an_interrupt_or_a_missing_broker_ends_it_tidily() {
     let folder = TempDir::new().unwrap();
-    let mut waiting = Tool::start(demo(&["--no-bot"], &folder));
-    waiting.says("Waiting for your bot").await;
+    let mut waiting = RunningCommand::start(demo(&["--no-bot"], &folder));
+    waiting.wait_for_output("Waiting for your bot").await;
     assert!(
         waiting
             .interrupt()
             .await
-            .ok()
+            .exits(0)
             .stdout
             .contains("your own agent")
     );
 
     let nowhere = Kind::Nats.url([free_port()]);
-    let failed = Tool::start(demo(&["--broker", &nowhere], &folder));
-    failed.end().await.with(1, "Check `--broker`");
+    let failed = RunningCommand::start(demo(&["--broker", &nowhere], &folder));
+    failed.finish().await.exits_with(1, "Check `--broker`");
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }

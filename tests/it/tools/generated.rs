@@ -1,19 +1,17 @@
-//! The contract's files and the manual stay true.
+//! The JSON Schemas and the AsyncAPI document match the code.
 
 use std::process::Command;
 
-use relay_bridge::broker::Destination;
-use relay_bridge::command::{CommandResult, Fields};
-use relay_bridge::config::Names;
-use relay_bridge::event::{BACKFILLED, GAP};
+use relay_bridge::config::BrokerConfig;
+use relay_bridge::model::command::{CommandResult, Fields};
+use relay_bridge::model::event::{BACKFILLED, GAP};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema};
 use serde_json::Value;
 
-use super::Stage;
 use crate::config::generated::{keep_current, read};
 use crate::support::tools::{in_checkout, installed, stdout_of, unblocked};
-use crate::support::{Kind, Topic};
+use crate::support::{Kind, Testbed, Topic};
 
 /// Draft 7 is the one that AsyncAPI builds on.
 fn schema<T: JsonSchema>(direction: fn(SchemaSettings) -> SchemaSettings) -> Schema {
@@ -58,22 +56,22 @@ async fn the_asyncapi_parser_accepts_the_document_and_it_names_what_a_bridge_wri
         let found = channels.values().find(|channel| channel["address"] == name);
         found.unwrap_or_else(|| panic!("no channel is {name}"))
     };
-    let names = Names::under("relay");
-    for destination in Destination::ALL {
-        channel(names.of(destination));
+    let config = BrokerConfig::from_url("nats://host", "relay").unwrap();
+    for destination in config.destinations.all() {
+        channel(destination.name());
     }
-    channel(&names.state);
-    let events = channel(&names.events).to_string();
+    channel(&config.state_name);
+    let events = channel(config.destinations.events.name()).to_string();
     assert!(events.contains(GAP) && events.contains(BACKFILLED));
 
-    let stage = Stage::new(Kind::Nats).await;
-    let _bridge = stage.setup.lead().await;
-    stage.person("ada").say("hi");
-    stage.pipe("{}", "send").await.with(1, "");
+    let bed = Testbed::on(Kind::Nats).await;
+    let _bridge = bed.setup.lead().await;
+    bed.person("ada").say("hi");
+    bed.pipe_to_tool("{}", "send").await.exits(1);
     for destination in ["events", "results", "dead-letters"] {
         let messages = channel(&format!("relay.{destination}"))["messages"].as_object();
         let described = &messages.unwrap().values().next().unwrap()["headers"]["properties"];
-        let mut topic = Topic::open(&stage.broker, destination).await;
+        let mut topic = Topic::open(&bed.broker, destination).await;
         let written = topic.at_least(1).await[0].headers.keys();
         // The others are the broker's own spelling of the id and the content type.
         let ours = written.filter(|name| name.starts_with("bridge-") || name.starts_with("ce-"));

@@ -1,79 +1,97 @@
+//! Tests `tail`.
+
 use jiff::Timestamp;
+use relay_bridge::sim::{Generation, Options};
 use serde_json::json;
 
-use super::{Stage, Tool};
-use crate::support::{Kind, PATIENCE, Server, Topic, on_every_broker};
+use crate::support::{Kind, PATIENCE, Server, Testbed, Topic, on_every_broker};
 
 on_every_broker!(reading_back_joins_what_comes_and_takes_nothing);
 
 async fn reading_back_joins_what_comes_and_takes_nothing(kind: Kind) {
-    let stage = Stage::new(kind).await;
-    let _bridge = stage.setup.lead().await;
-    let (agent, ada) = (stage.sim.agent(), stage.person("ada"));
+    let bed = Testbed::on(kind).await;
+    let _bridge = bed.setup.lead().await;
+    let (agent, ada) = (bed.sim.agent(), bed.person("ada"));
     let old = ada.say("old");
     agent.wait_acknowledged(PATIENCE).await.unwrap();
-    let mut new = stage.start("tail --json -n 1");
-    new.says("Listening").await;
+    let mut new = bed.start_tool("tail --json -n 1");
+    new.wait_for_output("Listening").await;
 
     let since = format!("tail --json -n 1 --since {}", Timestamp::now());
-    let all = stage.start("tail --json -n 2 --from-start");
+    let all = bed.start_tool("tail --json -n 2 --from-start");
     let next = ada.say("new");
-    assert_eq!(new.end().await.ok().column("event_id"), [&*next.id]);
+    assert_eq!(new.finish().await.exits(0).column("event_id"), [&*next.id]);
     if kind == Kind::RabbitMq {
-        all.end().await.with(2, "keeps no log");
+        all.finish().await.exits_with(2, "keeps no log");
     } else {
         assert_eq!(
-            all.end().await.ok().column("event_id"),
+            all.finish().await.exits(0).column("event_id"),
             [&*old.id, &*next.id]
         );
-        assert_eq!(stage.run(&since).await.ok().column("event_id"), [&*next.id]);
+        assert_eq!(
+            bed.run_tool(&since).await.exits(0).column("event_id"),
+            [&*next.id]
+        );
     }
-    let mut events = Topic::open(&stage.broker, "events").await;
+    let mut events = Topic::open(&bed.broker, "events").await;
     assert_eq!(events.at_least(2).await.len(), 2);
 }
 
 #[tokio::test]
 async fn filters_choose_and_each_message_stays_one_harmless_line() {
-    let stage = Stage::new(Kind::Sqlite).await;
-    let _bridge = stage.setup.lead().await;
-    let (agent, ada) = (stage.sim.agent(), stage.person("ada"));
+    let bed = Testbed::on_sqlite().await;
+    let _bridge = bed.setup.lead().await;
+    let (agent, ada) = (bed.sim.agent(), bed.person("ada"));
     let pretty = json!({"event_id": "e1", "event_type": "new.thing", "data": {"a": "\u{9b}2J"}});
     agent.emit_raw("e1", format!("{pretty:#}"));
     ada.say("red\u{1b}[31m\nnext");
     agent.wait_acknowledged(PATIENCE).await.unwrap();
 
-    let json = stage.run("tail --from-start -n 1 --json").await.ok();
+    let json = bed.run_tool("tail --from-start -n 1 --json").await.exits(0);
     assert!(json.stdout.is_ascii());
-    assert_eq!(json.json(), [pretty]);
-    let lines = stage.run("tail --from-start -n 1 --type x,Message.* --agent default");
+    assert_eq!(json.json_lines(), [pretty]);
+    let lines = bed.run_tool("tail --from-start -n 1 --type x,Message.* --agent default");
     let expected = format!(r"message.received  {}  red\u{{1b}}[31m\nnext", ada.id());
-    assert!(lines.await.ok().stdout.ends_with(&format!("{expected}\n")));
+    assert!(
+        lines
+            .await
+            .exits(0)
+            .stdout
+            .ends_with(&format!("{expected}\n"))
+    );
 
     let commands = ["nobody", "default"]
         .map(|agent| json!({"agent": agent, "chat_id": ada.id(), "text": "hi"}).to_string());
-    stage.pipe(commands.join("\n"), "send").await.with(1, "");
-    let results = stage.run("tail --results --from-start -n 1 --agent default");
-    assert!(results.await.ok().stdout.contains("default  sent    send"));
+    bed.pipe_to_tool(commands.join("\n"), "send").await.exits(1);
+    let results = bed.run_tool("tail --results --from-start -n 1 --agent default");
+    assert!(
+        results
+            .await
+            .exits(0)
+            .stdout
+            .contains("default  sent    send")
+    );
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs NATS"]
 async fn after_a_lost_connection_nothing_is_missed_or_repeated() {
     let server = Server::start(Kind::Nats).await;
-    let (stage, (proxy, url)) = (Stage::on(server.broker()), server.proxy().await);
-    let _bridge = stage.setup.lead().await;
-    let mut tail = Tool::start(stage.command(&format!("tail --json -n 3 --broker {url}")));
-    tail.says("Listening").await;
-    let ada = stage.person("ada");
+    let bed = Testbed::new(Options::quiet(Generation::Current), server.broker());
+    let (proxy, url) = server.proxy().await;
+    let _bridge = bed.setup.lead().await;
+    let mut tail = bed.start_tool(&format!("tail --json -n 3 --broker {url}"));
+    tail.wait_for_output("Listening").await;
+    let ada = bed.person("ada");
     let before = ada.say("before");
-    tail.says(&before.id).await;
+    tail.wait_for_output(&before.id).await;
 
     proxy.cut();
-    tail.says("Reconnecting").await;
+    tail.wait_for_output("Reconnecting").await;
     let during = ada.say("during");
-    stage.sim.agent().wait_acknowledged(PATIENCE).await.unwrap();
+    bed.sim.agent().wait_acknowledged(PATIENCE).await.unwrap();
     proxy.heal();
-    tail.says("Listening again").await;
+    tail.wait_for_output("Listening again").await;
     let ids = [before, during, ada.say("after")].map(|event| event.id.to_string());
-    assert_eq!(tail.end().await.ok().column("event_id"), ids);
+    assert_eq!(tail.finish().await.exits(0).column("event_id"), ids);
 }

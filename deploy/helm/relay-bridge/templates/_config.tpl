@@ -1,4 +1,4 @@
-{{/* The bridge's configuration file: `config`, and over it what the other values say. */}}
+{{/* The bridge's configuration file: `config`, overridden by the chart's other values. */}}
 {{- define "relay-bridge.config" -}}
 {{- $secrets := "/etc/relay-bridge/secrets" -}}
 {{- $own := dict "broker" (dict "url" .Values.broker.url "prefix" .Values.broker.prefix) -}}

@@ -1,4 +1,4 @@
-{{/* Short enough for the suffix of the admin Service. */}}
+{{/* Truncated to leave room for the suffix of the admin Service's name. */}}
 {{- define "relay-bridge.fullname" -}}
 {{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
 {{- .Values.fullnameOverride | default $name | trunc 57 | trimSuffix "-" -}}

@@ -27,7 +27,7 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # The pre-stop pause, the ten seconds in which the bridge stops, and five to spare.
+      # The preStop sleep, plus ten seconds for the bridge to stop, plus five to spare.
       terminationGracePeriodSeconds: {{ add .Values.preStopSeconds 15 }}
       securityContext:
         {{- toYaml .Values.podSecurityContext | nindent 8 }}
@@ -54,7 +54,7 @@ spec:
             - name: webhook
               containerPort: 8080
             {{- end }}
-          # /healthz asks nothing of the broker or Relay, so their outages restart no pod.
+          # /healthz depends on neither the broker nor Relay, so their outages restart no pod.
           startupProbe:
             httpGet: {path: /healthz, port: admin}
             periodSeconds: 1
@@ -80,7 +80,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-          # Whole folders: a file mounted by subPath would never see a rotated secret.
+          # Mount whole folders: a file mounted by subPath would never see a rotated secret.
           volumeMounts:
             - name: config
               mountPath: /etc/relay-bridge/config

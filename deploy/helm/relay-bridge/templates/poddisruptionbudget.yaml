@@ -5,7 +5,7 @@ metadata:
   {{- include "relay-bridge.metadata" . | nindent 2 }}
 spec:
   maxUnavailable: 1
-  # In a broker outage no pod is ready, which must not block a node's drain.
+  # No pod is ready during a broker outage, and that must not block draining a node.
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

@@ -1,5 +1,5 @@
 {{- if .Values.serviceMonitor.enabled -}}
-# Apart from the webhooks' Service, so that exposing that one cannot expose the admin port.
+# The admin port has its own Service, so that exposing the webhook Service cannot expose it.
 apiVersion: v1
 kind: Service
 metadata:

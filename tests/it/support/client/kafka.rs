@@ -1,3 +1,5 @@
+//! Reads and writes one destination in Kafka, through rdkafka.
+
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -9,9 +11,9 @@ use rdkafka::message::{Header, Headers, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 
-use super::{Record, Wire};
+use super::{DestinationClient, Record};
 
-const WAIT: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Kafka {
     topic: String,
@@ -28,7 +30,7 @@ impl Kafka {
             .set("bootstrap.servers", url.trim_start_matches("kafka://"))
             .set("allow.auto.create.topics", "false");
         let producer = config.clone().set("enable.idempotence", "true").create()?;
-        // Java's default, under which no transaction could hide a duplicate.
+        // Java's default. It shows every duplicate, even one in an aborted transaction.
         config
             .set("isolation.level", "read_uncommitted")
             .set("group.id", "unused")
@@ -44,12 +46,12 @@ impl Kafka {
     }
 
     fn read_blocking(&mut self, each: &mut dyn FnMut(Record)) -> Result<()> {
-        let metadata = self.consumer.fetch_metadata(Some(&self.topic), WAIT)?;
+        let metadata = self.consumer.fetch_metadata(Some(&self.topic), TIMEOUT)?;
         let (mut ends, mut assignment) = (HashMap::new(), TopicPartitionList::new());
         for partition in metadata.topics()[0].partitions().iter().map(|p| p.id()) {
             let (start, end) = self
                 .consumer
-                .fetch_watermarks(&self.topic, partition, WAIT)?;
+                .fetch_watermarks(&self.topic, partition, TIMEOUT)?;
             let next = *self.next.entry(partition).or_insert(start);
             if next < end {
                 assignment.add_partition_offset(&self.topic, partition, Offset::Offset(next))?;
@@ -61,7 +63,7 @@ impl Kafka {
             .iter()
             .any(|(partition, end)| self.next[partition] < *end)
         {
-            let message = self.consumer.poll(WAIT).context("no record came")??;
+            let message = self.consumer.poll(TIMEOUT).context("no record came")??;
             let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
             let headers = message.headers().into_iter().flat_map(Headers::iter);
             self.next.insert(message.partition(), message.offset() + 1);
@@ -78,7 +80,7 @@ impl Kafka {
 }
 
 #[async_trait]
-impl Wire for Kafka {
+impl DestinationClient for Kafka {
     async fn read(&mut self, each: &mut (dyn FnMut(Record) + Send)) -> Result<()> {
         tokio::task::block_in_place(|| self.read_blocking(each))
     }

@@ -1,4 +1,4 @@
-//! A bot's view of a broker, through each one's ordinary client and none of the bridge's code.
+//! Reads and writes a broker as a bot would: with its ordinary client, not the bridge's code.
 
 mod kafka;
 mod nats;
@@ -12,9 +12,9 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::{Kind, PATIENCE, TestBroker, eventually, waiting::Progress};
+use super::{Kind, PATIENCE, TestBroker, eventually, waiting::CheckResult};
 
-/// A message as the broker spells it.
+/// A message with the broker's own header names.
 #[derive(Clone, Debug, Default)]
 pub struct Record {
     /// The record key, `Nats-Msg-Id` or `message_id`.
@@ -49,7 +49,7 @@ impl<T: ToString> From<&T> for Record {
 }
 
 #[async_trait]
-trait Wire: Send {
+trait DestinationClient: Send {
     /// Everything that the destination holds now and that was not read before, in order.
     async fn read(&mut self, each: &mut (dyn FnMut(Record) + Send)) -> Result<()>;
 
@@ -59,7 +59,7 @@ trait Wire: Send {
 
 /// One destination, which the bridge must have made. On RabbitMQ, reading takes the messages.
 pub struct Topic {
-    wire: Box<dyn Wire>,
+    client: Box<dyn DestinationClient>,
     records: Vec<Record>,
 }
 
@@ -69,26 +69,28 @@ impl Topic {
         let (url, name) = (&broker.url, format!("{}.{destination}", broker.prefix));
         let connect = async || {
             anyhow::Ok(match broker.kind {
-                Kind::Kafka => Box::new(kafka::Kafka::connect(url, &name)?) as Box<dyn Wire>,
+                Kind::Kafka => {
+                    Box::new(kafka::Kafka::connect(url, &name)?) as Box<dyn DestinationClient>
+                }
                 Kind::Nats => Box::new(nats::Nats::connect(url, &name).await?),
                 Kind::RabbitMq => Box::new(rabbitmq::RabbitMq::connect(url, &name).await?),
                 Kind::Sqlite => Box::new(sqlite::Sqlite::connect(url, &name)?),
             })
         };
         Self {
-            wire: eventually("a client's connection", PATIENCE, connect).await,
+            client: eventually("a client's connection", PATIENCE, connect).await,
             records: Vec::new(),
         }
     }
 
     pub async fn publish(&mut self, records: impl IntoIterator<Item = impl Into<Record>>) {
         let records = records.into_iter().map(Into::into).collect();
-        self.wire.write(records).await.unwrap();
+        self.client.write(records).await.unwrap();
     }
 
-    /// Shows `each` what is new, and keeps none of it.
+    /// Calls `each` with every record that was not read before, and keeps none in memory.
     pub async fn stream(&mut self, mut each: impl FnMut(Record) + Send) -> Result<()> {
-        self.wire.read(&mut each).await
+        self.client.read(&mut each).await
     }
 
     /// Everything up to the present end, from the start.
@@ -103,18 +105,18 @@ impl Topic {
         self.until(&format!("{count} records"), enough).await
     }
 
-    pub async fn until<P: Progress>(
+    pub async fn until<P: CheckResult>(
         &mut self,
         what: &str,
         done: impl Fn(&[Record]) -> P,
     ) -> &[Record] {
         eventually(what, PATIENCE, async || {
             let read = self
-                .wire
+                .client
                 .read(&mut |record| self.records.push(record))
                 .await;
             read.map_err(|error| error.to_string())?;
-            done(&self.records).reached()
+            done(&self.records).into_result()
         })
         .await;
         &self.records

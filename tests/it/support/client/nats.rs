@@ -1,3 +1,5 @@
+//! Reads and writes one destination in NATS JetStream, through async-nats.
+
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow};
@@ -7,7 +9,7 @@ use async_nats::{HeaderMap, ServerAddr};
 use async_trait::async_trait;
 use futures_util::StreamExt;
 
-use super::{Record, Wire};
+use super::{DestinationClient, Record};
 
 pub struct Nats {
     jetstream: Context,
@@ -28,7 +30,7 @@ impl Nats {
 }
 
 #[async_trait]
-impl Wire for Nats {
+impl DestinationClient for Nats {
     async fn read(&mut self, each: &mut (dyn FnMut(Record) + Send)) -> Result<()> {
         let name = self.subject.to_uppercase().replace(['.', '-'], "_");
         let stream = self.jetstream.get_stream(name).await?;

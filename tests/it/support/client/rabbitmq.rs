@@ -1,3 +1,5 @@
+//! Reads and writes one destination in RabbitMQ, through lapin.
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -7,7 +9,7 @@ use lapin::options::{BasicAckOptions, BasicPublishOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Confirmation, Connection, ConnectionProperties, Consumer};
 
-use super::{Record, Wire};
+use super::{DestinationClient, Record};
 
 pub struct RabbitMq {
     connection: Connection,
@@ -50,7 +52,7 @@ impl RabbitMq {
 }
 
 #[async_trait]
-impl Wire for RabbitMq {
+impl DestinationClient for RabbitMq {
     async fn read(&mut self, each: &mut (dyn FnMut(Record) + Send)) -> Result<()> {
         // A queue that is still recovering refuses a consumer by closing the channel.
         if !self.channel.status().connected() {
@@ -63,7 +65,8 @@ impl Wire for RabbitMq {
                     .basic_consume(queue, tag, Default::default(), FieldTable::default());
             self.consumer = Some(consume.await?);
         }
-        // The count leaves out what is on its way here, but its answer travels behind that.
+        // The queue's count leaves out deliveries in flight, but they arrive before the count does.
+        // So one more round after a count of zero reads them all.
         let mut last_round = false;
         loop {
             let consumer = self.consumer.as_mut().unwrap();

@@ -1,3 +1,5 @@
+//! Reads and writes one destination in the SQLite file, through plain SQL.
+
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -5,7 +7,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use rusqlite::{Connection, OpenFlags, TransactionBehavior};
 
-use super::{Record, Wire};
+use super::{DestinationClient, Record};
 
 pub struct Sqlite {
     file: Connection,
@@ -27,7 +29,7 @@ impl Sqlite {
 }
 
 #[async_trait]
-impl Wire for Sqlite {
+impl DestinationClient for Sqlite {
     async fn read(&mut self, each: &mut (dyn FnMut(Record) + Send)) -> Result<()> {
         let mut select = self.file.prepare(
             "SELECT position, id, attributes, headers, CAST(body AS BLOB) FROM messages

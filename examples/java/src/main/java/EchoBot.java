@@ -45,7 +45,7 @@ public final class EchoBot {
             producer.send(new ProducerRecord<>(prefix + ".outbound", replyTo(event))).get();
           }
         }
-        // Only now, so that a crash repeats the events instead of losing the replies.
+        // Commit last: a crash then repeats the events, and loses no reply.
         consumer.commitAsync();
       }
     }
@@ -63,7 +63,7 @@ public final class EchoBot {
     var command = new JsonObject();
     command.addProperty("conversation_id", header(event, "ce_subject"));
     command.addProperty("text", "You said: " + text);
-    // Should this event be delivered again, the person still gets one answer.
+    // With this key, a redelivered event still gets only one answer.
     command.addProperty("idempotency_key", "reply-" + header(event, "ce_id"));
     return command.toString();
   }

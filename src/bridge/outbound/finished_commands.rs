@@ -1,0 +1,212 @@
+//! Keeps a new leader from redoing commands that its predecessor finished.
+//!
+//! A command is finished when its result is stored, and each result names its command's position.
+//! So a leader reads the results back, from a checkpoint before which every command was acknowledged.
+//! If the commands' log has gone back, acknowledged ones come again, and it reads all the results.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+use tracing::warn;
+
+use super::command_identity::{CommandIdentity, LogPosition};
+use crate::bridge::bookmark::{Bookmark, saved_offsets};
+use crate::bridge::term::Term;
+use crate::broker::{Detail, Offsets, Receipt, Result, SeekPosition};
+
+pub const POSITION_HEADER: &str = "bridge-command";
+const CHECKPOINT: &str = "finished";
+/// Release 0.1.0 saved only the results' offsets, under this key.
+const RESULT_OFFSETS: &str = "results";
+const CHECKPOINT_EVERY: Duration = Duration::from_secs(5);
+
+#[derive(Serialize, Deserialize)]
+struct Checkpoint {
+    results: Bookmark,
+    /// The committed offsets. Every result before the bookmark is that of a command before this.
+    commands: Offsets,
+}
+
+pub struct FinishedCommands {
+    known: Mutex<Known>,
+    /// Covers the results that were read back.
+    receipt: Receipt,
+}
+
+#[derive(Default)]
+struct Known {
+    /// The commands that have a result, and may be delivered again. A position would not do: producers choose Kafka's
+    /// timestamps, so a new command can get a lost one's.
+    inherited: HashSet<CommandIdentity>,
+    /// Commands before these offsets and this time may be finished ones whose results have expired.
+    expired: Option<(Offsets, Timestamp)>,
+    /// Past every command that may have a result.
+    results_until: Offsets,
+}
+
+/// Moves the saved checkpoint forward.
+pub struct ResultsCheckpointer {
+    /// The end of the results, to be saved once the commands are committed up to these offsets.
+    candidate: Option<(Bookmark, Offsets)>,
+    /// In the results; `None` if the checkpoint is out of date even where they have not grown.
+    saved: Option<Offsets>,
+    tried_at: Instant,
+}
+
+impl FinishedCommands {
+    /// `committed` is where the subscription starts.
+    pub async fn read_back(
+        term: &Term,
+        committed: &Offsets,
+    ) -> Result<(Self, ResultsCheckpointer)> {
+        let session = &term.session;
+        let (commands, results) = (&term.destinations().commands, &term.destinations().results);
+        let end = Bookmark::at_end(session, results).await?;
+        let commands_end = session.offsets(commands, SeekPosition::End).await?;
+        let checkpoint = Checkpoint::load(term, &end, committed).await?;
+        let went_back = !committed.reaches(&checkpoint.commands);
+        let from = if went_back {
+            warn!("the commands' log has gone back; reading all results to see what is finished");
+            session.offsets(results, SeekPosition::Start).await?
+        } else {
+            (checkpoint.results.locate(session, results, &end.offsets)).await?
+        };
+
+        let (mut known, mut oldest) = (Known::default(), checkpoint.results.time);
+        let read = session.read(results, (&from, &end.offsets), Detail::Headers, |result| {
+            let Some(log_position) = result
+                .message
+                .header(POSITION_HEADER)
+                .and_then(LogPosition::from_header)
+            else {
+                return;
+            };
+            oldest = oldest.min(result.time.unwrap_or(oldest));
+            let partition = log_position.position.partition;
+            if (committed.offset(partition)..commands_end.offset(partition))
+                .contains(&log_position.position.offset)
+            {
+                known.results_until.pass(log_position.position);
+                let identity = result
+                    .message
+                    .id
+                    .and_then(|id| CommandIdentity::try_from(id).ok());
+                known.inherited.extend(identity);
+            }
+        });
+        read.await?;
+
+        let is_current = !went_back && from == checkpoint.results.offsets;
+        if went_back {
+            // The old checkpoint stays until all of these are past, for a successor's sake.
+            for (&partition, &end) in &commands_end.0 {
+                let results_until = known.results_until.0.entry(partition).or_default();
+                *results_until = checkpoint
+                    .commands
+                    .offset(partition)
+                    .min(end)
+                    .max(*results_until);
+            }
+            let some_expired = from.0.values().any(|&start| start > 1);
+            known.expired = some_expired.then_some((checkpoint.commands, oldest));
+        }
+        let checkpointer = ResultsCheckpointer {
+            candidate: None,
+            saved: is_current.then_some(from),
+            tried_at: Instant::now(),
+        };
+        let (known, receipt) = (Mutex::new(known), term.state.receipt());
+        Ok((Self { known, receipt }, checkpointer))
+    }
+
+    /// Notes a delivery. `Some` if it has a result already.
+    pub fn result_of(
+        &self,
+        log_position: LogPosition,
+        identity: CommandIdentity,
+    ) -> Option<Receipt> {
+        let mut known = self.known.lock();
+        known.results_until.pass(log_position.position);
+        known.inherited.remove(&identity).then_some(self.receipt)
+    }
+
+    /// Whether the command may be one whose result has expired. A new command can look the same, so
+    /// this is no reason to skip it.
+    pub fn may_have_had_result(&self, log_position: LogPosition) -> bool {
+        self.known
+            .lock()
+            .expired
+            .as_ref()
+            .is_some_and(|(committed, time)| {
+                log_position.position.offset < committed.offset(log_position.position.partition)
+                    && (1..time.as_millisecond()).contains(&log_position.unix_ms)
+            })
+    }
+}
+
+impl Checkpoint {
+    async fn load(term: &Term, end: &Bookmark, committed: &Offsets) -> Result<Self> {
+        if let Some(saved) = term.state.get(CHECKPOINT)? {
+            return Ok(saved);
+        }
+        let saved = saved_offsets(&term.state, RESULT_OFFSETS, &end.offsets)?;
+        let first = Self {
+            results: Bookmark {
+                offsets: saved.unwrap_or_else(|| end.offsets.clone()),
+                time: end.time,
+            },
+            commands: committed.clone(),
+        };
+        if term.session.has_log() {
+            term.state.put(CHECKPOINT, &first).await?;
+        }
+        Ok(first)
+    }
+}
+
+impl ResultsCheckpointer {
+    /// Called with each commit. `last` skips the wait, for a leader that is about to hand over.
+    pub async fn advance(
+        &mut self,
+        term: &Term,
+        finished: &FinishedCommands,
+        committed: &Offsets,
+        last: bool,
+    ) -> Result<()> {
+        self.save_if_passed(term, finished, committed).await?;
+        if self.candidate.is_none() && (last || self.tried_at.elapsed() >= CHECKPOINT_EVERY) {
+            let results = Bookmark::at_end(&term.session, &term.destinations().results).await?;
+            self.candidate = Some((results, finished.known.lock().results_until.clone()));
+            self.tried_at = Instant::now();
+            self.save_if_passed(term, finished, committed).await?;
+        }
+        Ok(())
+    }
+
+    async fn save_if_passed(
+        &mut self,
+        term: &Term,
+        finished: &FinishedCommands,
+        committed: &Offsets,
+    ) -> Result<()> {
+        let Some((results, _)) = self
+            .candidate
+            .take_if(|(_, results_until)| committed.reaches(results_until))
+        else {
+            return Ok(());
+        };
+        // A broker that removes what is acknowledged has delivered only some of these again.
+        finished.known.lock().inherited = HashSet::new();
+        if self.saved.as_ref() != Some(&results.offsets) {
+            let commands = committed.clone();
+            let checkpoint = Checkpoint { results, commands };
+            term.state.put(CHECKPOINT, &checkpoint).await?;
+            self.saved = Some(checkpoint.results.offsets);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,114 @@
+//! Stores a command's outcome: its result, a copy for a waiting sender, and any dead letter.
+
+use std::sync::Arc;
+
+use tracing::warn;
+
+use super::command_identity::LogPosition;
+use super::finished_commands::POSITION_HEADER;
+use super::job::Job;
+use crate::bridge::dead_letters;
+use crate::bridge::registry::RegisteredAgent;
+use crate::bridge::term::Term;
+use crate::broker::{BrokerError, Receipt, Result};
+use crate::model::command::{CommandResult, Failure, Status, TICKET_HEADER};
+use crate::model::dead_letter::{self, DeadLetter, brief};
+use crate::model::message::Message;
+use crate::relay::AnswerRoom;
+use crate::telemetry::traces::Span;
+
+pub struct CommandOutcome {
+    pub result: CommandResult,
+    pub registered: Option<Arc<RegisteredAgent>>,
+    pub span: Span,
+    /// Whether the queue's next command may start before this is stored. After a crash this command
+    /// would then be repeated out of order, which is harmless only for a send that Relay has accepted.
+    pub may_be_overtaken: bool,
+    /// Held for as long as Relay's answer to a `request` is in memory.
+    pub answer_room: Option<AnswerRoom>,
+}
+
+impl CommandOutcome {
+    /// The dead letter goes first: a command with a result is never looked at again.
+    pub async fn store(mut self: Box<Self>, term: &Term, job: &Job) -> Result<Receipt> {
+        let registered = self.registered.take();
+        let metrics =
+            (registered.as_ref()).map_or(&term.metrics.no_agent, |registered| &registered.metrics);
+        let action = self.result.labels.action.as_deref();
+        let is_dropped = (self.result.error.as_ref()).is_some_and(|it| it.is_dropped(action));
+        let is_kept = !is_dropped && !matches!(action, Some("typing" | "stop_typing"));
+        let (receipt, copy) = loop {
+            if let Some(failure) = self.result.error.as_ref().filter(|_| is_kept) {
+                Box::pin(self.dead_letter(term, job, failure)).await?;
+                metrics.commands_dead_lettered.inc();
+            }
+            let message = self.message(job);
+            let had_response = self.result.response.take().is_some();
+            let copy = job.reply_to.clone().map(|to| (to, message.clone()));
+            match term
+                .session
+                .publish(&term.destinations().results, message)
+                .await
+            {
+                Ok(receipt) => break (receipt, copy),
+                Err(BrokerError::Refused(reason)) if had_response => {
+                    let message = format!("Relay's answer does not fit in a result: {reason}");
+                    self.result.error = Some(Failure::new("too_large", message));
+                    self.result.status = Status::Failed;
+                }
+                Err(error) => return Err(error),
+            }
+        };
+        if self.result.status == Status::Sent {
+            metrics.commands_sent.inc();
+        } else if !is_dropped {
+            metrics.commands_failed.inc();
+        }
+        if let Some((to, copy)) = copy {
+            // The sender chose the address, and one that is slow must not hold up the queue.
+            let (session, room) = (term.session.clone(), self.answer_room.take());
+            tokio::spawn(async move {
+                session.publisher().reply(&to, copy).await;
+                drop(room);
+            });
+        }
+        Ok(receipt)
+    }
+
+    fn message(&self, job: &Job) -> Message {
+        Message {
+            id: Some(job.identity.id()),
+            order_key: self.result.labels.conversation_id.clone(),
+            body: self.result.to_bytes(),
+            ..Message::default()
+        }
+        .with(
+            POSITION_HEADER,
+            job.log_position.map(LogPosition::to_header),
+        )
+        .with(TICKET_HEADER, job.header(TICKET_HEADER).map(str::to_owned))
+        .with("traceparent", self.span.traceparent())
+    }
+
+    async fn dead_letter(&self, term: &Term, job: &Job, failure: &Failure) -> Result<Receipt> {
+        let letter = DeadLetter {
+            id: job.identity.id(),
+            kind: dead_letter::Kind::Command,
+            agent: self.result.labels.agent.clone(),
+            code: failure.code.clone(),
+            reason: failure.message.clone(),
+            idempotency_key: self.result.labels.idempotency_key.clone(),
+            time: self.result.time,
+            body: job.body.clone(),
+        };
+        let receipt =
+            dead_letters::publish(&term.session, &term.destinations().dead_letters, &letter)
+                .await?;
+        warn!(
+            code = brief(&letter.code),
+            id = letter.id,
+            "a command became a dead letter"
+        );
+        Ok(receipt)
+    }
+}

@@ -1,0 +1,206 @@
+//! The broker contract on an open [`Database`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, future};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::database::{Database, FOLLOW, RowStream};
+use super::lease::FileLease;
+use super::queries::{self, MessageColumns};
+use super::writer::WriteOp;
+use crate::broker::{
+    Acknowledger, BrokerError, Browser, Consumer, DeadLetterStore, Delivery, DeliveryTag, Detail,
+    Election, Lease, Lifecycle, Log, Messages, Observer, Offsets, Pending, Publisher, Receipt,
+    Result, SavedState, SeekPosition, StateStore, Stored, Subscription,
+};
+use crate::model::destination::Destination;
+use crate::model::message::Message;
+
+/// A row is read whole, so this bounds a reader's memory.
+const SIZE_LIMIT: usize = 4 << 20;
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub struct SqliteBroker(pub Arc<Database>);
+
+impl Publisher for SqliteBroker {
+    fn publish(&self, destination: &Destination, message: Message) -> Pending {
+        let columns = MessageColumns::new(message);
+        let size = columns.size();
+        match self.0.check(destination) {
+            Err(error) => future::err(error).boxed(),
+            Ok(()) if size > SIZE_LIMIT => {
+                let reason = format!("it has {size} bytes, and the limit is {SIZE_LIMIT}");
+                future::err(BrokerError::Refused(reason)).boxed()
+            }
+            Ok(()) => (self.0.write(WriteOp::Append(destination.clone(), columns)))
+                .map_ok(|()| Receipt::confirmed())
+                .boxed(),
+        }
+    }
+
+    fn pipelines_in_order(&self) -> bool {
+        true
+    }
+
+    fn size_limit(&self, destination: &Destination) -> Result<usize> {
+        self.0.notifiers.get(destination).and(Ok(SIZE_LIMIT))
+    }
+}
+
+#[async_trait]
+impl Consumer for SqliteBroker {
+    async fn consume(&self, destination: &Destination, _window: usize) -> Result<Subscription> {
+        let rows = self.0.rows(destination, 0..FOLLOW, Detail::Whole)?;
+        let deliveries = rows.map_ok(|(tag, stored)| Delivery {
+            stored,
+            tag,
+            redelivered: true,
+        });
+        Ok(Subscription {
+            deliveries: deliveries.boxed(),
+            acks: Arc::new(SqliteAcknowledger {
+                database: self.0.clone(),
+                destination: destination.clone(),
+                finished: Mutex::default(),
+            }),
+        })
+    }
+}
+
+struct SqliteAcknowledger {
+    database: Arc<Database>,
+    destination: Destination,
+    finished: Mutex<Vec<DeliveryTag>>,
+}
+
+#[async_trait]
+impl Acknowledger for SqliteAcknowledger {
+    fn ack(&self, tag: DeliveryTag) {
+        self.finished.lock().push(tag);
+    }
+
+    /// Deletes the finished rows, so the committed offset is that of the oldest row left.
+    async fn commit(&self) -> Result<Offsets> {
+        let finished = std::mem::take(&mut *self.finished.lock());
+        let delete = WriteOp::Delete(self.destination.clone(), finished);
+        self.database.write(delete).await?;
+        let oldest = self.database.offset(&self.destination, SeekPosition::Start);
+        oldest.await.map(Offsets::single)
+    }
+}
+
+#[async_trait]
+impl Observer for SqliteBroker {
+    async fn watch(&self, destination: &Destination) -> Result<Messages> {
+        let end = self.0.offset(destination, SeekPosition::End).await?;
+        (self.0.rows(destination, end..FOLLOW, Detail::Whole)).map(without_tags)
+    }
+
+    fn log(&self) -> Option<&dyn Log> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Log for SqliteBroker {
+    async fn offsets(&self, destination: &Destination, position: SeekPosition) -> Result<Offsets> {
+        let offset = self.0.offset(destination, position);
+        offset.await.map(Offsets::single)
+    }
+
+    async fn read(
+        &self,
+        destination: &Destination,
+        from: &Offsets,
+        until: &Offsets,
+        detail: Detail,
+    ) -> Result<Messages> {
+        let range = from.offset(0)..until.offset(0).min(FOLLOW - 1);
+        self.0.rows(destination, range, detail).map(without_tags)
+    }
+}
+
+fn without_tags(rows: RowStream) -> Messages {
+    rows.map_ok(|(_, stored)| stored).boxed()
+}
+
+#[async_trait]
+impl DeadLetterStore for SqliteBroker {
+    async fn browse_dead_letters(&self, destination: &Destination) -> Result<Box<dyn Browser>> {
+        let end = self.0.offset(destination, SeekPosition::End).await?;
+        Ok(Box::new(SqliteBrowser {
+            database: self.0.clone(),
+            destination: destination.clone(),
+            rows: self.0.rows(destination, 0..end, Detail::Whole)?,
+        }))
+    }
+
+    async fn count_dead_letters(&self, destination: &Destination) -> Result<u64> {
+        self.0.check(destination)?;
+        let destination = destination.clone();
+        (self
+            .0
+            .read(move |connection| queries::count(connection, destination.name())))
+        .await
+    }
+}
+
+struct SqliteBrowser {
+    database: Arc<Database>,
+    destination: Destination,
+    rows: RowStream,
+}
+
+#[async_trait]
+impl Browser for SqliteBrowser {
+    async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
+        self.rows.try_next().await
+    }
+
+    async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
+        let delete = WriteOp::Delete(self.destination.clone(), tags.to_vec());
+        self.database.write(delete).await
+    }
+}
+
+#[async_trait]
+impl Election for SqliteBroker {
+    async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
+        self.0.latch.check()?;
+        Ok(Box::new(FileLease::new(self.0.clone(), holder)))
+    }
+}
+
+#[async_trait]
+impl StateStore for SqliteBroker {
+    async fn load_state(&self) -> Result<SavedState> {
+        let name = self.0.state_name.clone();
+        let values = (self.0).read(move |connection| queries::load_state(connection, &name));
+        Ok(SavedState {
+            values: values.await?,
+            receipt: Receipt::confirmed(),
+        })
+    }
+
+    async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {
+        self.0.write(WriteOp::SaveState(key.into(), value)).await
+    }
+}
+
+#[async_trait]
+impl Lifecycle for SqliteBroker {
+    async fn failed(&self) -> BrokerError {
+        self.0.latch.failed().await
+    }
+
+    async fn close(&self) {
+        self.0.latch.close();
+        let stopped = self.0.writer_stopped.cancelled();
+        timeout(CLOSE_TIMEOUT, stopped).await.ok();
+    }
+}

@@ -1,0 +1,89 @@
+//! The arguments of `send`.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::cli::input::InputLine;
+use crate::cli::{ConfigFlags, Failure};
+use crate::model::command;
+use crate::telemetry::logging::OneLine;
+
+#[derive(clap::Args)]
+pub struct SendArgs {
+    /// Print each result as one line of JSON
+    #[arg(long)]
+    pub json: bool,
+    /// Exit once the broker has the commands, without their results
+    #[arg(long)]
+    pub no_wait: bool,
+    /// How long to wait while no result comes
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_timeout)]
+    pub timeout: Duration,
+    #[command(flatten)]
+    pub fields: FieldFlags,
+    #[command(flatten)]
+    pub flags: ConfigFlags,
+}
+
+impl SendArgs {
+    /// Commands come from stdin unless a flag gives a field of one.
+    pub fn reads_stdin(&self) -> bool {
+        self.fields == FieldFlags::default()
+    }
+}
+
+#[derive(Default, PartialEq, clap::Args, Serialize)]
+#[command(next_help_heading = "The command's fields")]
+pub struct FieldFlags {
+    /// The conversation's id
+    #[arg(long = "conversation", aliases = ["chat", "conversation-id", "chat-id"], value_name = "ID")]
+    conversation_id: Option<String>,
+    /// A handle to write to, in place of a conversation
+    #[arg(long, value_name = "HANDLE")]
+    to: Option<String>,
+    /// The message
+    #[arg(long, allow_hyphen_values = true)]
+    text: Option<String>,
+    /// The agent's name or id, when the bridge serves several
+    #[arg(long, value_name = "NAME")]
+    agent: Option<String>,
+    /// Commands with the same key make one message
+    #[arg(long, alias = "key", value_name = "KEY")]
+    idempotency_key: Option<String>,
+    /// send, react, unreact, typing, stop_typing, read or request [default: send]
+    #[arg(long)]
+    action: Option<String>,
+    /// The message to react to, or the newest that was read
+    #[arg(long = "message", alias = "message-id", value_name = "ID")]
+    message_id: Option<String>,
+    /// The reaction
+    #[arg(long)]
+    emoji: Option<String>,
+    /// What `request` gets from Relay, such as /v1/chats
+    #[arg(long)]
+    path: Option<String>,
+}
+
+impl FieldFlags {
+    /// The command as a line of input. An invalid one is a usage error, and leaves no dead letter.
+    pub fn to_line(&self) -> Result<InputLine, Failure> {
+        let mut fields = serde_json::to_value(self)?;
+        if let Some(fields) = fields.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
+        let body = crate::util::json::to_bytes(&fields);
+        let (_, parsed) = command::parse(&body);
+        parsed.map_err(|failure| Failure::Usage(OneLine(&failure.message).to_string()))?;
+        Ok(InputLine {
+            number: 1,
+            text: Some(body),
+        })
+    }
+}
+
+/// A bare number is seconds.
+fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
+    let seconds = text.trim().parse().map(Duration::from_secs);
+    seconds.or_else(|_| humantime::parse_duration(text))
+}

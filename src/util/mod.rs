@@ -1,0 +1,11 @@
+//! Small helpers that know nothing of Relay or brokers.
+
+pub mod backoff;
+pub mod clock;
+pub mod digest;
+pub mod elapsed;
+pub mod json;
+pub mod keyed_queue;
+pub mod listen;
+pub mod problem;
+pub mod tls;

@@ -1,0 +1,292 @@
+//! Two replicas between an in-process Relay and the in-memory broker.
+
+use std::fmt::{self, Write};
+use std::ops::AddAssign;
+use std::sync::Arc;
+use std::time::Duration;
+
+use relay_bridge::broker::memory::{Flavor, MemoryBroker};
+use relay_bridge::config::Config;
+use relay_bridge::model::destination::{Destination, Destinations};
+use relay_bridge::model::message::Message;
+use relay_bridge::sim::{self, Effect, Route, Sim, WEBHOOK_SECRET};
+use relay_bridge::telemetry::health::Role;
+use tokio::time::{Instant, sleep};
+
+use super::replica::Replica;
+use crate::faults::traffic::{Traffic, Transport};
+use crate::faults::verdict::Verdict;
+use crate::support::eventually;
+
+/// Two for each agent.
+pub const CONVERSATIONS: usize = 6;
+/// Less than the five minutes for which a poll yields to a rival.
+const RECOVERS_WITHIN: Duration = Duration::from_secs(240);
+/// Stands for Relay's 27 minutes of webhook retries, and outlasts any one fault.
+const RETRY_WINDOW: Duration = Duration::from_secs(60);
+/// Longer than a history check waits before it backfills.
+const QUIET_FOR: Duration = Duration::from_secs(45);
+
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario {
+    pub flavor: Flavor,
+    pub transport: Transport,
+    /// The most that a request or an answer takes between a replica and the broker.
+    pub latency: Duration,
+    /// `outbound.window`.
+    pub window: usize,
+}
+
+pub struct SimulatedTestbed {
+    pub traffic: Traffic,
+    pub broker: MemoryBroker,
+    pub replicas: Arc<[Replica; 2]>,
+    config: Config,
+    last_leader: Option<usize>,
+    takeovers: usize,
+}
+
+/// The checker's verdict, and how hard the faults have struck.
+#[derive(Default)]
+pub struct Outcome {
+    pub verdict: Verdict,
+    pub takeovers: usize,
+    pub writes_in_doubt: usize,
+    pub late_writes: usize,
+    /// Deliveries by Relay of an event that it had delivered before.
+    pub repeated_events: usize,
+    /// Sends that Relay answered from their idempotency key.
+    pub repeated_sends: usize,
+    /// What happened when, for comparing two runs. Not added up.
+    pub timeline: Vec<String>,
+}
+
+impl SimulatedTestbed {
+    /// Returns once one replica leads and the other stands by.
+    pub async fn start(scenario: Scenario) -> Self {
+        let sim = Sim::in_process(sim::Options {
+            seed: fastrand::u64(..),
+            ..scenario.transport.relay_options(RETRY_WINDOW)
+        });
+        let (config, broker) = (config(scenario, &sim), MemoryBroker::new(scenario.flavor));
+        let replicas = Arc::new([(); 2].map(|()| {
+            let client = broker.client();
+            client.link.set_latency(scenario.latency);
+            Replica::start(client, &config, &sim)
+        }));
+        for (agent, agent_config) in sim.agents().iter().zip(&config.agents) {
+            agent.renumber_on_replay(true);
+            if scenario.transport == Transport::Webhook {
+                balance_webhooks(agent, &agent_config.webhook_path, replicas.clone());
+            }
+        }
+        let mut testbed = Self {
+            traffic: Traffic::new(sim, scenario.transport, CONVERSATIONS),
+            last_leader: None,
+            takeovers: 0,
+            broker,
+            replicas,
+            config,
+        };
+        testbed.repair().await;
+        // With these stored, no fault meets a first start, which backfills less.
+        testbed.traffic.say(CONVERSATIONS);
+        testbed.settle().await;
+        testbed
+    }
+
+    pub fn destinations(&self) -> &Destinations {
+        &self.config.broker.destinations
+    }
+
+    /// Publishes about `count` commands.
+    pub fn command(&mut self, count: usize) {
+        let people = std::iter::repeat_with(|| fastrand::usize(..CONVERSATIONS));
+        for command in self.traffic.write_commands(people.take(count)) {
+            let message = Message {
+                id: command.record.id,
+                order_key: Some(command.conversation_id),
+                body: command.record.body,
+                ..Message::default()
+            };
+            self.broker.append(&self.destinations().commands, message);
+        }
+    }
+
+    /// The index of the replica that leads now, or else of the one that was last seen to.
+    pub fn leader(&mut self) -> usize {
+        if let Some(leader) = self.find(Role::Leader) {
+            let before = self.last_leader.replace(leader);
+            self.takeovers += usize::from(before.is_some_and(|before| before != leader));
+        }
+        self.last_leader.unwrap_or(0)
+    }
+
+    fn find(&self, role: Role) -> Option<usize> {
+        (self.replicas.iter()).position(|replica| replica.role() == Some(role))
+    }
+
+    /// Ends every fault, and restarts what has crashed or stopped.
+    pub async fn repair(&self) {
+        let sim = &self.traffic.sim;
+        sim.come_back().unwrap();
+        sim.clear_faults();
+        let send_takes = Effect::Delay(Duration::from_millis(20));
+        sim.inject(sim::Fault::new(Route::Send, send_takes));
+        sim.agents().iter().for_each(|agent| agent.lose_acks(false));
+        self.replicas
+            .iter()
+            .for_each(|replica| replica.link().heal());
+        for replica in self.replicas.iter() {
+            replica.revive(&self.config, sim).await;
+        }
+    }
+
+    /// Waits until the replicas have caught up by themselves, one leading and one standing by.
+    pub async fn settle(&mut self) {
+        let Destinations {
+            commands, inbox, ..
+        } = self.destinations();
+        eventually("the bridge to catch up", RECOVERS_WITHIN, async || {
+            self.traffic.is_caught_up()?;
+            let waiting = [commands, inbox].map(|queue| self.broker.count_unacknowledged(queue));
+            let roles = [Role::Leader, Role::Standby].map(|role| self.find(role));
+            match (waiting, roles) {
+                ([0, 0], [Some(_), Some(_)]) => Ok(()),
+                other => Err(format!("{other:?}")),
+            }
+        })
+        .await;
+        self.leader();
+    }
+
+    /// Lets the bridge finish, stops it, and gives the checker all that the broker holds.
+    pub async fn judge(mut self) -> Outcome {
+        self.settle().await;
+        let leader = self.leader();
+        self.replicas[1 - leader].stop().await;
+        self.traffic.note_fates(RETRY_WINDOW);
+        // A history check may yet backfill what Relay has dropped, or what it should not.
+        sleep(match self.traffic.transport {
+            Transport::Webhook => RETRY_WINDOW * 2,
+            _ => QUIET_FOR,
+        })
+        .await;
+        let (deadline, mut checked) = (Instant::now() + RECOVERS_WITHIN, 0);
+        loop {
+            checked = self.check_events(checked);
+            if !self.traffic.checker.awaits_backfill() || Instant::now() > deadline {
+                break;
+            }
+            sleep(Duration::from_secs(5)).await;
+        }
+        self.replicas[leader].stop().await;
+        self.check_events(checked);
+        for result in self.broker.messages(&self.destinations().results) {
+            self.traffic.checker.result(&result.message.body);
+        }
+
+        let mut outcome = Outcome {
+            takeovers: self.takeovers,
+            timeline: self.timeline(),
+            ..Outcome::default()
+        };
+        for counts in self.replicas.iter().map(|replica| replica.link().counts()) {
+            outcome.writes_in_doubt += counts.in_doubt;
+            outcome.late_writes += counts.landed_late;
+        }
+        for counts in self.traffic.sim.agents().iter().map(sim::Agent::counts) {
+            outcome.repeated_events += counts.deliveries - counts.delivered;
+            outcome.repeated_sends += counts.replayed_sends;
+        }
+        outcome.verdict = self.traffic.verdict();
+        outcome
+    }
+
+    /// Shows the checker all events but the first `checked`. Returns how many it has now seen.
+    fn check_events(&mut self, checked: usize) -> usize {
+        let events = self.broker.messages(&self.destinations().events);
+        for event in &events[checked..] {
+            self.traffic.checker.stored(&event.message.body);
+        }
+        events.len()
+    }
+
+    /// Leaves out the ids that the bridge draws from the system's generator.
+    fn timeline(&self) -> Vec<String> {
+        let stored = |destination: Destination| {
+            let messages = self.broker.messages(&destination).into_iter();
+            messages.map(move |stored| {
+                let conversation = stored.message.attributes.and_then(|event| event.subject);
+                let (position, time) = (stored.position, stored.time);
+                format!("{destination}: {conversation:?}, {position:?} at {time:?}")
+            })
+        };
+        let mut timeline = Vec::from_iter(self.destinations().all().into_iter().flat_map(stored));
+        for agent in self.traffic.sim.agents() {
+            timeline.extend(agent.events().iter().map(|event| {
+                let took = event.acknowledged.map(|(at, _)| at - event.emitted);
+                format!("{}: {} deliveries in {took:?}", event.id, event.deliveries)
+            }));
+            let sends = agent.transcript().into_iter();
+            timeline.extend(sends.map(|sent| format!("{}: {}", sent.text, sent.created_at)));
+            timeline.push(format!("{:?}", agent.counts()));
+        }
+        timeline
+    }
+}
+
+/// Nothing connects to its URLs: each replica is given its Relay and its broker.
+fn config(scenario: Scenario, sim: &Sim) -> Config {
+    let (retry_window, window) = (RETRY_WINDOW.as_secs(), scenario.window);
+    let mut toml = format!(
+        "relay.url = 'http://127.0.0.1:1'
+         broker.url = 'sqlite:unused'
+         webhook.retry_window = '{retry_window}s'
+         outbound.window = {window}
+         outbound.pace = false\n"
+    );
+    for agent in sim.agents() {
+        let (name, token) = (agent.handle(), agent.token());
+        writeln!(toml, "[[agents]]\nname = '{name}'\ntoken = '{token}'").unwrap();
+        if scenario.transport == Transport::Webhook {
+            writeln!(toml, "webhook_secret = '{WEBHOOK_SECRET}'").unwrap();
+        }
+    }
+    Config::from_toml(&toml).unwrap()
+}
+
+/// Gives each attempt to a random replica, whether or not that one is running.
+fn balance_webhooks(agent: &sim::Agent, path: &str, replicas: Arc<[Replica; 2]>) {
+    let handler = move |request| {
+        let (replicas, chosen) = (replicas.clone(), fastrand::usize(..2));
+        async move { replicas[chosen].answer_webhook(request).await }
+    };
+    (agent.add_webhook_handler(path, WEBHOOK_SECRET, handler)).unwrap();
+}
+
+impl AddAssign for Outcome {
+    fn add_assign(&mut self, other: Self) {
+        self.verdict += other.verdict;
+        self.takeovers += other.takeovers;
+        self.writes_in_doubt += other.writes_in_doubt;
+        self.late_writes += other.late_writes;
+        self.repeated_events += other.repeated_events;
+        self.repeated_sends += other.repeated_sends;
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} takeovers, {} writes in doubt, {} late writes, {} events and {} sends repeated{}",
+            self.takeovers,
+            self.writes_in_doubt,
+            self.late_writes,
+            self.repeated_events,
+            self.repeated_sends,
+            self.verdict
+        )
+    }
+}
