@@ -24,6 +24,7 @@ use crate::util::json::Loose;
 use crate::util::problem::Problem;
 
 const PAGE_SIZE: usize = 100;
+/// How long Relay is asked to keep an idle poll open.
 const HOLD: Duration = Duration::from_secs(25);
 const SHORT_POLLS_PER_SECOND: usize = 50;
 /// Keeps a Relay that does not hold empty polls from being asked in a tight loop.
@@ -71,8 +72,7 @@ pub async fn run(
         permit: None,
     };
     let (capacity, awaits_catch_up) = (sink.capacity(), sink.awaits_catch_up());
-    // The long polls of all agents may return at once, so with many agents each asks for few
-    // events.
+    // The long polls of all agents may return at once, so each asks only for its share.
     let idle_limit = capacity.share().min(PAGE_SIZE);
     // A history check waits for an empty page, so polls are short meanwhile. All agents may be
     // checking at once, so they share one rate.
@@ -99,9 +99,10 @@ pub async fn run(
         // Boxed, so that the future of an idle poll stays small.
         let (moved, events) = match response {
             Ok(response) => Box::pin(poller.store(&response, hold.is_zero())).await?,
-            Err(RelayError::Refused(refusal)) => Box::pin(poller.recover(refusal))
-                .await
-                .map(|()| (true, 0))?,
+            Err(RelayError::Refused(refusal)) => {
+                Box::pin(poller.recover(refusal)).await?;
+                (true, 0)
+            }
             Err(error) => return Err(error.into()),
         };
         poller.permit = None;

@@ -123,12 +123,12 @@ impl SocketReceiver {
                     silence = Duration::ZERO;
                     match frame? {
                         Frame::Event { sequence, body } if full_sync.is_terminated() => {
-                            match sink.capacity().try_reserve(body.len()) {
-                                Some(reservation) => window.admit(sequence, body, reservation, |body| sink.offer(body))?,
-                                None => {
-                                    let reservation = sink.capacity().reserve(1, body.len());
-                                    waiting = reservation.map(move |reservation| (sequence, body, reservation)).boxed().fuse();
-                                }
+                            if let Some(reserved) = sink.capacity().try_reserve(body.len()) {
+                                window.admit(sequence, body, reserved, |body| sink.offer(body))?;
+                            } else {
+                                let reserve = sink.capacity().reserve(1, body.len());
+                                let event = reserve.map(move |reserved| (sequence, body, reserved));
+                                waiting = event.boxed().fuse();
                             }
                             if sequence % YIELD_EVERY == 0 {
                                 yield_now().await;
@@ -144,7 +144,8 @@ impl SocketReceiver {
                         _ => return Err(unexpected_frame().into()),
                     }
                     // Silence alone could be a dead connection, so only a frame proves catching up.
-                    if window.is_empty() && full_sync.is_terminated() && idle_since.elapsed() >= IDLE_AFTER {
+                    let is_idle = window.is_empty() && full_sync.is_terminated();
+                    if is_idle && idle_since.elapsed() >= IDLE_AFTER {
                         sink.caught_up();
                     }
                 }

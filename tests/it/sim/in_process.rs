@@ -96,7 +96,10 @@ async fn run(version: Generation, seed: u64) -> Vec<(Timestamp, Bytes)> {
         capacity: Capacity::new(1),
     });
     let (person, stop) = (simulated.conversation("person"), CancellationToken::new());
-    let (pulled, ()) = tokio::join!(agent.pull(&*recorder, &stop), async {
+    let pull = agent.pull(&*recorder, &stop);
+    // Each of thousands of idle agents holds one.
+    assert!(size_of_val(&pull) <= 2048, "{} bytes", size_of_val(&pull));
+    let (pulled, ()) = tokio::join!(pull, async {
         sleep(HOUR).await;
         person.say("pulled");
         simulated.wait_acknowledged(HOUR).await.unwrap();
