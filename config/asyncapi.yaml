@@ -180,7 +180,7 @@ components:
         event_type: { type: string, examples: [message.received] }
         agent_id: { type: string }
         created_at: { type: string, format: date-time }
-        data: { description: Its shape depends on the type and on the generation of Relay's API. }
+        data: { description: Its shape depends on the type and on the version of Relay's API. }
 
     eventHeaders:
       type: object

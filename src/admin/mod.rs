@@ -1,7 +1,7 @@
 //! The admin HTTP server: probes, metrics and the status page.
 
-mod exposition;
 mod page;
+mod prometheus;
 pub mod report;
 mod server;
 

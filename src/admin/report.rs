@@ -60,15 +60,15 @@ impl Report {
         let (status, now) = (health.status(), Timestamp::now());
         let reasons = status.reasons_not_ready();
         let agents = metrics.agents();
-        let by_agent = status.agents.iter().filter_map(|agent| {
-            let metrics = agents.get(&agent.name)?;
+        let by_agent = status.agents.iter().map(|agent| {
+            let metrics = agents.get(&agent.name).cloned().unwrap_or_default();
             let summary = AgentSummary {
                 condition: agent.condition().clone(),
                 events_published: metrics.events_published.get(),
                 commands_sent: metrics.commands_sent.get(),
                 commands_failed: metrics.commands_failed.get(),
             };
-            Some((agent.name.clone(), summary))
+            (agent.name.clone(), summary)
         });
         Self {
             ready: reasons.is_empty(),

@@ -18,42 +18,44 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use super::report::Report;
-use super::{exposition, page};
+use super::{page, prometheus};
 use crate::telemetry::health::Health;
 use crate::telemetry::logging::OneLine;
 use crate::telemetry::metrics::Metrics;
 
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEADER_BYTES: usize = 32 << 10;
-const HEADER_TIME: Duration = Duration::from_secs(5);
-/// Frees the place of a client that asks and never reads.
-const CONNECTION_TIME: Duration = Duration::from_secs(30);
+const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
+/// Frees the permit of a client that never reads its response.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Answers until it is dropped.
+/// Serves until the future is dropped.
 pub async fn serve(mut listener: TcpListener, health: Health, metrics: Metrics) {
     let service = TowerToHyperService::new(routes(health, metrics));
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new())
-        .header_read_timeout(HEADER_TIME)
+        .header_read_timeout(HEADER_TIMEOUT)
         .max_buf_size(MAX_HEADER_BYTES)
         .keep_alive(false);
     loop {
         let (stream, _) = Listener::accept(&mut listener).await;
-        let Ok(place) = places.clone().try_acquire_owned() else {
+        let Ok(permit) = permits.clone().try_acquire_owned() else {
             continue;
         };
         let connection = http.serve_connection(TokioIo::new(stream), service.clone());
         tokio::spawn(async move {
-            tokio::time::timeout(CONNECTION_TIME, connection).await.ok();
-            drop(place);
+            tokio::time::timeout(CONNECTION_TIMEOUT, connection)
+                .await
+                .ok();
+            drop(permit);
         });
     }
 }
 
 fn routes(health: Health, metrics: Metrics) -> Router {
     let metrics = Arc::new(metrics);
-    let registry = Arc::new(exposition::registry(health.clone(), metrics.clone()));
+    let registry = Arc::new(prometheus::registry(health.clone(), metrics.clone()));
     let for_readiness = health.clone();
     let headers = async |response: Response| {
         (

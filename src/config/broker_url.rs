@@ -1,9 +1,57 @@
 //! Broker URLs. They are not quite URLs: hosts come in lists, and passwords come unescaped.
 
 use percent_encoding::percent_decode_str;
+use serde::Deserialize;
 use url::Host;
 
-use super::BrokerKind;
+use super::rotation::RawSecret;
+use super::secret::Secret;
+use super::values::is_word;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BrokerKind {
+    Kafka,
+    Nats,
+    RabbitMq,
+    Sqlite,
+}
+
+impl BrokerKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kafka => "kafka",
+            Self::Nats => "nats",
+            Self::RabbitMq => "rabbitmq",
+            Self::Sqlite => "sqlite",
+        }
+    }
+}
+
+/// `broker.url`. If it is in a file, its password may change while the bridge runs.
+#[derive(Deserialize)]
+#[serde(try_from = "RawSecret")]
+pub(super) struct RotatingUrl {
+    pub url: BrokerUrl,
+    pub password: Option<Secret>,
+}
+
+impl TryFrom<RawSecret> for RotatingUrl {
+    type Error = String;
+
+    fn try_from(raw: RawSecret) -> Result<Self, String> {
+        let url = BrokerUrl::parse(&raw.text)?;
+        let first = url.clone();
+        let parse_password = move |text: &str| {
+            let mut new = BrokerUrl::parse(text)?;
+            let password = std::mem::replace(&mut new.password, first.password.clone());
+            let password = password.filter(|_| new == first);
+            password.ok_or("more than the password has changed, which needs a restart".into())
+        };
+        let password = (url.password.is_some()).then(|| raw.into_secret(parse_password));
+        let password = password.transpose()?;
+        Ok(Self { url, password })
+    }
+}
 
 #[derive(Clone, PartialEq, Eq)]
 pub(super) struct BrokerUrl {
@@ -19,7 +67,7 @@ const SCHEMES: &str =
     "must start with kafka://, kafkas://, nats://, tls://, amqp://, amqps:// or sqlite:";
 
 impl BrokerUrl {
-    pub fn parse(text: &str) -> Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, String> {
         let (scheme, rest) = text.trim().split_once(':').ok_or(SCHEMES)?;
         let (kind, tls, port) = match scheme.to_lowercase().as_str() {
             "kafka" => (BrokerKind::Kafka, false, 9092),
@@ -105,9 +153,7 @@ fn server(text: &str, default_port: u16) -> Option<String> {
         _ => (text, default_port),
     };
     let host = Host::parse(host).ok().filter(|host| match host {
-        Host::Domain(name) => name
-            .bytes()
-            .all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b)),
+        Host::Domain(name) => is_word(name, "._-"),
         Host::Ipv4(_) | Host::Ipv6(_) => true,
     })?;
     (port != 0).then(|| format!("{host}:{port}"))

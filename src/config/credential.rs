@@ -2,9 +2,51 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use super::rotation::RawSecret;
+use super::secret::Secret;
+
+/// A secret is a password, unless its field names one of the functions below.
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        secret(input, parse_password)
+    }
+}
+
+pub(super) fn token<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Secret>, D::Error> {
+    secret(input, parse_token).map(Some)
+}
+
+pub(super) fn nkey_seed<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Secret>, D::Error> {
+    let parse = |text: &str| match parse_token(text)? {
+        seed if seed.starts_with("SU") => Ok(seed),
+        _ => Err("must be a user's seed, which starts with SU".to_owned()),
+    };
+    secret(input, parse).map(Some)
+}
+
+pub(super) fn webhook_secrets<'de, D: Deserializer<'de>>(
+    input: D,
+) -> Result<Option<Secret>, D::Error> {
+    let parse = |text: &str| {
+        signing_keys(text)?;
+        Ok(each_secret(text).collect::<Vec<_>>().join(" "))
+    };
+    secret(input, parse).map(Some)
+}
+
+fn secret<'de, D: Deserializer<'de>>(
+    input: D,
+    parse: fn(&str) -> Result<String, String>,
+) -> Result<Secret, D::Error> {
+    let raw = RawSecret::deserialize(input)?;
+    raw.into_secret(parse).map_err(Error::custom)
+}
 
 /// Only line ends are dropped: a space may be part of a password.
-pub(super) fn password(text: &str) -> Result<String, String> {
+fn parse_password(text: &str) -> Result<String, String> {
     match text.trim_end_matches(['\r', '\n']) {
         "" => Err("is empty".to_owned()),
         text if text.contains('\0') => Err("holds a NUL character".to_owned()),
@@ -12,7 +54,7 @@ pub(super) fn password(text: &str) -> Result<String, String> {
     }
 }
 
-pub(super) fn token(text: &str) -> Result<String, String> {
+fn parse_token(text: &str) -> Result<String, String> {
     let token = text.trim();
     let why = if token.is_empty() {
         "is empty"
@@ -37,12 +79,7 @@ fn each_secret(text: &str) -> impl Iterator<Item = &str> {
     parts.filter(|part| !matches!(*part, "" | "v1"))
 }
 
-pub(super) fn webhook_secrets(text: &str) -> Result<String, String> {
-    signing_keys(text)?;
-    Ok(each_secret(text).collect::<Vec<_>>().join(" "))
-}
-
-/// The HMAC keys in one or more `whsec_` secrets, which are apart by white space or commas.
+/// The HMAC keys in one or more `whsec_` secrets, separated by white space or commas.
 pub fn signing_keys(text: &str) -> Result<Vec<Vec<u8>>, String> {
     let keys = each_secret(text).zip(1..).map(|(secret, number)| {
         let encoded = secret.strip_prefix("whsec_").unwrap_or(secret);

@@ -13,6 +13,16 @@ pub struct Mistake {
     pub message: String,
 }
 
+impl Mistake {
+    pub(super) fn new(key: &str, origin: Option<&str>, message: &str) -> Self {
+        Self {
+            key: key.to_owned(),
+            origin: origin.map(str::to_owned),
+            message: message.to_owned(),
+        }
+    }
+}
+
 impl fmt::Display for Mistake {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = match (self.key.as_str(), &self.origin) {
@@ -37,6 +47,12 @@ impl fmt::Display for ConfigError {
         self.0
             .iter()
             .try_for_each(|mistake| write!(f, "\n  {mistake}"))
+    }
+}
+
+impl From<Mistake> for ConfigError {
+    fn from(mistake: Mistake) -> Self {
+        Self(vec![mistake])
     }
 }
 

@@ -1,185 +1,150 @@
-//! Turns settings into values, and collects the mistakes instead of stopping at the first.
+//! Turns settings into typed tables, and collects the mistakes instead of stopping at the first.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 
-use super::keys::{self, Kind};
-use super::layer::Setting;
-use super::rotation::SecretFile;
-use super::{ConfigError, Mistake, Secret, Settings, file};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-/// A getter gives `None` for a key that is unset or wrong, and has then noted the latter.
+use super::error::{ConfigError, Mistake};
+use super::file;
+use super::keys::{self, Key};
+use super::layer::{DEFAULT_ORIGIN, Layer, Setting};
+use super::rotation::{self, RawSecret, SecretFile};
+
 pub(super) struct Reader<'a> {
-    settings: &'a Settings,
+    layer: &'a Layer,
     mistakes: Vec<Mistake>,
+    /// The files behind the secrets that were read.
     pub secret_files: Vec<SecretFile>,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(settings: &'a Settings) -> Self {
+    pub fn new(layer: &'a Layer) -> Self {
         Self {
-            settings,
-            mistakes: settings.mistakes.clone(),
+            layer,
+            mistakes: layer.mistakes.clone(),
             secret_files: Vec::new(),
         }
     }
 
-    pub fn run<T>(
-        settings: &'a Settings,
-        read: impl FnOnce(&mut Self) -> Option<T>,
-    ) -> Result<T, ConfigError> {
-        let mut reader = Self::new(settings);
-        let value = read(&mut reader).filter(|_| reader.mistakes.is_empty());
-        value.ok_or(ConfigError(reader.mistakes))
+    /// `value`, unless there was a mistake.
+    pub fn finish<T>(self, value: Option<T>) -> Result<T, ConfigError> {
+        let value = value.filter(|_| self.mistakes.is_empty());
+        value.ok_or(ConfigError(self.mistakes))
     }
 
-    fn setting(&self, key: &str) -> Option<&'a Setting> {
-        self.settings.values.get(key)
+    /// The table `name`, without its lists of tables. A wrong value is noted and counts as unset.
+    pub fn table<T: DeserializeOwned>(&mut self, name: &str) -> T {
+        self.part_of_table(name, |_| true)
     }
 
+    /// Like [`Self::table`], where a key that is not `wanted` counts as unset.
+    pub fn part_of_table<T: DeserializeOwned>(
+        &mut self,
+        table: &str,
+        wanted: fn(&str) -> bool,
+    ) -> T {
+        let is_in_list = |key: &Key| keys::index(table).is_none() && key.pattern.contains('#');
+        let mut defaults = json!({});
+        for key in keys::below(table).filter(|key| !is_in_list(key)) {
+            if let Some(default) = &key.default {
+                *field(&mut defaults, table, key, &key.pattern) = default.clone();
+            }
+        }
+        let mut values = defaults.clone();
+        let settings = self.below(table);
+        for (name, setting) in settings.filter(|(name, s)| wanted(name) && !is_in_list(s.key)) {
+            // Serde stops at its first error, so each value, and each entry of a list, is first
+            // tried alone among the defaults.
+            let mut is_valid = |value: Value, entry: String| {
+                let mut alone = defaults.clone();
+                *field(&mut alone, table, setting.key, name) = value;
+                let result = T::deserialize(alone).map_err(|why| format!("{entry}{why}"));
+                self.check(name, result).is_some()
+            };
+            let value = match load(setting) {
+                Ok(Value::Array(entries)) => (entries.into_iter().zip(1..))
+                    .filter(|(entry, n)| is_valid(json!([entry]), format!("entry {n} ")))
+                    .map(|(entry, _)| entry)
+                    .collect(),
+                Ok(value) if is_valid(value.clone(), String::new()) => value,
+                Ok(_) => continue,
+                Err(why) => {
+                    self.refuse(name, &why);
+                    continue;
+                }
+            };
+            *field(&mut values, table, setting.key, name) = value;
+        }
+        let (table, files) = rotation::collect_files(|| T::deserialize(values));
+        self.secret_files.extend(files);
+        table.expect("each field has a default or is optional, and each value was valid alone")
+    }
+
+    /// The names of the tables in a list, in order: `agents.0`, `agents.1`.
+    pub fn tables_in(&self, list: &str) -> Vec<String> {
+        let indexes = self.below(list).filter_map(|(name, _)| keys::index(name));
+        let indexes = BTreeSet::from_iter(indexes).into_iter();
+        indexes.map(|index| format!("{list}.{index}")).collect()
+    }
+
+    fn below(&self, table: &str) -> impl Iterator<Item = (&'a String, &'a Setting)> + use<'a> {
+        let start = format!("{table}.");
+        let from_start = self.layer.settings.range(start.clone()..);
+        from_start.take_while(move |(name, _)| name.starts_with(&start))
+    }
+
+    /// Whether a source sets the key, even to a wrong value.
     pub fn is_set(&self, key: &str) -> bool {
-        self.setting(key).is_some()
+        self.layer.settings.contains_key(key)
     }
 
-    pub fn is_empty(&self, key: &str) -> bool {
-        self.setting(key)
-            .is_none_or(|setting| setting.items.is_empty())
+    pub fn has_entries(&self, list: &str) -> bool {
+        (self.layer.settings.get(list)).is_some_and(|setting| !setting.items.is_empty())
     }
 
-    pub fn refuse(&mut self, key: &str, message: impl Into<String>) {
-        let setting = self.setting(key);
-        self.mistakes.push(Mistake {
-            key: setting.map_or(key.to_owned(), |setting| setting.written_key(key)),
-            origin: setting.map(|setting| setting.origin.clone()),
-            message: message.into(),
+    pub fn refuse(&mut self, key: &str, message: &str) {
+        let has_default = || keys::find(key).is_some_and(|key| key.default.is_some());
+        self.mistakes.push(match self.layer.settings.get(key) {
+            Some(setting) => Mistake::new(&setting.written_key, Some(&setting.origin), message),
+            None => Mistake::new(key, has_default().then_some(DEFAULT_ORIGIN), message),
         });
     }
 
-    pub fn require(&mut self, key: &str, how: &str) {
+    pub fn require(&mut self, key: &str, fix: &str) {
         if !self.is_set(key) {
-            self.refuse(key, format!("is missing; {how}"));
+            self.refuse(key, &format!("is missing; {fix}"));
         }
     }
 
     pub fn check<T>(&mut self, key: &str, result: Result<T, String>) -> Option<T> {
-        result.map_err(|message| self.refuse(key, message)).ok()
+        result.map_err(|why| self.refuse(key, &why)).ok()
     }
 
-    /// What follows `start` in the keys that are set.
-    pub fn below(&self, start: &'static str) -> impl Iterator<Item = &'a str> + use<'a> {
-        self.settings
-            .values
-            .keys()
-            .filter_map(move |key| key.strip_prefix(start))
+    /// The text of the file at `path`, which must hold a PEM block with this label.
+    pub fn pem_file(&mut self, key: &str, path: Option<&Path>, label: &str) -> Option<String> {
+        self.check(key, file::read_pem(path?, label))
     }
+}
 
-    /// The members of a list of tables, each as the start of its keys: `agents.0`.
-    pub fn members(&self, start: &'static str) -> Vec<String> {
-        let indexes = self
-            .below(start)
-            .filter_map(|rest| rest.split('.').next()?.parse().ok());
-        let indexes: BTreeSet<usize> = indexes.collect();
-        indexes
-            .iter()
-            .map(|index| format!("{start}{index}"))
-            .collect()
+/// A setting as the JSON that its field is deserialized from.
+fn load(setting: &Setting) -> Result<Value, String> {
+    let parsed = setting.key.value_type.parse(&setting.items);
+    if setting.is_file_form {
+        let path = parsed?.as_str().unwrap_or_default().into();
+        Ok(json!(RawSecret::read(&setting.written_key, path)?))
+    } else if setting.key.is_secret() {
+        let text = setting.items.join(" ");
+        Ok(json!(RawSecret { text, file: None }))
+    } else {
+        parsed
     }
+}
 
-    pub fn parse<T>(
-        &mut self,
-        key: &str,
-        parse: impl FnOnce(&str) -> Result<T, String>,
-    ) -> Option<T> {
-        let text = self.setting(key)?.items.concat();
-        let result = match text.trim() {
-            "" => Err("is empty".to_owned()),
-            text => parse(text),
-        };
-        self.check(key, result)
-    }
-
-    pub fn text(&mut self, key: &str) -> Option<String> {
-        self.parse(key, |text| Ok(text.to_owned()))
-    }
-
-    pub fn boolean(&mut self, key: &str) -> Option<bool> {
-        self.parse(key, |text| {
-            Ok(keys::parse_boolean(text).ok_or("must be true or false")?)
-        })
-    }
-
-    pub fn integer(&mut self, key: &str) -> Option<usize> {
-        let Kind::Integer { min, max } = keys::find(key)?.kind else {
-            return None;
-        };
-        self.parse(key, |text| {
-            let number = keys::parse_integer(text);
-            let number = number.filter(|number| (min..=max).contains(number));
-            number.ok_or_else(|| format!("must be a whole number from {min} to {max}"))
-        })
-    }
-
-    /// The choice as the table spells it.
-    pub fn choice(&mut self, key: &str) -> Option<&'static str> {
-        let Kind::Choice(choices) = keys::find(key)?.kind else {
-            return None;
-        };
-        self.parse(key, |text| {
-            let choice = keys::parse_choice(choices, text);
-            choice.ok_or_else(|| format!("must be one of {}", choices.join(", ")))
-        })
-    }
-
-    pub fn list<T>(&mut self, key: &str, parse: impl Fn(&str) -> Result<T, String>) -> Vec<T> {
-        let items = self
-            .setting(key)
-            .into_iter()
-            .flat_map(|setting| &setting.items);
-        let parsed = items.zip(1..).filter_map(|(item, number)| {
-            let result = parse(item.trim()).map_err(|why| format!("entry {number} {why}"));
-            self.check(key, result)
-        });
-        parsed.collect()
-    }
-
-    /// The path of a text file that can be read now, and that holds `marker`.
-    pub fn pem_file(&mut self, key: &str, marker: &str) -> Option<(PathBuf, String)> {
-        self.parse(key, |path| {
-            let text = file::read_text(Path::new(path), file::CONFIG_LIMIT)?;
-            match text.contains(&format!("{marker}-----")) {
-                true => Ok((path.into(), text)),
-                false => Err(format!("the file holds no {marker} block")),
-            }
-        })
-    }
-
-    /// A secret's text, and its file if it has one.
-    pub fn secret_text(&mut self, key: &str) -> Option<(String, Option<PathBuf>)> {
-        let setting = self.setting(key)?;
-        if !setting.names_file {
-            return Some((setting.items.join(" "), None));
-        }
-        self.parse(key, |path| {
-            Ok((
-                file::read_text(Path::new(path), file::SECRET_LIMIT)?,
-                Some(path.into()),
-            ))
-        })
-    }
-
-    /// `clean` validates the text, now and whenever its file changes.
-    pub fn secret(
-        &mut self,
-        key: &str,
-        clean: fn(&str) -> Result<String, String>,
-    ) -> Option<Secret> {
-        let (text, path) = self.secret_text(key)?;
-        let secret = Secret::new(self.check(key, clean(&text))?);
-        if let Some(path) = path {
-            self.secret_files
-                .push(SecretFile::new(key, path, secret.clone(), Arc::new(clean)));
-        }
-        Some(secret)
-    }
+/// Where the key `name` goes in its table's JSON. A Kafka property's own dots do not nest.
+fn field<'v>(json: &'v mut Value, table: &str, key: &Key, name: &str) -> &'v mut Value {
+    let depth = |name: &str| name.split('.').count();
+    let path = name.splitn(depth(&key.pattern), '.').skip(depth(table));
+    path.fold(json, |node, part| &mut node[part])
 }

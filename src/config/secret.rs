@@ -3,11 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::watch;
 
 /// Clones share one value, so a replacement reaches every user.
-#[derive(Clone)]
+#[derive(Clone, JsonSchema)]
+#[schemars(with = "String", extend("writeOnly" = true))]
 pub struct Secret(watch::Sender<Arc<SecretString>>);
 
 impl Secret {

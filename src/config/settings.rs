@@ -1,50 +1,61 @@
-//! All sources merged, from which each command takes the part that it needs.
+//! All sources merged, from which each command takes the part of the configuration that it needs.
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
+use std::convert::Infallible;
 use std::ffi::OsString;
 use std::path::Path;
 
-use figment::Figment;
-use figment::providers::Serialized;
 use serde::Serialize;
+use serde_json::Value;
 
-use super::keys::{self, Kind};
-use super::layer::{Layer, Setting};
+use super::broker::{self, BrokerConfig};
+use super::error::{ConfigError, Mistake};
+use super::keys::{self, KEYS, Key};
+use super::layer::{DEFAULT_ORIGIN, Layer, RawValue};
 use super::reader::Reader;
-use super::{
-    AdminConfig, AgentConfig, BrokerConfig, Config, ConfigError, LogFormat, Mistake, RelayConfig,
-    file, read_broker, read_relay, read_service,
-};
+use super::relay::{self, AgentConfig, RelayConfig, WebhookSecret};
+use super::rotation::{self, SecretFile};
+use super::tables::{AdminConfig, EventsConfig, LogConfig, OutboundConfig, WebhookConfig};
+use super::{file, toml, variables};
+use crate::telemetry::logging::LogFormat;
+
+/// Everything that a running bridge needs.
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub relay: RelayConfig,
+    /// With `relay.token`, one agent named `default`.
+    pub agents: Vec<AgentConfig>,
+    pub webhook: WebhookConfig,
+    pub broker: BrokerConfig,
+    pub events: EventsConfig,
+    pub outbound: OutboundConfig,
+    pub admin: AdminConfig,
+    secret_files: Vec<SecretFile>,
+}
 
 /// A key that was set on the command line.
 pub struct Flag {
-    pub name: &'static str,
-    pub key: &'static str,
-    pub value: String,
+    name: &'static str,
+    key: &'static str,
+    value: String,
 }
 
 impl Flag {
     pub fn new(name: &'static str, key: &'static str, value: &str) -> Self {
-        Self {
-            name,
-            key,
-            value: value.to_owned(),
-        }
+        let value = value.to_owned();
+        Self { name, key, value }
     }
 }
 
 /// Flags over variables over a file over defaults. Only the part that is asked for is validated,
 /// but an unknown key is a mistake for every part.
-pub struct Settings {
-    pub(super) values: BTreeMap<String, Setting>,
-    pub(super) mistakes: Vec<Mistake>,
-}
+pub struct Settings(Layer);
 
 /// A line of `config show`.
 #[derive(Debug, Serialize)]
 pub struct Shown {
     pub key: String,
-    pub value: serde_json::Value,
+    pub value: Value,
     pub origin: String,
 }
 
@@ -54,109 +65,111 @@ impl Settings {
         variables: impl IntoIterator<Item = (OsString, OsString)>,
         flags: &[Flag],
     ) -> Result<Self, ConfigError> {
-        let variables: Vec<_> = variables.into_iter().collect();
-        let from_file = file.map(|path| {
+        let mut merged = Layer::default();
+        if let Some(path) = file {
             let name = path.display().to_string();
-            let text = file::read_text(path, file::CONFIG_LIMIT).map_err(|message| Mistake {
-                key: String::new(),
-                origin: Some(name.clone()),
-                message,
-            })?;
-            Layer::toml(&name, &text)
-        });
-        let from_file = from_file
-            .transpose()
-            .map_err(|mistake| ConfigError(vec![mistake]))?;
-        Self::merge([
-            from_file.unwrap_or_default(),
-            Layer::short_variables(&variables),
-            Layer::long_variables(&variables),
-            Layer::flags(flags),
-        ])
-    }
-
-    /// The text over the defaults, whatever the environment holds.
-    pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
-        Self::merge([Layer::toml("TOML", text).map_err(|mistake| ConfigError(vec![mistake]))?])
-    }
-
-    fn merge(layers: impl IntoIterator<Item = Layer>) -> Result<Self, ConfigError> {
-        let mut figment = Figment::from(Serialized::defaults(Layer::defaults().settings));
-        let mut mistakes = Vec::new();
-        for layer in layers {
-            figment = figment.merge(Serialized::defaults(layer.settings));
-            mistakes.extend(layer.mistakes);
+            let text = file::read_text(path, file::CONFIG_LIMIT);
+            let text = text.map_err(|why| Mistake::new("", Some(&name), &why))?;
+            merged = toml::read(&name, &text)?;
         }
-        let values = figment.extract().map_err(|error| {
-            ConfigError(vec![Mistake {
-                key: error.path.join("."),
-                origin: None,
-                message: "cannot be merged with the other sources".to_owned(),
-            }])
-        })?;
-        Ok(Self { values, mistakes })
+        merged.override_with(variables::read(variables));
+        let mut from_flags = Layer::default();
+        for flag in flags {
+            from_flags.set(flag.key, RawValue::One(flag.value.clone()), flag.name);
+        }
+        merged.override_with(from_flags);
+        Ok(Self(merged))
     }
 
     pub fn config(&self) -> Result<Config, ConfigError> {
-        Reader::run(self, read_service::config)
+        let mut reader = Reader::new(&self.0);
+        let mut webhook: WebhookConfig = reader.table("webhook");
+        let secret = webhook.secret.take();
+        let (relay, agents) = relay::read(&mut reader, secret, WebhookSecret::Required);
+        let broker = broker::read(&mut reader);
+        let (events, outbound) = (reader.table("events"), reader.table("outbound"));
+        let admin: AdminConfig = reader.table("admin");
+        reader.table::<LogConfig>("log");
+
+        let listens = agents.iter().any(|agent| agent.webhook_secrets.is_some());
+        if listens && webhook.listen == admin.listen && admin.listen.port() != 0 {
+            let why = "is also webhook.listen; each needs its own port";
+            reader.refuse("admin.listen", why);
+        }
+        Ok(Config {
+            relay,
+            agents,
+            webhook,
+            events,
+            outbound,
+            admin,
+            secret_files: std::mem::take(&mut reader.secret_files),
+            broker: reader.finish(broker)?,
+        })
     }
 
     /// Needs no token.
     pub fn broker(&self) -> Result<BrokerConfig, ConfigError> {
-        Reader::run(self, read_broker::broker)
+        let mut reader = Reader::new(&self.0);
+        let broker = broker::read(&mut reader);
+        reader.finish(broker)
     }
 
     /// Needs no broker, and no webhook secret: registering is how one gets it.
     pub fn relay(&self) -> Result<(RelayConfig, Vec<AgentConfig>), ConfigError> {
-        Reader::run(self, |reader| {
-            read_relay::relay(reader).zip(read_relay::agents(reader))
-        })
+        let mut reader = Reader::new(&self.0);
+        let webhook: WebhookConfig = reader.part_of_table("webhook", |key| key == "webhook.secret");
+        let relay = relay::read(&mut reader, webhook.secret, WebhookSecret::Optional);
+        reader.finish(Some(relay))
     }
 
     /// For commands that must work while a webhook secret is yet to be made.
     pub fn without_webhook_secrets(mut self) -> Self {
-        (self.values).retain(|key, _| key != "webhook.secret" && !key.ends_with(".webhook_secret"));
+        let is_secret = |key: &str| key == "webhook.secret" || key.ends_with(".webhook_secret");
+        self.0.settings.retain(|key, _| !is_secret(key));
         self
     }
 
     pub fn admin(&self) -> Result<AdminConfig, ConfigError> {
-        Reader::run(self, read_service::admin)
+        let mut reader = Reader::new(&self.0);
+        let admin = reader.table("admin");
+        reader.finish(Some(admin))
     }
 
     /// A wrong value counts as `auto` here; [`Self::config`] reports it.
     pub fn log_format(&self) -> LogFormat {
-        read_service::log_format(&mut Reader::new(self))
+        Reader::new(&self.0).table::<LogConfig>("log").format
     }
 
     /// Every key that has a value, in the reference's order. Secrets are hidden, and so is
     /// whatever `mistakes` is about, which may be a secret in the wrong place.
     pub fn show(&self, mistakes: &[Mistake]) -> Vec<Shown> {
-        let wrong: std::collections::HashSet<_> = mistakes.iter().map(|m| &m.key).collect();
-        let mut shown: Vec<_> = self
-            .values
-            .iter()
-            .map(|(name, setting)| {
-                let key = setting.written_key(name);
-                let kind = keys::find(name).map_or(Kind::Secret, |key| key.kind);
-                let value = if wrong.contains(&key) {
-                    "<wrong>".into()
-                } else if kind.is_secret() && !setting.names_file {
-                    "<secret>".into()
-                } else {
-                    kind.to_json(&setting.items)
-                };
-                let origin = setting.origin.clone();
-                (keys::order(name), Shown { key, value, origin })
-            })
-            .collect();
-        shown.sort_by_key(|(order, _)| *order);
-        shown.into_iter().map(|(_, line)| line).collect()
-    }
-}
-
-impl Setting {
-    pub fn written_key(&self, name: &str) -> String {
-        format!("{name}{}", if self.names_file { "_file" } else { "" })
+        let wrong: HashSet<_> = mistakes.iter().map(|mistake| &mistake.key).collect();
+        let set = self.0.settings.values().map(|setting| {
+            let value = match setting.key.is_secret() && !setting.is_file_form {
+                true => Some("<secret>".into()),
+                false => setting.key.value_type.parse(&setting.items).ok(),
+            };
+            (setting.key, &setting.written_key, value, &*setting.origin)
+        });
+        let is_unset = |key: &&Key| !self.0.settings.contains_key(&key.pattern);
+        let defaults = (KEYS.iter().filter(is_unset))
+            .filter(|key| key.default.is_some())
+            .map(|key| (key, &key.pattern, key.default.clone(), DEFAULT_ORIGIN));
+        let mut lines: Vec<_> = set.chain(defaults).collect();
+        // The keys of one agent or queue stay together.
+        lines.sort_by_cached_key(|(key, name, ..)| {
+            let list = key.pattern.split('#').next().unwrap_or_default();
+            let position = |start: &str| KEYS.iter().position(|k| k.pattern.starts_with(start));
+            let own_position = KEYS.iter().position(|other| other.pattern == key.pattern);
+            (position(list), keys::index(name), own_position)
+        });
+        let shown = lines.into_iter().map(|(_, name, value, origin)| Shown {
+            key: name.clone(),
+            value: (value.filter(|_| !wrong.contains(name))).unwrap_or("<wrong>".into()),
+            origin: origin.to_owned(),
+        });
+        shown.collect()
     }
 }
 
@@ -175,6 +188,11 @@ impl BrokerConfig {
 impl Config {
     /// The text over the defaults, whatever the environment holds.
     pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
-        Settings::from_toml(text)?.config()
+        Settings(toml::read("TOML", text)?).config()
     }
+}
+
+/// Keeps the secrets of `config`, and of its clones, equal to their files. Never resolves.
+pub fn watch_secret_files(config: &Config) -> impl Future<Output = Infallible> + Send + use<> {
+    rotation::watch(config.secret_files.clone())
 }

@@ -1,9 +1,10 @@
 //! The versions of Relay's API, and the transports that deliver its events.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A version of Relay's API. The older two are named for the parameter that their poll takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ApiVersion {
     Current,
@@ -22,7 +23,7 @@ impl ApiVersion {
 }
 
 /// How an agent's events reach the bridge.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Transport {
     Websocket,

@@ -1,9 +1,11 @@
-//! Logs go to stderr, one line each, and only the bridge's own.
+//! Sets up logging: one line per entry, on stderr, and nothing from libraries.
 
 use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt::{self, Write};
 use std::io::{IsTerminal, stderr};
 
+use schemars::JsonSchema;
+use serde::Deserialize;
 use tracing::Level;
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::filter::filter_fn;
@@ -13,9 +15,10 @@ use tracing_subscriber::{EnvFilter, Layer};
 
 use super::stderr::Stderr;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// `Auto` is text on a terminal, else JSON.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum LogFormat {
-    /// Text on a terminal, else JSON.
     #[default]
     Auto,
     Text,
@@ -57,7 +60,7 @@ pub fn init(format: LogFormat, level: Level) {
         .with(EnvFilter::builder().parse_lossy(format!("{level},{}", wanted.trim())))
         .with(ours);
     tracing::subscriber::set_global_default(subscriber).ok();
-    // The default hook waits for stderr's reader.
+    // The default hook would block if nobody reads stderr.
     std::panic::set_hook(Box::new(|panic| {
         let backtrace = Some(Backtrace::capture())
             .filter(|backtrace| backtrace.status() == BacktraceStatus::Captured);
@@ -65,7 +68,8 @@ pub fn init(format: LogFormat, level: Level) {
     }));
 }
 
-/// Shows text from outside with whatever could start a new line or steer a terminal escaped.
+/// Displays untrusted text safely: characters that could start a line or control a terminal are
+/// escaped.
 pub struct OneLine<'a>(pub &'a str);
 
 impl fmt::Display for OneLine<'_> {

@@ -1,7 +1,7 @@
-//! Writing to stderr without ever waiting for its reader: one thread writes, and what does not fit
-//! in its queue is dropped and counted.
+//! A stderr that never blocks: one thread writes, and lines that overflow its queue are dropped
+//! and counted.
 //!
-//! `tracing-appender` does the like, but reports a full queue at exit on stdout, which is often the
+//! `tracing-appender` does this too, but it reports a full queue at exit on stdout, which is often the
 //! same full pipe.
 
 use std::collections::VecDeque;
@@ -18,12 +18,12 @@ static QUEUE: Mutex<Queue> = Mutex::new(Queue {
     bytes: 0,
     dropped: 0,
 });
-static FILLED: Condvar = Condvar::new();
-static EMPTIED: Condvar = Condvar::new();
+static NOT_EMPTY: Condvar = Condvar::new();
+static EMPTY: Condvar = Condvar::new();
 
 struct Queue {
     lines: VecDeque<Vec<u8>>,
-    /// Of `lines` and of the line that is being written.
+    /// The size of `lines`, plus that of the line that is being written.
     bytes: usize,
     dropped: u64,
 }
@@ -51,9 +51,9 @@ pub fn lines_dropped() -> u64 {
     QUEUE.lock().dropped
 }
 
-/// Waits until the queue is written, but no longer than `patience`.
-pub fn flush(patience: Duration) {
-    EMPTIED.wait_while_for(&mut QUEUE.lock(), |queue| queue.bytes > 0, patience);
+/// Waits until the queue is written, but no longer than `timeout`.
+pub fn flush(timeout: Duration) {
+    EMPTY.wait_while_for(&mut QUEUE.lock(), |queue| queue.bytes > 0, timeout);
 }
 
 fn enqueue(line: &[u8], limit: usize) {
@@ -69,7 +69,7 @@ fn enqueue(line: &[u8], limit: usize) {
     }
     queue.bytes += line.len();
     queue.lines.push_back(line.into());
-    FILLED.notify_one();
+    NOT_EMPTY.notify_one();
 }
 
 fn write_queued() {
@@ -89,7 +89,7 @@ fn write_queued() {
         let mut queue = QUEUE.lock();
         queue.bytes -= line.len();
         if queue.bytes == 0 {
-            EMPTIED.notify_all();
+            EMPTY.notify_all();
         }
     }
 }
@@ -99,7 +99,7 @@ fn next_line() -> Vec<u8> {
     loop {
         match queue.lines.pop_front() {
             Some(line) => return line,
-            None => FILLED.wait(&mut queue),
+            None => NOT_EMPTY.wait(&mut queue),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The status page: one response, which may run its own script, ask for `/status`, and no more.
+//! The status page: one HTML response, whose content security policy lets it fetch only from this server.
 
 use std::sync::LazyLock;
 
@@ -17,7 +17,7 @@ static PAGE: LazyLock<String> = LazyLock::new(|| {
         .replace("/*script*/", SCRIPT)
 });
 
-static POLICY: LazyLock<String> = LazyLock::new(|| {
+static SECURITY_POLICY: LazyLock<String> = LazyLock::new(|| {
     // Browsers hash the text after parsing, which turns a checkout's CRLF into LF.
     let hash = |text: &str| STANDARD.encode(digest(&SHA256, text.replace("\r\n", "\n").as_bytes()));
     format!(
@@ -31,7 +31,7 @@ static POLICY: LazyLock<String> = LazyLock::new(|| {
 
 pub(super) fn response() -> impl IntoResponse {
     (
-        [(CONTENT_SECURITY_POLICY, POLICY.as_str())],
+        [(CONTENT_SECURITY_POLICY, SECURITY_POLICY.as_str())],
         Html(PAGE.as_str()),
     )
 }

@@ -1,4 +1,4 @@
-// Asks for /status and shows it. Whatever comes from there is only ever set as text.
+// Polls /status and shows it. Its values are only ever set as text, never as HTML.
 
 /**
  * @typedef {"starting" | "working" | "retrying" | "blocked"} State
@@ -18,8 +18,8 @@
 const WORST_FIRST = ["blocked", "retrying", "starting", "working"];
 /** @type {Record<string, string>} */
 const BROKERS = { kafka: "Kafka", nats: "NATS JetStream", rabbitmq: "RabbitMQ", sqlite: "SQLite" };
-const MOST_ROWS = 50;
-const MOST_NOTICES = 3;
+const MAX_ROWS = 50;
+const MAX_NOTICES = 3;
 
 /** @type {Status | undefined} */
 let latest;
@@ -33,7 +33,7 @@ const count = (value) => value.toLocaleString("en");
 /** @type {(value: number, noun: string) => string} */
 const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 /** @type {(text: string) => string} */
-const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+const capitalize = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 /** @type {(value: number) => string} */
 const rounded = (value) => count(Number(value.toFixed(value < 10 ? 1 : 0)));
 /** @type {(value: number | null) => string} */
@@ -58,7 +58,7 @@ function element(tag, className, ...children) {
 }
 
 /** @type {(node: HTMLElement, state: State) => HTMLElement} */
-function toned(node, state) {
+function withState(node, state) {
   node.dataset.state = state;
   return node;
 }
@@ -79,7 +79,7 @@ function fill(parent, ...children) {
 
 /** @type {(id: string, state: State, value: string, detail: string) => void} */
 function showBox(id, state, value, detail) {
-  const [, strong, span] = toned(byId(id), state).children;
+  const [, strong, span] = withState(byId(id), state).children;
   fill(strong, value);
   fill(span, detail);
   byId(id).title = `${value}\n${detail}`;
@@ -88,12 +88,12 @@ function showBox(id, state, value, detail) {
 /** @type {(title: string, condition: Condition) => HTMLElement} */
 function notice(title, { state, cause = "", fix = "" }) {
   const what = element("p", "", element("strong", "", title), cause);
-  return toned(element("div", "notice", what, element("p", "fix", fix)), state);
+  return withState(element("div", "notice", what, element("p", "fix", fix)), state);
 }
 
 /** @type {(text: string, state: State) => void} */
 function showVerdict(text, state) {
-  fill(toned(byId("verdict"), state), text);
+  fill(withState(byId("verdict"), state), text);
   document.title = `${text} · relay-bridge`;
 }
 
@@ -107,9 +107,9 @@ function agentsOf(status) {
 function showProblems(status, agents) {
   const troubled = agents.filter((agent) => agent.cause);
   const notices = status.broker.cause ? [notice("Broker", status.broker)] : [];
-  notices.push(...troubled.slice(0, MOST_NOTICES).map((agent) => notice(`Agent ${agent.name}`, agent)));
-  if (troubled.length > MOST_NOTICES) {
-    const rest = troubled.slice(MOST_NOTICES);
+  notices.push(...troubled.slice(0, MAX_NOTICES).map((agent) => notice(`Agent ${agent.name}`, agent)));
+  if (troubled.length > MAX_NOTICES) {
+    const rest = troubled.slice(MAX_NOTICES);
     notices.push(notice(counted(rest.length, "more agent"), { state: rest[0].state, cause: "listed below" }));
   }
   notices.push(...status.warnings.map((warning) => notice("Broker setting", { state: "retrying", ...warning })));
@@ -136,14 +136,14 @@ function showFlow(status, agents, ackTime) {
   showBox("relay", relay, new URL(status.relay_url).host, `${count(working)} of ${counted(agents.length, "agent")} working`);
   const inRole = status.role === "leader" || status.role === "standby";
   const leader = status.role === "standby" && status.leader ? `\nleader: ${status.leader}` : "";
-  showBox("bridge", inRole ? "working" : "starting", capital(status.role), `${status.instance}${leader}`);
+  showBox("bridge", inRole ? "working" : "starting", capitalize(status.role), `${status.instance}${leader}`);
   showBox("broker", status.broker.state, BROKERS[status.broker_kind], `prefix ${status.prefix}`);
 
   const [events, commands] = samples.rate.at(-1)?.values ?? [null, null];
   const labels = [perSecond(events), perSecond(commands), duration(ackTime), perSecond(commands)];
-  document.querySelectorAll(".lane").forEach((lane, index) => {
-    lane.classList.toggle("moving", Boolean(index % 2 ? commands : events));
-    fill(/** @type {Element} */ (lane.querySelector("b")), labels[index]);
+  document.querySelectorAll(".arrow").forEach((arrow, index) => {
+    arrow.classList.toggle("moving", Boolean(index % 2 ? commands : events));
+    fill(/** @type {Element} */ (arrow.querySelector("b")), labels[index]);
   });
   byId("relay-link").classList.toggle("cut", !working);
   byId("broker-link").classList.toggle("cut", status.broker.state !== "working");
@@ -166,23 +166,23 @@ function showTotals({ totals, commands_waiting: waiting, oldest_command_seconds:
 function showAgents(agents) {
   const filter = /** @type {HTMLInputElement} */ (byId("filter"));
   const matching = agents.filter((agent) => agent.name.includes(filter.value.trim().toLowerCase()));
-  const rows = matching.slice(0, MOST_ROWS).flatMap((agent) => {
+  const rows = matching.slice(0, MAX_ROWS).flatMap((agent) => {
     const row = element("tr", "",
       element("td", "", element("b", "", agent.name)),
-      element("td", "state", capital(agent.state)),
+      element("td", "state", capitalize(agent.state)),
       element("td", "quiet extra", [agent.transport, agent.api && `${agent.api} API`].filter(Boolean).join(" · ") || "–"),
       element("td", "number", count(agent.events_published)),
       element("td", "number", count(agent.commands_sent)),
       element("td", "number extra", count(agent.commands_failed)));
     const why = element("td", "", element("p", "", agent.cause ?? ""), element("p", "fix", agent.fix ?? ""));
     why.setAttribute("colspan", "6");
-    return (agent.cause ? [row, element("tr", "why", why)] : [row]).map((line) => toned(line, agent.state));
+    return (agent.cause ? [row, element("tr", "why", why)] : [row]).map((line) => withState(line, agent.state));
   });
   fill(byId("agents"), ...rows);
   fill(byId("agent-count"), count(agents.length));
   filter.hidden = agents.length <= 10;
-  byId("more").hidden = matching.length > 0 && matching.length <= MOST_ROWS;
-  fill(byId("more"), matching.length ? `${count(matching.length - MOST_ROWS)} more; filter to find one.` : "No agent matches.");
+  byId("more").hidden = matching.length > 0 && matching.length <= MAX_ROWS;
+  fill(byId("more"), matching.length ? `${count(matching.length - MAX_ROWS)} more; filter to find one.` : "No agent matches.");
 }
 
 function showCharts() {

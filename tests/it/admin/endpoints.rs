@@ -1,3 +1,5 @@
+//! The probes, `/metrics`, `/status` and the `status` command.
+
 use relay_bridge::telemetry::health::Condition;
 use relay_bridge::util::problem::Problem;
 use serde_json::{Value, json};
@@ -80,6 +82,21 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
         json!({"count": 1, "sum": 0.5})
     );
     assert!(!(metrics + &text).contains("hunter2"));
+}
+
+#[tokio::test]
+async fn status_lists_each_agent_once_in_the_order_of_adding() {
+    let admin = Admin::working(&["support", "billing", "sales"]).await;
+    admin.health.add_agent("billing", None, None);
+    admin.metrics.add_agent("billing").commands_sent.inc();
+    admin.agents[1].1.commands_sent.inc();
+
+    let status: Value = serde_json::from_str(&admin.get("/status").await.1).unwrap();
+    let agents = status["agents"].as_array().unwrap();
+    let names: Vec<_> = agents.iter().map(|agent| &agent["name"]).collect();
+    assert_eq!(names, ["support", "billing", "sales"]);
+    assert_eq!(status["by_agent"]["billing"]["state"], "working");
+    assert_eq!(status["by_agent"]["billing"]["commands_sent"], 2);
 }
 
 #[tokio::test]

@@ -1,3 +1,5 @@
+//! What reaches the log, and what must not.
+
 use relay_bridge::config::{Config, watch_secret_files};
 use relay_bridge::telemetry::logging::{self, LogFormat};
 use serde_json::Value;

@@ -1,3 +1,5 @@
+//! The status page.
+
 use std::process::Command;
 
 use super::Admin;

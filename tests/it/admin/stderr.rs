@@ -18,14 +18,14 @@ use crate::support::{Kind, PATIENCE, Setup, TestBroker, Topic, eventually};
 /// Each is one line of the log, and together they overfill the pipe and the bridge's queue.
 const BAD_COMMANDS: usize = 8000;
 
-struct Unread {
+struct BridgeWithUnreadLog {
     process: Process,
     pipe: File,
     admin: String,
     _folder: TempDir,
 }
 
-impl Unread {
+impl BridgeWithUnreadLog {
     fn start(setup: Setup) -> Self {
         let (folder, admin) = (
             TempDir::new().unwrap(),
@@ -67,7 +67,7 @@ fn open_both_ends(pipe: &Path) -> File {
 async fn an_unread_log_drops_lines_and_holds_up_neither_work_nor_the_exit() {
     let sim = Sim::start(Options::quiet(Generation::Current)).unwrap();
     let broker = TestBroker::shared(Kind::Sqlite).await;
-    let mut bridge = Unread::start(Setup::new(&sim, &broker));
+    let mut bridge = BridgeWithUnreadLog::start(Setup::new(&sim, &broker));
     eventually("a leader", PATIENCE, async || {
         bridge.metric("relay_bridge_leader").await == Some(1.0)
     })

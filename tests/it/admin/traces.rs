@@ -1,3 +1,5 @@
+//! Spans, their export and the `traceparent` header.
+
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use relay_bridge::telemetry::logging::{self, LogFormat};
 use relay_bridge::telemetry::traces::{self, Kind, Parent, Span};

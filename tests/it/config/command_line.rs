@@ -1,3 +1,5 @@
+//! `config show`, `config schema` and `completions`, through the binary.
+
 use serde_json::{Value, json};
 
 use super::{BROKER, TOKEN, WHSEC, bridge, finish};

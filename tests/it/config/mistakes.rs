@@ -1,3 +1,5 @@
+//! What a wrong configuration is told.
+
 use super::{BROKER, TOKEN, load};
 
 #[test]
@@ -39,12 +41,45 @@ fn an_unknown_key_names_the_nearest() {
         ("broker.sasl_mechanism", "kafka.sasl_mechanism"),
         ("broker.ca_file", "broker.tls.ca_file"),
         ("agents.3.webhook.secret", "agents.3.webhook_secret"),
+        ("agents.token", "agents.0.token"),
+        ("broker.user", "broker.username"),
+        ("relay.allowHttp", "relay.allow_http"),
+        ("events.exclud", "events.exclude"),
     ] {
         let error = load(&format!("{written} = 'x'"), &[TOKEN, BROKER]).unwrap_err();
         assert_eq!(
             error.0[0].message,
             format!("unknown key; did you mean {meant}?")
         );
+    }
+}
+
+fn assert_no_suggestion(key: &str) {
+    let error = load(&format!("{key} = 'x'"), &[TOKEN, BROKER]).unwrap_err();
+    let expected = "unknown key; `relay-bridge config schema` lists every key";
+    assert_eq!(error.0[0].message, expected, "{key}");
+}
+
+#[test]
+fn events_include_is_not_taken_for_its_opposite() {
+    assert_no_suggestion("events.include");
+}
+
+#[test]
+fn an_unknown_key_that_is_close_to_none_gets_no_suggestion() {
+    for key in ["events.partitions", "log.level", "kafka.url", "relay.key"] {
+        assert_no_suggestion(key);
+    }
+}
+
+#[test]
+fn each_wrong_entry_of_a_list_and_each_wrong_key_of_a_table_is_reported() {
+    let toml = "outbound = { allow = ['a', 'GET /v1/chats', 'b'], pace = 'x', window = -1 }";
+    let error = load(toml, &[TOKEN, BROKER]).unwrap_err();
+    let starts = ["entry 1 ", "entry 3 ", "must be true", "must be a whole"];
+    assert_eq!(error.0.len(), starts.len(), "{error}");
+    for (mistake, start) in error.0.iter().zip(starts) {
+        assert!(mistake.message.starts_with(start), "{error}");
     }
 }
 
@@ -76,6 +111,7 @@ const WRONG: &[(&str, &str, &str)] = &[
     ("webhook.secret = 'whsec_'", "webhook.secret", "nothing after"),
     ("webhook.secret = 'whsec_AAAA whsec_hunter2!'", "webhook.secret", "secret 2 is not"),
     ("webhook = { secret = 'AAAA', listen = 'localhost:9464' }", "admin.listen", "own port"),
+    ("webhook.retry_window = 30", "webhook.retry_window", "such as 30m"),
     ("broker.url = 'amqp://u:hunter2'", "broker.url", "HOST:PORT"),
     ("broker.url = 'kafka://u@h'", "broker.password", "is missing"),
     ("broker = { url = 'amqp://u:p@h', password = 'hunter2' }", "broker.password", "keep one"),

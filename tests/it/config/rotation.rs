@@ -1,3 +1,5 @@
+//! Secrets whose files change while the bridge runs.
+
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;

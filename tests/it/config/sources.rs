@@ -1,3 +1,5 @@
+//! Files, variables and flags, and which overrides which.
+
 use relay_bridge::config::{Config, Flag, SaslMechanism, signing_keys};
 use relay_bridge::model::api::{ApiVersion, Transport};
 

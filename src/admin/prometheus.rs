@@ -1,4 +1,4 @@
-//! `/metrics`. Labels come from the configuration or from fixed lists, never from messages.
+//! `/metrics`, for Prometheus. Labels come from the configuration or fixed lists, never from messages.
 
 use std::fmt;
 use std::sync::Arc;
@@ -79,18 +79,18 @@ pub(super) fn registry(health: Health, metrics: Arc<Metrics>) -> Registry {
         "Webhook connections closed at the connection limit or the header deadline",
         metrics.webhook_connections_dropped.clone(),
     );
-    registry.register_collector(Box::new(AtScrape { health, metrics }));
+    registry.register_collector(Box::new(ScrapeCollector { health, metrics }));
     registry
 }
 
-/// What is worked out when it is asked for.
+/// The metrics that are computed at each scrape.
 #[derive(Debug)]
-struct AtScrape {
+struct ScrapeCollector {
     health: Health,
     metrics: Arc<Metrics>,
 }
 
-impl Collector for AtScrape {
+impl Collector for ScrapeCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let status = self.health.status();
         self.gauges(&mut encoder, &status)?;
@@ -113,7 +113,7 @@ impl Collector for AtScrape {
     }
 }
 
-impl AtScrape {
+impl ScrapeCollector {
     fn gauges(&self, encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
         let flag = |on: bool| Some(f64::from(u8::from(on)));
         let oldest = self.metrics.oldest_command_seconds(Timestamp::now());

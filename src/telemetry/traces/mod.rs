@@ -1,0 +1,9 @@
+//! OpenTelemetry traces over OTLP. Nothing outside this folder depends on the OpenTelemetry crates.
+
+mod export;
+mod span;
+
+pub use opentelemetry::trace::SpanKind as Kind;
+
+pub use self::export::{flush, init};
+pub use self::span::{Parent, Span};
