@@ -1,4 +1,4 @@
-//! The stream that each destination needs, and the settings of an existing one that break a guarantee.
+//! The stream that a destination needs, and the settings of an existing one that break a guarantee.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Covers many deliveries with one ack. Each ack costs a quorum queue an entry in its log, however much it covers.
+//! Covers many deliveries with one ack, since each ack costs a quorum queue an entry in its log.
 
 use std::collections::BTreeSet;
 

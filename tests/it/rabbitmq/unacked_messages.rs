@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use relay_bridge::broker::{LEASE_DURATION, LONGEST_WRITE};
+use relay_bridge::model::destination::{Destination, DestinationKind};
 
 use super::client::*;
 use crate::contract::rig::*;
@@ -158,4 +159,22 @@ async fn a_second_browser_waits_for_the_first() {
     for expected in 0..3 {
         assert_eq!(number(&second.next().await.unwrap().unwrap().1), expected);
     }
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn each_dead_letter_queue_has_its_own_lock() {
+    let (mut rig, client) = shared().await;
+    let other = format!("{}.other", rig.config.prefix);
+    let other = Destination::new(DestinationKind::DeadLetters, other);
+    rig.extra_destinations.push(other.clone());
+    let session = rig.session().await;
+
+    // Every release takes this lock for the default queue.
+    let lock = format!("{}.temporary.browsing", rig.config.state_name);
+    let exclusive = lapin::options::QueueDeclareOptions::exclusive();
+    let locked = client.queue_declare(lock.into(), exclusive, Default::default());
+    locked.await.unwrap();
+    assert!(waits(session.browse_dead_letters(&rig.config.destinations.dead_letters)).await);
+    session.browse_dead_letters(&other).await.unwrap();
 }
