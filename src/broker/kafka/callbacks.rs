@@ -57,12 +57,12 @@ impl ConsumerContext for KafkaContext {}
 pub type WriteOutcome = Result<u64, Option<Code>>;
 
 /// Goes through librdkafka with a record, and comes back with its outcome.
-pub struct QueuedWrite {
+pub struct WriteCallback {
     pub outcome: oneshot::Sender<WriteOutcome>,
     pub topic_is_fenced: bool,
 }
 
-impl QueuedWrite {
+impl WriteCallback {
     /// Sends the outcome first, and then fails the connection.
     pub fn fail(self, context: &KafkaContext, error: &KafkaError, topic: &str) {
         let code = code_of(error);
@@ -83,7 +83,7 @@ impl QueuedWrite {
 }
 
 impl ProducerContext for KafkaContext {
-    type DeliveryOpaque = Box<QueuedWrite>;
+    type DeliveryOpaque = Box<WriteCallback>;
 
     fn delivery(&self, report: &DeliveryResult<'_>, write: Self::DeliveryOpaque) {
         match report {

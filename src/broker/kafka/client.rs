@@ -37,7 +37,7 @@ pub async fn open<T>(
 where
     T: FromClientConfigAndContext<KafkaContext> + Send + Sync + 'static,
 {
-    // If librdkafka initialised OpenSSL, it would free its state at exit, while threads still use it.
+    // Initialised by librdkafka, OpenSSL would free its state at exit while threads still use it.
     openssl_sys::init();
     let mut properties = connection_properties(&context.config);
     for (name, value) in defaults {

@@ -23,7 +23,7 @@ const MAX_FINGERPRINTS: usize = 16;
 
 /// How far one partition is finished.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CommittedOffset {
+pub struct PartitionCommit {
     /// Every record before it is finished.
     pub offset: u64,
     /// Oldest first.
@@ -40,7 +40,7 @@ pub struct GroupOffset {
     pub last_finished: Option<RecordFingerprint>,
 }
 
-impl CommittedOffset {
+impl PartitionCommit {
     /// `None` if it is not known.
     pub fn last_finished(&self) -> Option<RecordFingerprint> {
         self.fingerprints.last().copied().filter(|_| self.is_exact)
@@ -85,7 +85,7 @@ impl CommittedOffset {
 
 /// By partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct CommittedOffsets(pub BTreeMap<u32, CommittedOffset>);
+pub struct CommittedOffsets(pub BTreeMap<u32, PartitionCommit>);
 
 /// The format in the state topic.
 #[derive(Serialize, Deserialize)]
@@ -152,7 +152,7 @@ impl CommittedOffsets {
                     .collect(),
                 None => Vec::from_iter(saved.oldest_fingerprints.remove(&partition)),
             };
-            let committed = CommittedOffset {
+            let committed = PartitionCommit {
                 offset,
                 fingerprints,
                 is_exact,

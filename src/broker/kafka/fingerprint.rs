@@ -1,6 +1,6 @@
 //! Fingerprints of finished records, which show whether a partition still holds those records.
 //!
-//! A partition only ever loses its end, so if one fingerprint matches, all earlier records are intact.
+//! A partition only ever loses its end, so a matching fingerprint proves earlier records intact.
 
 use std::collections::BTreeMap;
 

@@ -69,7 +69,7 @@ mod tests {
     use super::*;
 
     #[derive(Clone, Debug)]
-    enum Action {
+    enum ModelStep {
         /// A reader writes a lease record on top of what it has read.
         Claim(usize),
         Read(usize, usize),
@@ -79,13 +79,13 @@ mod tests {
         Compact(usize),
     }
 
-    fn action() -> impl Strategy<Value = Action> {
+    fn step() -> impl Strategy<Value = ModelStep> {
         prop_oneof![
-            4 => (0..3usize).prop_map(Action::Claim),
-            6 => (0..3usize, 1..8usize).prop_map(|(who, count)| Action::Read(who, count)),
-            1 => (0..3usize).prop_map(Action::Restart),
-            2 => Just(Action::Save),
-            1 => (0..4usize).prop_map(Action::Compact),
+            4 => (0..3usize).prop_map(ModelStep::Claim),
+            6 => (0..3usize, 1..8usize).prop_map(|(who, count)| ModelStep::Read(who, count)),
+            1 => (0..3usize).prop_map(ModelStep::Restart),
+            2 => Just(ModelStep::Save),
+            1 => (0..4usize).prop_map(ModelStep::Compact),
         ]
     }
 
@@ -151,17 +151,17 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded() })]
 
         #[test]
-        fn no_reader_misses_a_change_or_believes_a_void_record(actions in prop::collection::vec(action(), 0..60)) {
+        fn no_reader_misses_a_change_or_believes_a_void_record(steps in prop::collection::vec(step(), 0..60)) {
             let mut partition = FakePartition::default();
             let mut readers: [LeaseRegister; 3] = Default::default();
             let mut compacted = false;
-            for action in actions {
-                match action {
-                    Action::Claim(who) => partition.append(Some(readers[who].last_lease_offset)),
-                    Action::Read(who, count) => partition.feed(&mut readers[who], count),
-                    Action::Restart(who) => readers[who] = LeaseRegister::default(),
-                    Action::Save => partition.append(None),
-                    Action::Compact(spared) => {
+            for step in steps {
+                match step {
+                    ModelStep::Claim(who) => partition.append(Some(readers[who].last_lease_offset)),
+                    ModelStep::Read(who, count) => partition.feed(&mut readers[who], count),
+                    ModelStep::Restart(who) => readers[who] = LeaseRegister::default(),
+                    ModelStep::Save => partition.append(None),
+                    ModelStep::Compact(spared) => {
                         partition.compact(spared);
                         compacted = true;
                     }

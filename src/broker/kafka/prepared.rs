@@ -151,14 +151,8 @@ impl Log for KafkaBroker {
         until: &Offsets,
         detail: Detail,
     ) -> Result<Messages> {
-        log::read(
-            &self.metadata,
-            self.topic(destination)?,
-            from,
-            until,
-            detail,
-        )
-        .await
+        let topic = self.topic(destination)?;
+        log::read(&self.metadata, topic, from, until, detail).await
     }
 }
 

@@ -8,7 +8,7 @@ use rdkafka::error::KafkaError;
 use rdkafka::producer::{BaseRecord, Producer as _, PurgeConfig};
 use tokio::sync::oneshot;
 
-use super::callbacks::{QueuedWrite, WriteOutcome};
+use super::callbacks::{WriteCallback, WriteOutcome};
 use super::client::{self, ProducerClient};
 use super::context::{FAILOVER_TIMEOUT, KafkaContext, run_blocking};
 use super::errors::classify;
@@ -125,7 +125,7 @@ pub fn enqueue(
         key: record.key.as_deref(),
         timestamp,
         headers: record.headers,
-        delivery_opaque: Box::new(QueuedWrite {
+        delivery_opaque: Box::new(WriteCallback {
             outcome,
             topic_is_fenced: topic.kind.is_fenced(),
         }),

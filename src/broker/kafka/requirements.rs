@@ -30,7 +30,7 @@ pub fn requirements(config: &BrokerConfig, destinations: &[Destination]) -> Stri
     lines.push(format!(
         "# The fence against a deposed leader, for existing topics too. Before Kafka 3.6, write {older_name} for {limit}."
     ));
-    // The state topic comes first, so that a running bridge learns Kafka's time before the limits apply.
+    // State first, so that a running bridge learns Kafka's time before the limits apply.
     for spec in specs.iter().rev() {
         let topic = quoted(&spec.name);
         let settings = add_config_argument(&spec.kind.fence_settings(limit));

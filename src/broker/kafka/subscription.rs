@@ -1,4 +1,4 @@
-//! Consumes a topic. Acknowledgements come in any order, and the oldest unfinished offset is committed.
+//! Consumes a topic: takes acknowledgements in any order, and commits the oldest unfinished offset.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
