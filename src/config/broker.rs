@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use super::broker_url::{BrokerKind, RotatingUrl};
 use super::kafka_properties::forbidden_property;
-use super::reader::Reader;
 use super::secret::Secret;
+use super::table_reader::TableReader;
 use super::tables::{
     BrokerTable, KafkaConfig, NatsConfig, RabbitMqConfig, RabbitMqQueue, SaslMechanism, TlsConfig,
 };
@@ -53,7 +53,7 @@ pub enum Purpose {
     OtherTool,
 }
 
-pub(super) fn read(reader: &mut Reader) -> Option<BrokerConfig> {
+pub(super) fn read(reader: &mut TableReader) -> Option<BrokerConfig> {
     let fix = "pass --broker, such as --broker kafka://localhost:9092";
     reader.require("broker.url", fix);
     let table: BrokerTable = reader.table("broker");
@@ -97,7 +97,7 @@ pub(super) fn read(reader: &mut Reader) -> Option<BrokerConfig> {
     Some(config)
 }
 
-fn check_login(reader: &mut Reader, config: &mut BrokerConfig) {
+fn check_login(reader: &mut TableReader, config: &mut BrokerConfig) {
     let has_password = config.password.is_some() || reader.is_set("broker.password");
     match (config.kind, &config.username, has_password) {
         (BrokerKind::Sqlite, ..) | (_, Some(_), true) | (_, None, false) => {}
@@ -143,7 +143,7 @@ fn check_name(kind: Option<BrokerKind>, name: &str, max_length: usize) -> Result
 
 /// The destinations, and the name of the state.
 fn destinations(
-    reader: &mut Reader,
+    reader: &mut TableReader,
     kind: Option<BrokerKind>,
     BrokerTable { prefix, names, .. }: &BrokerTable,
 ) -> (Destinations, String) {
@@ -189,7 +189,7 @@ fn destinations(
     (all, state)
 }
 
-fn check_tls(reader: &mut Reader, tls: &TlsConfig, url_lacks_tls: bool) {
+fn check_tls(reader: &mut TableReader, tls: &TlsConfig, url_lacks_tls: bool) {
     let (ca, cert) = ("broker.tls.ca_file", "broker.tls.cert_file");
     let key = "broker.tls.key_file";
     if url_lacks_tls && let Some(set) = [ca, cert, key].iter().find(|key| reader.is_set(key)) {
@@ -207,7 +207,7 @@ fn check_tls(reader: &mut Reader, tls: &TlsConfig, url_lacks_tls: bool) {
     reader.pem_file(key, tls.key_file.as_deref(), "PRIVATE KEY");
 }
 
-fn kafka(reader: &mut Reader) -> KafkaConfig {
+fn kafka(reader: &mut TableReader) -> KafkaConfig {
     let mut kafka: KafkaConfig = reader.table("kafka");
     if kafka.oauth_token.is_some() {
         (kafka.sasl_mechanism).get_or_insert(SaslMechanism::OauthBearer);
@@ -221,7 +221,7 @@ fn kafka(reader: &mut Reader) -> KafkaConfig {
     kafka
 }
 
-fn nats(reader: &mut Reader) -> NatsConfig {
+fn nats(reader: &mut TableReader) -> NatsConfig {
     let logins @ [.., file] = ["nats.token", "nats.nkey", "nats.credentials_file"];
     let given = Vec::from_iter(logins.into_iter().filter(|key| reader.is_set(key)));
     if let [first, second, ..] = given[..] {
@@ -232,7 +232,7 @@ fn nats(reader: &mut Reader) -> NatsConfig {
     nats
 }
 
-fn rabbitmq(reader: &mut Reader, all: &Destinations, state_name: &str) -> RabbitMqConfig {
+fn rabbitmq(reader: &mut TableReader, all: &Destinations, state_name: &str) -> RabbitMqConfig {
     let mut rabbitmq: RabbitMqConfig = reader.table("rabbitmq");
     let own_queues = [&all.commands, &all.results, &all.dead_letters, &all.inbox];
     let mut taken = HashSet::from(own_queues.map(Destination::to_string));

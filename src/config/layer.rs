@@ -32,7 +32,7 @@ pub(super) struct Setting {
     pub origin: String,
 }
 
-pub(super) enum RawValue {
+pub(super) enum TextValue {
     One(String),
     List(Vec<String>),
 }
@@ -43,7 +43,7 @@ impl Layer {
         self.mistakes.extend(other.mistakes);
     }
 
-    pub fn set(&mut self, written_key: &str, value: RawValue, origin: &str) {
+    pub fn set(&mut self, written_key: &str, value: TextValue, origin: &str) {
         let is_secret = |name: &&str| keys::find(name).is_some_and(Key::is_secret);
         let secret_name = written_key.strip_suffix("_file").filter(is_secret);
         let (name, is_file_form) = (secret_name.unwrap_or(written_key), secret_name.is_some());
@@ -51,12 +51,12 @@ impl Layer {
             return self.refuse_unknown(name, origin);
         };
         let items = match value {
-            RawValue::One(text) if key.value_type == ValueType::List => (text.split([',', '\n']))
+            TextValue::One(text) if key.value_type == ValueType::List => (text.split([',', '\n']))
                 .filter(|item| !item.trim().is_empty())
                 .map(str::to_owned)
                 .collect(),
-            RawValue::One(text) => vec![text],
-            RawValue::List(items) if key.takes_list() && !is_file_form => items,
+            TextValue::One(text) => vec![text],
+            TextValue::List(items) if key.takes_list() && !is_file_form => items,
             _ => return self.refuse(written_key, origin, "takes one value, not a list"),
         };
         let setting = Setting {

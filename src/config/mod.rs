@@ -2,8 +2,8 @@
 //!
 //! `tables` declares every key as a field of a struct. The JSON Schema is derived from those
 //! structs, and the list of `keys` from the schema. Each source becomes a `layer` of text values.
-//! The `reader` turns the merged layers into the structs, and `relay` and `broker` check the rules
-//! that span several keys.
+//! The `table_reader` turns the merged layers into the structs, and `relay` and `broker` check the
+//! rules that span several keys.
 
 mod broker;
 mod broker_url;
@@ -13,13 +13,13 @@ mod file;
 mod kafka_properties;
 mod keys;
 mod layer;
-mod reader;
 mod relay;
 mod rotation;
 mod schema;
 mod secret;
 mod settings;
 mod suggestion;
+mod table_reader;
 mod tables;
 mod toml;
 mod values;

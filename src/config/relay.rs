@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use secrecy::ExposeSecret;
 use url::{Host, Url};
 
-use super::reader::Reader;
 use super::secret::Secret;
+use super::table_reader::TableReader;
 use super::tables::{AgentTable, RelayTable};
 use crate::model::api::{ApiVersion, Transport};
 
@@ -43,7 +43,7 @@ pub(super) enum WebhookSecret {
 }
 
 pub(super) fn read(
-    reader: &mut Reader,
+    reader: &mut TableReader,
     webhook_secret: Option<Secret>,
     need: WebhookSecret,
 ) -> (RelayConfig, Vec<AgentConfig>) {
@@ -86,7 +86,7 @@ fn is_loopback(url: &Url) -> bool {
 }
 
 fn listed_agents(
-    reader: &mut Reader,
+    reader: &mut TableReader,
     relay: &RelayTable,
     entries: &[String],
     need: WebhookSecret,
@@ -125,7 +125,7 @@ fn listed_agents(
 
 /// `entry` is the agent's table, such as `agents.0`, or `None` for the agent of `relay.token`.
 fn agent(
-    reader: &mut Reader,
+    reader: &mut TableReader,
     relay: &RelayTable,
     entry: Option<&str>,
     table: AgentTable,

@@ -11,10 +11,10 @@ use serde_json::Value;
 use super::broker::{self, BrokerConfig};
 use super::error::{ConfigError, Mistake};
 use super::keys::{self, KEYS, Key};
-use super::layer::{DEFAULT_ORIGIN, Layer, RawValue};
-use super::reader::Reader;
+use super::layer::{DEFAULT_ORIGIN, Layer, TextValue};
 use super::relay::{self, AgentConfig, RelayConfig, WebhookSecret};
 use super::rotation::{self, SecretFile};
+use super::table_reader::TableReader;
 use super::tables::{AdminConfig, EventsConfig, LogConfig, OutboundConfig, WebhookConfig};
 use super::{file, toml, variables};
 use crate::telemetry::logging::LogFormat;
@@ -75,14 +75,14 @@ impl Settings {
         merged.override_with(variables::read(variables));
         let mut from_flags = Layer::default();
         for flag in flags {
-            from_flags.set(flag.key, RawValue::One(flag.value.clone()), flag.name);
+            from_flags.set(flag.key, TextValue::One(flag.value.clone()), flag.name);
         }
         merged.override_with(from_flags);
         Ok(Self(merged))
     }
 
     pub fn config(&self) -> Result<Config, ConfigError> {
-        let mut reader = Reader::new(&self.0);
+        let mut reader = TableReader::new(&self.0);
         let mut webhook: WebhookConfig = reader.table("webhook");
         let secret = webhook.secret.take();
         let (relay, agents) = relay::read(&mut reader, secret, WebhookSecret::Required);
@@ -110,14 +110,14 @@ impl Settings {
 
     /// Needs no token.
     pub fn broker(&self) -> Result<BrokerConfig, ConfigError> {
-        let mut reader = Reader::new(&self.0);
+        let mut reader = TableReader::new(&self.0);
         let broker = broker::read(&mut reader);
         reader.finish(broker)
     }
 
     /// Needs no broker, and no webhook secret: registering is how one gets it.
     pub fn relay(&self) -> Result<(RelayConfig, Vec<AgentConfig>), ConfigError> {
-        let mut reader = Reader::new(&self.0);
+        let mut reader = TableReader::new(&self.0);
         let webhook: WebhookConfig = reader.part_of_table("webhook", |key| key == "webhook.secret");
         let relay = relay::read(&mut reader, webhook.secret, WebhookSecret::Optional);
         reader.finish(Some(relay))
@@ -131,14 +131,14 @@ impl Settings {
     }
 
     pub fn admin(&self) -> Result<AdminConfig, ConfigError> {
-        let mut reader = Reader::new(&self.0);
+        let mut reader = TableReader::new(&self.0);
         let admin = reader.table("admin");
         reader.finish(Some(admin))
     }
 
     /// A wrong value counts as `auto` here; [`Self::config`] reports it.
     pub fn log_format(&self) -> LogFormat {
-        Reader::new(&self.0).table::<LogConfig>("log").format
+        TableReader::new(&self.0).table::<LogConfig>("log").format
     }
 
     /// Every key that has a value, in the reference's order. Secrets are hidden, and so is

@@ -6,7 +6,7 @@ use toml_edit::{ImDocument, Item, TableLike, TomlError, Value};
 
 use super::error::{ConfigError, Mistake};
 use super::keys;
-use super::layer::{Layer, RawValue};
+use super::layer::{Layer, TextValue};
 
 /// Fails on a syntax error, after which nothing can be said about the keys.
 pub(super) fn read(name: &str, text: &str) -> Result<Layer, ConfigError> {
@@ -27,8 +27,8 @@ pub(super) fn read(name: &str, text: &str) -> Result<Layer, ConfigError> {
 }
 
 /// A TOML array on its own, as a variable may hold.
-pub(super) fn list(text: &str) -> Option<RawValue> {
-    raw_value(&text.parse().ok()?, text)
+pub(super) fn list(text: &str) -> Option<TextValue> {
+    text_value(&text.parse().ok()?, text)
 }
 
 struct TomlFile<'a> {
@@ -55,7 +55,7 @@ impl TomlFile<'_> {
                     }
                     self.add_table(layer, &format!("{name}.{index}."), table);
                 }
-            } else if let Some(value) = item.as_value().and_then(|v| raw_value(v, self.text)) {
+            } else if let Some(value) = item.as_value().and_then(|v| text_value(v, self.text)) {
                 layer.set(&name, value, &origin);
             } else {
                 layer.refuse(&name, &origin, "a list may hold only text");
@@ -75,7 +75,7 @@ fn list_of_tables<'a>(name: &str, item: &'a Item) -> Option<Vec<&'a dyn TableLik
     array.iter().map(table).collect()
 }
 
-fn raw_value(value: &Value, source: &str) -> Option<RawValue> {
+fn text_value(value: &Value, source: &str) -> Option<TextValue> {
     let scalar = |value: &Value| match value {
         Value::String(text) => Some(text.value().clone()),
         Value::Array(_) | Value::InlineTable(_) => None,
@@ -83,8 +83,8 @@ fn raw_value(value: &Value, source: &str) -> Option<RawValue> {
         _ => source.get(value.span()?).map(str::to_owned),
     };
     Some(match value {
-        Value::Array(items) => RawValue::List(items.iter().map(scalar).collect::<Option<_>>()?),
-        value => RawValue::One(scalar(value)?),
+        Value::Array(items) => TextValue::List(items.iter().map(scalar).collect::<Option<_>>()?),
+        value => TextValue::One(scalar(value)?),
     })
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use super::keys::{self, KEYS, Key};
-use super::layer::{Layer, RawValue, VARIABLE_PREFIX};
+use super::layer::{Layer, TextValue, VARIABLE_PREFIX};
 use super::toml;
 
 /// A long name wins over a short one.
@@ -55,6 +55,6 @@ fn set(layer: &mut Layer, name: &str, text: Option<&str>, variable: &str) {
             Some(list) => layer.set(name, list, variable),
             None => layer.refuse(name, variable, r#"write a list as a,b or ["a", "b"]"#),
         },
-        Some(text) => layer.set(name, RawValue::One(text.to_owned()), variable),
+        Some(text) => layer.set(name, TextValue::One(text.to_owned()), variable),
     }
 }

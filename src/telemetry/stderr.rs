@@ -13,7 +13,7 @@ use parking_lot::{Condvar, Mutex};
 
 const QUEUE_BYTES: usize = 1 << 20;
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+static QUEUE: Mutex<LineQueue> = Mutex::new(LineQueue {
     lines: VecDeque::new(),
     bytes: 0,
     dropped: 0,
@@ -21,7 +21,7 @@ static QUEUE: Mutex<Queue> = Mutex::new(Queue {
 static NOT_EMPTY: Condvar = Condvar::new();
 static EMPTY: Condvar = Condvar::new();
 
-struct Queue {
+struct LineQueue {
     lines: VecDeque<Vec<u8>>,
     /// The size of `lines`, plus that of the line that is being written.
     bytes: usize,

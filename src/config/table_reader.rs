@@ -12,14 +12,14 @@ use super::keys::{self, Key};
 use super::layer::{DEFAULT_ORIGIN, Layer, Setting};
 use super::rotation::{self, RawSecret, SecretFile};
 
-pub(super) struct Reader<'a> {
+pub(super) struct TableReader<'a> {
     layer: &'a Layer,
     mistakes: Vec<Mistake>,
     /// The files behind the secrets that were read.
     pub secret_files: Vec<SecretFile>,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> TableReader<'a> {
     pub fn new(layer: &'a Layer) -> Self {
         Self {
             layer,
