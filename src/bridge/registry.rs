@@ -109,7 +109,8 @@ impl AgentRegistry {
         let mut token_changed = Box::pin(registered.config.token.changed());
         loop {
             let attempt = async {
-                match self.identify(&registered).await {
+                // Boxed, since thousands of agents spend their time in the wait that follows.
+                match Box::pin(self.identify(&registered)).await {
                     Ok(()) => self.revalidation_due(&registered).await,
                     Err(error) => {
                         self.note_refusal(&registered, &error);

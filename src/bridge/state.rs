@@ -1,6 +1,6 @@
 //! The values that a leader saves in the broker for the next one. `docs/stored-state.md` describes each.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use bytes::Bytes;
@@ -18,7 +18,7 @@ const ORIGIN: &str = "origin";
 
 pub struct State {
     session: Session,
-    values: Mutex<HashMap<String, Bytes>>,
+    values: Mutex<BTreeMap<String, Bytes>>,
     receipt: Receipt,
 }
 
@@ -49,7 +49,7 @@ impl State {
             session.call(session.state_store().load_state()).await?;
         Ok(Self {
             session: session.clone(),
-            values: Mutex::new(values),
+            values: Mutex::new(values.into_iter().collect()),
             receipt,
         })
     }
@@ -95,7 +95,7 @@ impl State {
     pub fn take_all<T: DeserializeOwned>(&self, kind: &str) -> Result<Vec<T>> {
         let mut values = self.values.lock();
         let of_kind = |key: &str| key.split_once('.').is_some_and(|(found, _)| found == kind);
-        let taken = values.extract_if(|key, _| of_kind(key));
+        let taken = values.extract_if(.., |key, _| of_kind(key));
         taken.map(|(key, stored)| decode(&key, &stored)).collect()
     }
 

@@ -3,7 +3,7 @@
 //! A checkpoint saves each agent's record and message ids, and then the end offsets of the events' log.
 //! Whatever was stored after those offsets, a successor reads back from the log itself.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -157,7 +157,7 @@ impl Checkpointer {
 
     /// Partitions are read in no common order, so each agent's newest are picked by time.
     async fn read_since_checkpoint(&self, checkpoint: &Offsets, end: &Offsets) -> Result<u64> {
-        let mut newest: HashMap<Arc<str>, Vec<(Timestamp, RecentEvent)>> = HashMap::new();
+        let mut newest: BTreeMap<Arc<str>, Vec<(Timestamp, RecentEvent)>> = BTreeMap::new();
         let read =
             (self.term.session).read(self.events(), (checkpoint, end), Detail::Whole, |stored| {
                 let Ok(event) = Event::parse(stored.message.body) else {

@@ -1,5 +1,6 @@
 //! The dedupe cache: which events and messages the leader knows the broker to hold.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -249,7 +250,7 @@ impl DedupeCache {
 
     /// The sources to save. Keeps the message ids within their limits by moving each agent's
     /// coverage forward; the ids go once that is saved.
-    pub fn take_unsaved(&mut self) -> HashSet<Arc<str>> {
+    pub fn take_unsaved(&mut self) -> BTreeSet<Arc<str>> {
         self.total_ids = self.agents.values().map(|agent| agent.ids.len()).sum();
         let kept = IDS_PER_STREAM[usize::from(self.total_ids > MANY_IDS)];
         for (source, agent) in &mut self.agents {
@@ -269,7 +270,7 @@ impl DedupeCache {
         if self.total_ids > MOST_IDS {
             self.give_up_oldest_ids();
         }
-        std::mem::take(&mut self.unsaved)
+        self.unsaved.drain().collect()
     }
 
     /// Each agent with more than the average gives up its oldest quarter.

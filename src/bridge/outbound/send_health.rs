@@ -74,10 +74,7 @@ impl Retrying {
             return;
         }
         let (registered, mut state) = (&self.0.registered, self.0.state.lock());
-        let failing_for = state
-            .since
-            .get_or_insert_with(Instant::now)
-            .elapsed();
+        let failing_for = state.since.get_or_insert_with(Instant::now).elapsed();
         state.is_token_refused = error.status() == Some(StatusCode::UNAUTHORIZED);
         if error.kind() == ErrorKind::Configuration {
             registered.block();

@@ -72,7 +72,7 @@ async fn keep_checking(feed: &Feed) -> Result<Infallible, Halted> {
         verifies: None,
     };
     let first_start = async {
-        start_coverage(feed).await;
+        Box::pin(start_coverage(feed)).await;
         std::future::pending().await
     };
     // The large futures are boxed, since thousands of idle agents each have this one.
