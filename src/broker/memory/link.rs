@@ -86,9 +86,13 @@ impl SimulatedLink {
 
     /// Ends the link's sessions, and refuses new ones. Writes that are on their way may still land.
     pub fn cut(&self) {
-        let mut conditions = self.conditions.lock();
-        conditions.is_cut = true;
-        for session in conditions.sessions.drain(..) {
+        self.conditions.lock().is_cut = true;
+        self.end_sessions();
+    }
+
+    /// Ends the link's sessions, as the end of their process does.
+    pub fn end_sessions(&self) {
+        for session in self.conditions.lock().sessions.drain(..) {
             session.fail(link_is_cut());
         }
     }
@@ -111,7 +115,7 @@ impl SimulatedLink {
         *self.counts.lock()
     }
 
-    /// Returns the new session's latch, which [`Self::cut`] will fail.
+    /// Returns the new session's latch, which [`Self::end_sessions`] will fail.
     pub(super) fn open_session(&self) -> Result<FailureLatch> {
         let mut conditions = self.conditions.lock();
         if conditions.is_cut {

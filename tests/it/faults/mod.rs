@@ -1,7 +1,7 @@
 //! The fault suite: two replicas of the real binary under load, struck by seeded faults.
 //! `docs/testing.md` has the commands for the long run and for a replay.
 
-mod checker;
+pub mod checker;
 pub mod deployment;
 mod fault;
 mod plan;

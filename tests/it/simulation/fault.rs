@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use fastrand::Rng;
 use relay_bridge::broker::LONGEST_WRITE;
 use relay_bridge::broker::memory::WriteFault;
 use relay_bridge::sim::{self, Agent, Effect, Route};
 use tokio::time::sleep;
 
 use super::testbed::{CONVERSATIONS, SimulatedTestbed};
+use crate::faults::checker::Fate;
 use crate::faults::traffic::Transport;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -45,13 +47,13 @@ impl Fault {
     }
 
     /// The fault lasts until [`SimulatedTestbed::repair`].
-    pub async fn begin(self, testbed: &mut SimulatedTestbed) {
+    pub async fn begin(self, testbed: &mut SimulatedTestbed, random: &mut Rng) {
         let index = testbed.leader();
         let (leader, standby) = (&testbed.replicas[index], &testbed.replicas[1 - index]);
         let (sim, links) = (&testbed.traffic.sim, [leader.link(), standby.link()]);
         let agents = sim.agents();
         // Relay drops nothing of the last agent's, which therefore must see no gap.
-        let victim = &agents[fastrand::usize(..agents.len() - 1)];
+        let victim = &agents[random.usize(..agents.len() - 1)];
         tracing::info!(leader = index, "fault: {self:?}");
         match self {
             Self::CrashLeader => leader.crash(),
@@ -63,20 +65,24 @@ impl Fault {
             Self::HoldBothLinks => links.iter().for_each(|link| link.hold()),
             Self::FaultyWrites => {
                 let faults = [
-                    WriteFault::Delay(up_to(Duration::from_secs(8))),
+                    WriteFault::Delay(up_to(Duration::from_secs(8), random)),
                     WriteFault::Fail,
                     WriteFault::LoseRequest,
                     WriteFault::LoseConfirmation,
-                    WriteFault::LandLate(up_to(LONGEST_WRITE)),
-                    WriteFault::LandLate(LONGEST_WRITE - up_to(Duration::from_millis(50))),
+                    WriteFault::LandLate(up_to(LONGEST_WRITE, random)),
+                    WriteFault::LandLate(LONGEST_WRITE - up_to(Duration::from_millis(50), random)),
                 ];
                 (links.iter()).for_each(|link| link.inject_randomly(0.15, &faults));
             }
             Self::LoseAcks => {
                 agents.iter().for_each(|agent| agent.lose_acks(true));
                 testbed.traffic.say(CONVERSATIONS);
-                sleep(up_to(Duration::from_millis(200))).await;
+                sleep(up_to(Duration::from_millis(200), random)).await;
                 leader.crash();
+                for agent in &agents {
+                    agent.lose_acks(false);
+                    agent.drop_sockets();
+                }
             }
             Self::RelayErrors => {
                 for effect in [Effect::status(500), Effect::Html(502), Effect::LoseResponse] {
@@ -92,6 +98,13 @@ impl Fault {
             Self::ExpireEvents => {
                 victim.hold_events(true);
                 testbed.traffic.say(CONVERSATIONS);
+                if testbed.scenario.transport == Transport::After {
+                    // A poll past the hole looks to Relay like an acknowledgement of the events
+                    // that it had handed over, even if that page never arrived.
+                    for event in victim.events().iter().filter(|event| event.is_pending()) {
+                        testbed.traffic.checker.set_fate(event, Fate::Dropped);
+                    }
+                }
                 victim.expire_pending();
                 victim.hold_events(false);
             }
@@ -100,11 +113,11 @@ impl Fault {
                 testbed.traffic.say(CONVERSATIONS);
                 victim.acknowledge_elsewhere();
             }
-            Self::DropWebhooks => victim.drop_webhooks(fastrand::usize(1..4)),
+            Self::DropWebhooks => victim.drop_webhooks(random.usize(1..4)),
         }
     }
 }
 
-pub fn up_to(longest: Duration) -> Duration {
-    longest.mul_f64(fastrand::f64())
+pub fn up_to(longest: Duration, random: &mut Rng) -> Duration {
+    longest.mul_f64(random.f64())
 }

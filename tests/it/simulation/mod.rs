@@ -39,11 +39,14 @@ fn no_schedule_loses_doubles_or_reorders() {
 
 #[test]
 fn a_seed_replays_the_same() {
-    for seed in 0..number("SIMULATION_SEEDS").unwrap_or(24) {
+    let difference = |seed| {
         let (first, second) = (run_seed(seed).timeline, run_seed(seed).timeline);
-        let difference = first.iter().zip(&second).find(|(one, other)| one != other);
-        assert!(first == second, "seed {seed} differs at {difference:?}");
-    }
+        let found = first.iter().zip(&second).find(|(one, other)| one != other);
+        (first != second).then(|| format!("seed {seed}: {found:?}"))
+    };
+    let seeds = 0..number("SIMULATION_SEEDS").unwrap_or(24);
+    let differences = Vec::from_iter(seeds.filter_map(difference));
+    assert!(differences.is_empty(), "{differences:#?}");
 }
 
 fn number(name: &str) -> Option<u64> {

@@ -49,6 +49,7 @@ impl Replica {
     /// As `kill -9` does.
     pub fn crash(&self) {
         self.process.lock().ended.cancel();
+        self.link().end_sessions();
     }
 
     /// As SIGTERM does. The future resolves when the replica has stopped, and may be dropped.

@@ -61,7 +61,7 @@ pub fn run_seeds(count: u64) -> Outcome {
             match panic::catch_unwind(|| run_seed(seed)) {
                 Ok(outcome) => *totals.lock() += outcome,
                 Err(_) => {
-                    println!("seed {seed} has failed: {:?}", schedule::scenario_of(seed));
+                    println!("seed {seed} has failed");
                     failed.lock().push(seed);
                 }
             }

@@ -81,7 +81,7 @@ fn one_write_in_doubt_loses_and_doubles_nothing() {
                 let leader = testbed.leader();
                 testbed.replicas[leader].link().inject(write, fault);
                 testbed.traffic.say(CONVERSATIONS * 2);
-                testbed.command(CONVERSATIONS);
+                testbed.command_to(0..CONVERSATIONS);
                 testbed.judge().await.verdict.assert_guarantees_hold(0);
             });
         }

@@ -11,7 +11,7 @@ use relay_bridge::model::destination::{Destination, Destinations};
 use relay_bridge::model::message::Message;
 use relay_bridge::sim::{self, Effect, Route, Sim, WEBHOOK_SECRET};
 use relay_bridge::telemetry::health::Role;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::replica::Replica;
 use crate::faults::traffic::{Traffic, Transport};
@@ -26,6 +26,9 @@ const RECOVERS_WITHIN: Duration = Duration::from_secs(240);
 const RETRY_WINDOW: Duration = Duration::from_secs(60);
 /// Longer than a history check waits before it backfills.
 const QUIET_FOR: Duration = Duration::from_secs(45);
+/// Until a first leader has saved the time of its start, no successor looks for missed messages.
+const FIRST_START_SAVED_WITHIN: Duration = Duration::from_secs(1);
+const DAY: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Scenario {
@@ -38,6 +41,7 @@ pub struct Scenario {
 }
 
 pub struct SimulatedTestbed {
+    pub scenario: Scenario,
     pub traffic: Traffic,
     pub broker: MemoryBroker,
     pub replicas: Arc<[Replica; 2]>,
@@ -50,6 +54,7 @@ pub struct SimulatedTestbed {
 #[derive(Default)]
 pub struct Outcome {
     pub verdict: Verdict,
+    pub dead_letters: usize,
     pub takeovers: usize,
     pub writes_in_doubt: usize,
     pub late_writes: usize,
@@ -57,6 +62,8 @@ pub struct Outcome {
     pub repeated_events: usize,
     /// Sends that Relay answered from their idempotency key.
     pub repeated_sends: usize,
+    /// Runs in which only the daily check could find what Relay had dropped.
+    pub daily_checks: usize,
     /// What happened when, for comparing two runs. Not added up.
     pub timeline: Vec<String>,
 }
@@ -84,6 +91,7 @@ impl SimulatedTestbed {
             traffic: Traffic::new(sim, scenario.transport, CONVERSATIONS),
             last_leader: None,
             takeovers: 0,
+            scenario,
             broker,
             replicas,
             config,
@@ -92,6 +100,7 @@ impl SimulatedTestbed {
         // With these stored, no fault meets a first start, which backfills less.
         testbed.traffic.say(CONVERSATIONS);
         testbed.settle().await;
+        sleep(FIRST_START_SAVED_WITHIN).await;
         testbed
     }
 
@@ -99,10 +108,9 @@ impl SimulatedTestbed {
         &self.config.broker.destinations
     }
 
-    /// Publishes about `count` commands.
-    pub fn command(&mut self, count: usize) {
-        let people = std::iter::repeat_with(|| fastrand::usize(..CONVERSATIONS));
-        for command in self.traffic.write_commands(people.take(count)) {
+    /// Publishes a command to each of these people.
+    pub fn command_to(&mut self, people: impl Iterator<Item = usize>) {
+        for command in self.traffic.write_commands(people) {
             let message = Message {
                 id: command.record.id,
                 order_key: Some(command.conversation_id),
@@ -133,7 +141,6 @@ impl SimulatedTestbed {
         sim.clear_faults();
         let send_takes = Effect::Delay(Duration::from_millis(20));
         sim.inject(sim::Fault::new(Route::Send, send_takes));
-        sim.agents().iter().for_each(|agent| agent.lose_acks(false));
         self.replicas
             .iter()
             .for_each(|replica| replica.link().heal());
@@ -172,22 +179,21 @@ impl SimulatedTestbed {
             _ => QUIET_FOR,
         })
         .await;
-        let (deadline, mut checked) = (Instant::now() + RECOVERS_WITHIN, 0);
-        loop {
-            checked = self.check_events(checked);
-            if !self.traffic.checker.awaits_backfill() || Instant::now() > deadline {
-                break;
-            }
-            sleep(Duration::from_secs(5)).await;
-        }
         self.replicas[leader].stop().await;
-        self.check_events(checked);
+        let checked = self.check_events(0);
+        let needs_daily_check = self.traffic.checker.awaits_backfill();
+        if needs_daily_check {
+            self.run_daily_check().await;
+            self.check_events(checked);
+        }
         for result in self.broker.messages(&self.destinations().results) {
             self.traffic.checker.result(&result.message.body);
         }
 
         let mut outcome = Outcome {
+            dead_letters: (self.broker).count_unacknowledged(&self.destinations().dead_letters),
             takeovers: self.takeovers,
+            daily_checks: needs_daily_check.into(),
             timeline: self.timeline(),
             ..Outcome::default()
         };
@@ -199,8 +205,21 @@ impl SimulatedTestbed {
             outcome.repeated_events += counts.deliveries - counts.delivered;
             outcome.repeated_sends += counts.replayed_sends;
         }
+        self.log_unusual_events();
         outcome.verdict = self.traffic.verdict();
         outcome
+    }
+
+    /// Some losses give the bridge no sign, such as another consumer's while a poll stays
+    /// connected. A day passes faster with no replica running, and the check is then overdue.
+    async fn run_daily_check(&self) {
+        tracing::info!("a day passes");
+        sleep(DAY).await;
+        self.replicas[0]
+            .revive(&self.config, &self.traffic.sim)
+            .await;
+        sleep(RETRY_WINDOW).await;
+        self.replicas[0].stop().await;
     }
 
     /// Shows the checker all events but the first `checked`. Returns how many it has now seen.
@@ -210,6 +229,25 @@ impl SimulatedTestbed {
             self.traffic.checker.stored(&event.message.body);
         }
         events.len()
+    }
+
+    /// Helps to explain a failure, by naming each message that is not stored exactly once.
+    fn log_unusual_events(&self) {
+        if !tracing::enabled!(tracing::Level::INFO) {
+            return;
+        }
+        let stored = self.broker.messages(&self.destinations().events);
+        for agent in self.traffic.sim.agents() {
+            for event in agent.events() {
+                let id = event.message_id.as_deref().unwrap();
+                let bodies = stored.iter().map(|stored| &stored.message.body);
+                let copies = bodies.filter(|body| String::from_utf8_lossy(body).contains(id));
+                if let copies @ (0 | 2..) = copies.count() {
+                    let (agent, said_at, dropped) = (agent.handle(), event.created_at, event.lost);
+                    tracing::info!(agent, event.index, %said_at, event.deliveries, dropped, copies);
+                }
+            }
+        }
     }
 
     /// Leaves out the ids that the bridge draws from the system's generator.
@@ -268,7 +306,9 @@ fn balance_webhooks(agent: &sim::Agent, path: &str, replicas: Arc<[Replica; 2]>)
 impl AddAssign for Outcome {
     fn add_assign(&mut self, other: Self) {
         self.verdict += other.verdict;
+        self.dead_letters += other.dead_letters;
         self.takeovers += other.takeovers;
+        self.daily_checks += other.daily_checks;
         self.writes_in_doubt += other.writes_in_doubt;
         self.late_writes += other.late_writes;
         self.repeated_events += other.repeated_events;
@@ -280,12 +320,14 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{} takeovers, {} writes in doubt, {} late writes, {} events and {} sends repeated{}",
+            "{} takeovers, {} writes in doubt, {} late writes, {} events and {} sends repeated, \
+             {} daily checks{}",
             self.takeovers,
             self.writes_in_doubt,
             self.late_writes,
             self.repeated_events,
             self.repeated_sends,
+            self.daily_checks,
             self.verdict
         )
     }
