@@ -12,7 +12,7 @@ use super::ids::Millis;
 use super::signing::{SigningSecret, WebhookError};
 use super::state::AgentState;
 use super::state::sockets::SocketCommand;
-use super::state::webhooks::{WebhookSubscription, WebhookTarget};
+use super::state::webhooks::{DeliveryTarget, StoredSubscription};
 
 /// A well-formed signing secret, for when any will do.
 pub const WEBHOOK_SECRET: &str = "whsec_cmVsYXktYnJpZGdlIHNpbXVsYXRvciBzZWNyZXQgMDE=";
@@ -51,7 +51,7 @@ impl Agent {
     where
         F: Future<Output = Option<StatusCode>> + Send + 'static,
     {
-        let target = WebhookTarget::InProcess {
+        let target = DeliveryTarget::InProcess {
             path: path.into(),
             handler: Arc::new(move |request| handler(request).boxed()),
         };
@@ -65,7 +65,7 @@ impl Agent {
     fn subscribe(
         &self,
         url: &str,
-        targets: Vec<WebhookTarget>,
+        targets: Vec<DeliveryTarget>,
         secret: &str,
     ) -> Result<Webhook, WebhookError> {
         let (url, secret) = (parse_url(url)?.into(), SigningSecret::parse(secret)?);
@@ -82,9 +82,9 @@ fn parse_url(url: &str) -> Result<Url, WebhookError> {
     url.ok_or(WebhookError::Url)
 }
 
-fn parse_targets(urls: &[impl AsRef<str>]) -> Result<Vec<WebhookTarget>, WebhookError> {
+fn parse_targets(urls: &[impl AsRef<str>]) -> Result<Vec<DeliveryTarget>, WebhookError> {
     urls.iter()
-        .map(|url| parse_url(url.as_ref()).map(WebhookTarget::Http))
+        .map(|url| parse_url(url.as_ref()).map(DeliveryTarget::Http))
         .collect()
 }
 
@@ -108,7 +108,7 @@ impl Webhook {
         Ok(())
     }
 
-    fn change(&self, change: impl FnOnce(&mut WebhookSubscription)) {
+    fn change(&self, change: impl FnOnce(&mut StoredSubscription)) {
         let find_and_change = |state: &mut AgentState| state.webhooks.find(&self.id).map(change);
         self.agent.update(find_and_change);
     }
@@ -123,12 +123,12 @@ impl AgentState {
     pub fn subscribe(
         &mut self,
         url: String,
-        targets: Vec<WebhookTarget>,
+        targets: Vec<DeliveryTarget>,
         secret: SigningSecret,
         event_types: Option<Vec<String>>,
     ) -> Arc<str> {
         let id = self.new_id("whk");
-        self.webhooks.subscriptions.push(WebhookSubscription {
+        self.webhooks.subscriptions.push(StoredSubscription {
             id: id.clone(),
             url,
             targets,

@@ -14,14 +14,14 @@ use super::record::Via;
 use super::signing::SigningSecret;
 use super::state::AgentState;
 use super::state::shared::SharedState;
-use super::state::webhooks::{WebhookAttempt, WebhookTarget};
+use super::state::webhooks::{DeliveryTarget, WebhookAttempt};
 
 /// An attempt that has started, with all that its request needs.
 struct WebhookRequest {
     attempt: WebhookAttempt,
     event_id: Arc<str>,
     body: Bytes,
-    target: Option<WebhookTarget>,
+    target: Option<DeliveryTarget>,
     secrets: Arc<[SigningSecret]>,
     /// An ingress refuses it, so that it never reaches the target.
     dropped: bool,
@@ -173,11 +173,11 @@ async fn post(shared: &SharedState, webhook: &WebhookRequest) -> Option<u16> {
             .header("relay-webhook-version", "2026-08-27");
     }
     let status = match webhook.target.as_ref()? {
-        WebhookTarget::InProcess { path, handler } => {
+        DeliveryTarget::InProcess { path, handler } => {
             let request = request.uri(&**path).body(body.clone()).ok()?;
             handler(request).await?
         }
-        WebhookTarget::Http(url) => {
+        DeliveryTarget::Http(url) => {
             let client = shared.webhook_client.get_or_init(|| http_client().build());
             let headers = std::mem::take(request.headers_mut()?);
             let request = client.as_ref().ok()?.post(url.clone()).headers(headers);

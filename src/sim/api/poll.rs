@@ -93,7 +93,7 @@ impl AgentState {
 
     fn begin_poll(&mut self, position: usize) -> Result<u64, ApiError> {
         self.refuse_unknown_cursor(position)?;
-        // On `after`, a position beyond all that was handed over is a probe and says nothing.
+        // On `after`, a position beyond all that was delivered is a probe and says nothing.
         if position <= self.polls.highest_delivered && !self.disruptions.lose_acks {
             let now = instant_now();
             for index in self.polls.acknowledged..position {

@@ -14,7 +14,7 @@ use super::response::no_content;
 use crate::sim::options::Generation;
 use crate::sim::signing::SigningSecret;
 use crate::sim::state::AgentState;
-use crate::sim::state::webhooks::{WebhookSubscription, WebhookTarget};
+use crate::sim::state::webhooks::{DeliveryTarget, StoredSubscription};
 
 /// The event types of `current`.
 #[rustfmt::skip]
@@ -29,7 +29,7 @@ pub const EVENT_TYPES: [&str; 27] = [
 
 /// The fields of a request to create or change a subscription.
 struct SubscriptionFields {
-    target: Option<(String, Vec<WebhookTarget>)>,
+    target: Option<(String, Vec<DeliveryTarget>)>,
     event_types: Option<Vec<String>>,
     active: Option<bool>,
 }
@@ -68,7 +68,7 @@ impl SubscriptionFields {
 
 /// Relay takes public HTTPS only. The simulator saves such a URL but never calls it, so that no
 /// client can aim it at another host; in exchange it takes, and calls, HTTP on loopback.
-fn target(text: String) -> Result<(String, Vec<WebhookTarget>), ApiError> {
+fn target(text: String) -> Result<(String, Vec<DeliveryTarget>), ApiError> {
     let url = Url::parse(&text).map_err(|_| INVALID.because("The target is not a URL."))?;
     let loopback = match url.host() {
         Some(Host::Ipv4(address)) => address.is_loopback(),
@@ -76,13 +76,13 @@ fn target(text: String) -> Result<(String, Vec<WebhookTarget>), ApiError> {
         name => name == Some(Host::Domain("localhost")),
     };
     match (url.scheme(), loopback) {
-        ("http", true) => Ok((text, vec![WebhookTarget::Http(url)])),
+        ("http", true) => Ok((text, vec![DeliveryTarget::Http(url)])),
         ("https", false) => Ok((text, Vec::new())),
         _ => Err(INVALID.because("The target must be a public HTTPS URL.")),
     }
 }
 
-fn describe(generation: Generation, subscription: &WebhookSubscription) -> Value {
+fn describe(generation: Generation, subscription: &StoredSubscription) -> Value {
     let [url, event_types, active] = field_names(generation);
     let mut described = json!({
         "id": subscription.id, url: subscription.url, event_types: subscription.event_types,
@@ -97,7 +97,7 @@ fn describe(generation: Generation, subscription: &WebhookSubscription) -> Value
     described
 }
 
-fn find<'a>(state: &'a mut AgentState, id: &str) -> Result<&'a mut WebhookSubscription, ApiError> {
+fn find<'a>(state: &'a mut AgentState, id: &str) -> Result<&'a mut StoredSubscription, ApiError> {
     let found = state.webhooks.find(id);
     found.ok_or_else(|| NOT_FOUND.because("No such webhook."))
 }

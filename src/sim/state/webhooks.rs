@@ -13,7 +13,7 @@ use crate::sim::signing::SigningSecret;
 
 #[derive(Default)]
 pub struct WebhookState {
-    pub subscriptions: Vec<WebhookSubscription>,
+    pub subscriptions: Vec<StoredSubscription>,
     pub queue: VecDeque<WebhookAttempt>,
     /// For each event being delivered, how many subscriptions are still trying.
     pub trying: HashMap<usize, usize>,
@@ -24,12 +24,12 @@ pub struct WebhookState {
     pub started: usize,
 }
 
-pub struct WebhookSubscription {
+pub struct StoredSubscription {
     pub id: Arc<str>,
     /// As registered.
     pub url: String,
     /// Where requests go, in turn. With none, every attempt fails.
-    pub targets: Vec<WebhookTarget>,
+    pub targets: Vec<DeliveryTarget>,
     /// Newest first; each one signs.
     pub secrets: Arc<[SigningSecret]>,
     /// `None` is every type.
@@ -43,7 +43,7 @@ type WebhookHandler =
     dyn Fn(Request<Bytes>) -> BoxFuture<'static, Option<StatusCode>> + Send + Sync;
 
 #[derive(Clone)]
-pub enum WebhookTarget {
+pub enum DeliveryTarget {
     Http(Url),
     InProcess {
         path: Arc<str>,
@@ -59,7 +59,7 @@ pub struct WebhookAttempt {
 }
 
 impl WebhookState {
-    pub fn find(&mut self, id: &str) -> Option<&mut WebhookSubscription> {
+    pub fn find(&mut self, id: &str) -> Option<&mut StoredSubscription> {
         self.subscriptions
             .iter_mut()
             .find(|subscription| &*subscription.id == id)
