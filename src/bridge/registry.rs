@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
 use crate::config::AgentConfig;
-use crate::relay::{Agent, ErrorKind, Relay, RelayError, Retries};
+use crate::relay::{Agent, ErrorKind, Relay, RelayError, RetryDelays};
 use crate::telemetry::health::{AgentHealth, Condition, Health};
 use crate::telemetry::metrics::{AgentMetrics, Metrics};
 use crate::util::problem::Problem;
@@ -104,7 +104,7 @@ impl AgentRegistry {
 
     /// Identifies one agent, and again whenever its token changes. Never returns.
     pub async fn keep_identified(self: Arc<Self>, registered: Arc<RegisteredAgent>) {
-        let mut retries = Retries::default();
+        let mut retries = RetryDelays::default();
         // Kept from one attempt to the next, so that no change falls between two.
         let mut token_changed = Box::pin(registered.config.token.changed());
         loop {

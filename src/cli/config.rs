@@ -2,7 +2,7 @@
 
 use super::style::DIM;
 use super::{ConfigFlags, Outcome, output};
-use crate::config::{Shown, json_schema};
+use crate::config::{ShownSetting, json_schema};
 use crate::telemetry::logging::OneLine;
 
 pub const EXAMPLES: &str = "\
@@ -39,8 +39,8 @@ pub fn run(command: ConfigCommand) -> Outcome {
     error.map_or(Ok(()), |error| Err(error.into()))
 }
 
-fn print_table(shown: &[Shown]) -> Outcome {
-    shown.iter().try_for_each(|Shown { key, value, origin }| {
+fn print_table(shown: &[ShownSetting]) -> Outcome {
+    shown.iter().try_for_each(|ShownSetting { key, value, origin }| {
         let setting = format!("{} = {value}", OneLine(key));
         output::line(format_args!(
             "{setting:<52} {DIM}# {}{DIM:#}",

@@ -13,7 +13,7 @@ use super::format::counted;
 use super::{ConfigFlags, Failure, Outcome, output};
 use crate::bridge::registry::IDENTIFY_AT_ONCE;
 use crate::config::AgentConfig;
-use crate::relay::{Agent, ErrorKind, RelayError, Subscription};
+use crate::relay::{Agent, ErrorKind, RelayError, WebhookSubscription};
 use crate::telemetry::logging::OneLine;
 
 pub const EXAMPLES: &str = "\
@@ -122,8 +122,8 @@ fn target_url(text: &str, own_path: &str) -> Result<Url, Failure> {
 }
 
 /// A warning if a new webhook would take the events from whatever receives them now.
-fn takeover_warning(agent: &Agent, existing: &[Subscription]) -> Option<String> {
-    if let Some(only) = existing.iter().find(|it| it.is_the_only_one_allowed()) {
+fn takeover_warning(agent: &Agent, existing: &[WebhookSubscription]) -> Option<String> {
+    if let Some(only) = existing.iter().find(|it| it.is_single_receiver()) {
         return Some(format!(
             "Relay allows one webhook, so this one replaces {}.",
             only.url

@@ -34,7 +34,7 @@ pub use self::keys::reference_table;
 pub use self::relay::{AgentConfig, RelayConfig};
 pub use self::schema::json_schema;
 pub use self::secret::Secret;
-pub use self::settings::{Config, Flag, Settings, Shown, watch_secret_files};
+pub use self::settings::{Config, Flag, Settings, ShownSetting, watch_secret_files};
 pub use self::tables::{
     AdminConfig, EventsConfig, KafkaConfig, KafkaKey, NatsConfig, OutboundConfig, RabbitMqConfig,
     RabbitMqQueue, SaslMechanism, TlsConfig, WebhookConfig,

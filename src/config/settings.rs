@@ -53,7 +53,7 @@ pub struct Settings(Layer);
 
 /// A line of `config show`.
 #[derive(Debug, Serialize)]
-pub struct Shown {
+pub struct ShownSetting {
     pub key: String,
     pub value: Value,
     pub origin: String,
@@ -143,7 +143,7 @@ impl Settings {
 
     /// Every key that has a value, in the reference's order. Secrets are hidden, and so is
     /// whatever `mistakes` is about, which may be a secret in the wrong place.
-    pub fn show(&self, mistakes: &[Mistake]) -> Vec<Shown> {
+    pub fn show(&self, mistakes: &[Mistake]) -> Vec<ShownSetting> {
         let wrong: HashSet<_> = mistakes.iter().map(|mistake| &mistake.key).collect();
         let set = self.0.settings.values().map(|setting| {
             let value = match setting.key.is_secret() && !setting.is_file_form {
@@ -164,7 +164,7 @@ impl Settings {
             let own_position = KEYS.iter().position(|other| other.pattern == key.pattern);
             (position(list), keys::index(name), own_position)
         });
-        let shown = lines.into_iter().map(|(_, name, value, origin)| Shown {
+        let shown = lines.into_iter().map(|(_, name, value, origin)| ShownSetting {
             key: name.clone(),
             value: (value.filter(|_| !wrong.contains(name))).unwrap_or("<wrong>".into()),
             origin: origin.to_owned(),

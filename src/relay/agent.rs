@@ -9,7 +9,7 @@ use super::call::Call;
 use super::client::{AgentClient, Relay};
 use super::error::{ErrorKind, RelayError};
 use super::poll::{self, PollStyle};
-use super::response_budget::AnswerRoom;
+use super::response_budget::ResponsePermit;
 use super::source::{Sink, SourceError};
 use super::{request_command, socket};
 use crate::config::AgentConfig;
@@ -28,15 +28,15 @@ pub struct Agent {
 
 /// Relay's response to a command.
 #[derive(Default)]
-pub struct Outcome {
+pub struct CommandResponse {
     pub message_ids: Vec<String>,
     pub conversation_id: Option<String>,
     pub response: Option<Box<RawValue>>,
     /// The share of the response budget that `response` takes.
-    pub room: Option<AnswerRoom>,
+    pub room: Option<ResponsePermit>,
 }
 
-impl Outcome {
+impl CommandResponse {
     /// Merges in the outcome of the same command's next call.
     pub fn add(&mut self, next: Self) {
         self.message_ids.extend(next.message_ids);
@@ -138,19 +138,19 @@ impl Agent {
         &self,
         action: &Action,
         call: &Call,
-        mut room: Option<AnswerRoom>,
-    ) -> Result<Outcome, RelayError> {
+        mut room: Option<ResponsePermit>,
+    ) -> Result<CommandResponse, RelayError> {
         let response = match &mut room {
             Some(room) => Box::pin(self.client.call_budgeted(call, room)).await?,
             None => self.client.call(call).await?,
         };
         Ok(match action {
             Action::Send(_) => response.json::<SendResponse>()?.into(),
-            _ if response.body.is_empty() => Outcome::default(),
-            _ => Outcome {
+            _ if response.body.is_empty() => CommandResponse::default(),
+            _ => CommandResponse {
                 response: Some(response.into_json()?).filter(|_| room.is_some()),
                 room,
-                ..Outcome::default()
+                ..CommandResponse::default()
             },
         })
     }
@@ -167,7 +167,7 @@ struct SendResponse<'a> {
     messages: Loose<'a>,
 }
 
-impl From<SendResponse<'_>> for Outcome {
+impl From<SendResponse<'_>> for CommandResponse {
     fn from(sent: SendResponse<'_>) -> Self {
         let messages = sent.messages.read().unwrap_or_else(|| vec![sent.message]);
         let ids = messages
@@ -200,7 +200,7 @@ mod tests {
             (r#"{"message_id":"a"}"#, &["a"]),
         ] {
             let sent: SendResponse = serde_json::from_str(response).unwrap();
-            assert_eq!(Outcome::from(sent).message_ids, ids);
+            assert_eq!(CommandResponse::from(sent).message_ids, ids);
         }
     }
 }

@@ -17,7 +17,7 @@ use super::error::RelayError;
 use super::in_process::Dialer;
 use super::pool::{Pool, Sharing};
 use super::response::{RelayResponse, with_timeout};
-use super::response_budget::AnswerRoom;
+use super::response_budget::ResponsePermit;
 use crate::config::{RelayConfig, Secret};
 use crate::util::problem::Problem;
 
@@ -99,7 +99,7 @@ impl AgentClient {
     pub async fn call_budgeted(
         &self,
         call: &Call,
-        permit: &mut AnswerRoom,
+        permit: &mut ResponsePermit,
     ) -> Result<RelayResponse, RelayError> {
         let mut request = self.request(call)?;
         *request.timeout_mut() = Some(TIMEOUT_WITH_BUDGET);

@@ -21,10 +21,10 @@ pub enum RelayError {
     #[error("the connection to Relay failed: {0}")]
     Unreachable(String),
     #[error("Relay answered {} ({})", .0.status, .0.code)]
-    Refused(Box<Refusal>),
+    Refused(Box<ErrorResponse>),
     /// The response comes from a proxy or another server, not from Relay.
     #[error("the answer ({status}) is not Relay's")]
-    Foreign {
+    NotRelay {
         status: StatusCode,
         retry_after: Option<Duration>,
     },
@@ -33,14 +33,14 @@ pub enum RelayError {
     #[error("Relay broke its protocol: {0}")]
     Protocol(String),
     #[error("another consumer is polling this agent's events")]
-    Rival,
+    OtherConsumer,
     #[error(transparent)]
     Setup(Problem),
 }
 
 /// An error response in Relay's own format.
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct ErrorResponse {
     pub status: StatusCode,
     pub code: String,
     /// May quote what was sent, so it stays out of logs.
@@ -85,7 +85,7 @@ impl RelayError {
         let retry_after = retry_after_seconds(headers).and_then(wait);
         match serde_json::from_slice(body) {
             Ok(ErrorBody { error }) if !status.is_redirection() => {
-                Self::Refused(Box::new(Refusal {
+                Self::Refused(Box::new(ErrorResponse {
                     status,
                     code: brief(
                         &error
@@ -98,7 +98,7 @@ impl RelayError {
                     retry_after: retry_after.or_else(|| wait(error.retry_after?)),
                 }))
             }
-            _ => Self::Foreign {
+            _ => Self::NotRelay {
                 status,
                 retry_after,
             },
@@ -111,7 +111,7 @@ impl RelayError {
 
     /// The status is no error, but the response is not what Relay sends.
     pub(super) fn unexpected(status: StatusCode) -> Self {
-        Self::Foreign {
+        Self::NotRelay {
             status,
             retry_after: None,
         }
@@ -123,7 +123,7 @@ impl RelayError {
             (Self::Connection(_) | Self::Unreachable(_) | Self::Protocol(_), _)
             | (_, Some(408 | 429 | 500..)) => Transient,
             (Self::TooLarge(_), _) | (_, Some(413 | 414)) => Permanent,
-            (Self::Rival | Self::Setup(_) | Self::Foreign { .. }, _) | (_, Some(401)) => {
+            (Self::OtherConsumer | Self::Setup(_) | Self::NotRelay { .. }, _) | (_, Some(401)) => {
                 Configuration
             }
             // The first attempt with this key is still running.
@@ -141,11 +141,11 @@ impl RelayError {
                 "If it lasts, check `relay.url`, `HTTPS_PROXY` and `relay.ca_file`."
             }
             _ if self.kind() == ErrorKind::Transient => "The bridge keeps trying.",
-            (Self::Rival, _) => {
+            (Self::OtherConsumer, _) => {
                 "Stop the other program that uses this token, or a bridge with another prefix."
             }
             (_, Some(StatusCode::UNAUTHORIZED)) => REPLACE_THE_TOKEN,
-            (Self::Foreign { .. }, _) => {
+            (Self::NotRelay { .. }, _) => {
                 "Check `relay.url` and `relay.api`, and any proxy or firewall on the way."
             }
             (_, Some(StatusCode::FORBIDDEN)) => "Check that the token is an Agent Token in use.",
@@ -169,7 +169,7 @@ impl RelayError {
     pub fn status(&self) -> Option<StatusCode> {
         match self {
             Self::Refused(refusal) => Some(refusal.status),
-            Self::Foreign { status, .. } => Some(*status),
+            Self::NotRelay { status, .. } => Some(*status),
             _ => None,
         }
     }
@@ -177,26 +177,26 @@ impl RelayError {
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
             Self::Refused(refusal) => refusal.retry_after,
-            Self::Foreign { retry_after, .. } => *retry_after,
+            Self::NotRelay { retry_after, .. } => *retry_after,
             _ => None,
         }
     }
 
     /// Whether the path is not part of the API: it gave a page, a file, a redirect or a bare 404.
     pub fn is_outside_the_api(&self) -> bool {
-        matches!(self, Self::Foreign { status, .. } if matches!(status.as_u16(), ..400 | 404 | 405))
+        matches!(self, Self::NotRelay { status, .. } if matches!(status.as_u16(), ..400 | 404 | 405))
     }
 
     /// Whether the message itself may be the cause. Such errors are usually the fault of Relay or a
     /// firewall, but one message can also get them on every attempt.
-    pub fn may_be_this_message(&self) -> bool {
-        let is_foreign = matches!(self, Self::Foreign { .. });
+    pub fn may_be_caused_by_message(&self) -> bool {
+        let is_foreign = matches!(self, Self::NotRelay { .. });
         self.status().is_some_and(|status| status.is_server_error())
             || (is_foreign && self.kind() == ErrorKind::Configuration)
     }
 
     /// Whether Relay certainly did not perform the request. After any other error it may have.
-    pub fn proves_nothing_done(&self) -> bool {
+    pub fn was_not_performed(&self) -> bool {
         let is_refusal = |status: StatusCode| status.is_client_error() || status.is_redirection();
         matches!(self, Self::Unreachable(_) | Self::Setup(_))
             || self.status().is_some_and(is_refusal)

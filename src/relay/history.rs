@@ -15,7 +15,7 @@ use super::agent::Agent;
 use super::call::Call;
 use super::error::{ErrorKind, RelayError};
 use super::response::RelayResponse;
-use super::retries::Retries;
+use super::retries::RetryDelays;
 use crate::model::api::ApiVersion;
 use crate::util::clock;
 use crate::util::json::Loose;
@@ -150,7 +150,7 @@ impl<'a> History<'a> {
     }
 
     async fn get(&self, call: Call) -> Result<RelayResponse, RelayError> {
-        let (mut retries, mut attempts) = (Retries::default(), 0);
+        let (mut retries, mut attempts) = (RetryDelays::default(), 0);
         loop {
             let permit = OptionFuture::from(self.throttle.map(Throttle::admit)).await;
             let error = match self.agent.client.call(&call).await {

@@ -19,12 +19,12 @@ mod subscriptions;
 mod text;
 pub mod webhook;
 
-pub use self::agent::{Agent, Outcome};
+pub use self::agent::{Agent, CommandResponse};
 pub use self::api::{Rate, Rates};
 pub use self::call::Call;
 pub use self::client::Relay;
-pub use self::error::{ErrorKind, Refusal, RelayError};
+pub use self::error::{ErrorKind, ErrorResponse, RelayError};
 pub use self::history::{Chat, Direction, History, HistoryMessage, Throttle};
-pub use self::response_budget::{AnswerBudget, AnswerRoom};
-pub use self::retries::Retries;
-pub use self::subscriptions::Subscription;
+pub use self::response_budget::{ResponseBudget, ResponsePermit};
+pub use self::retries::RetryDelays;
+pub use self::subscriptions::WebhookSubscription;

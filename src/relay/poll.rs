@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::call::Call;
 use super::client::AgentClient;
-use super::error::{Refusal, RelayError};
+use super::error::{ErrorResponse, RelayError};
 use super::response::RelayResponse;
 use super::source::{Gap, Halted, Resume, Sink, SourceError, offer_all};
 use crate::util::digest;
@@ -85,7 +85,7 @@ pub async fn run(
         let (started, poll) = (Instant::now(), poller.poll(hold, limit));
         let response = async {
             if hold.is_zero() {
-                poller.permit = capacity.request_turn(limit).await;
+                poller.permit = capacity.request_permit(limit).await;
             }
             sink.still_leads()?;
             Ok::<_, Halted>(match limit > idle_limit {
@@ -143,7 +143,7 @@ impl Poller<'_> {
     }
 
     async fn move_to(&mut self, position: String) -> Result<(), SourceError> {
-        self.sink.keep_position(&position).await?;
+        self.sink.save_position(&position).await?;
         self.position = position;
         Ok(())
     }
@@ -229,7 +229,7 @@ impl Poller<'_> {
             }
             None => latest?,
         };
-        (through > after).then_some(Gap::Hole {
+        (through > after).then_some(Gap::Missing {
             after,
             through,
             certain: saved && first.is_some(),
@@ -249,12 +249,12 @@ impl Poller<'_> {
     }
 
     /// Moves off a cursor that Relay will never accept again. Any other refusal is an error.
-    async fn recover(&mut self, refusal: Box<Refusal>) -> Result<(), SourceError> {
+    async fn recover(&mut self, refusal: Box<ErrorResponse>) -> Result<(), SourceError> {
         let detail = |name: &str| refusal.details.get(name)?.as_u64();
         let highest = detail("highest_delivered_cursor");
         let end = highest.or_else(|| detail("latest_sequence"));
         let error = match (refusal.status, refusal.code.as_str(), highest, end) {
-            (StatusCode::CONFLICT, "terminated_by_other_consumer", ..) => RelayError::Rival,
+            (StatusCode::CONFLICT, "terminated_by_other_consumer", ..) => RelayError::OtherConsumer,
             (StatusCode::CONFLICT, "conflict", ..) => RelayError::webhook_in_the_way(),
             // Only ever move back: a step forward would acknowledge events that nobody has stored.
             (StatusCode::UNPROCESSABLE_ENTITY, _, _, Some(end)) if self.is_beyond(Some(end)) => {

@@ -20,14 +20,14 @@ const SMALL_BYTES: usize = 64 * 1024;
 /// Storing a response takes several times its size. One larger than this is read alone.
 const MAX_LARGE_BYTES: usize = 4 * 1024 * 1024;
 
-pub struct AnswerBudget {
+pub struct ResponseBudget {
     requests: Arc<Semaphore>,
     responses: Arc<Semaphore>,
     bytes: Arc<Semaphore>,
 }
 
 /// One response's share of the budget. Drop it with the response.
-pub struct AnswerRoom {
+pub struct ResponsePermit {
     max_bytes: usize,
     /// A connection keeps the buffer of its largest response, so only a few are kept alive.
     pub(super) keep_alive: bool,
@@ -38,7 +38,7 @@ pub struct AnswerRoom {
     reserved_bytes: Option<OwnedSemaphorePermit>,
 }
 
-impl Default for AnswerBudget {
+impl Default for ResponseBudget {
     fn default() -> Self {
         Self {
             requests: Arc::new(Semaphore::new(MAX_REQUESTS)),
@@ -48,12 +48,12 @@ impl Default for AnswerBudget {
     }
 }
 
-impl AnswerBudget {
+impl ResponseBudget {
     /// Waits until one more request may be made. A response over `max_bytes` will not be read.
-    pub async fn room(&self, max_bytes: usize) -> AnswerRoom {
+    pub async fn room(&self, max_bytes: usize) -> ResponsePermit {
         let request = self.requests.clone().acquire_owned().await.ok();
         let in_progress = MAX_REQUESTS - self.requests.available_permits();
-        AnswerRoom {
+        ResponsePermit {
             max_bytes: max_bytes.min(MAX_RESPONSE_BYTES),
             bytes: self.bytes.clone(),
             responses: self.responses.clone(),
@@ -65,7 +65,7 @@ impl AnswerBudget {
     }
 }
 
-impl AnswerRoom {
+impl ResponsePermit {
     pub(super) async fn read(&mut self, response: &mut Response) -> Result<Bytes, RelayError> {
         let too_large = RelayError::TooLarge(self.max_bytes);
         let limit = match response.content_length().map(usize::try_from) {

@@ -6,12 +6,12 @@ use super::error::{ErrorKind, RelayError};
 use crate::util::backoff::Backoff;
 
 /// Short waits after transient errors, and long ones after errors that a person must fix.
-pub struct Retries {
+pub struct RetryDelays {
     transient: Backoff,
     lasting: Backoff,
 }
 
-impl Default for Retries {
+impl Default for RetryDelays {
     fn default() -> Self {
         Self {
             transient: Backoff::new(Duration::from_millis(250), Duration::from_secs(15)),
@@ -20,7 +20,7 @@ impl Default for Retries {
     }
 }
 
-impl Retries {
+impl RetryDelays {
     /// The next wait, which is never shorter than Relay's `Retry-After`.
     pub fn after(&mut self, error: &RelayError) -> Duration {
         let backoff = match error.kind() {

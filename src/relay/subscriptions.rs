@@ -15,7 +15,7 @@ use crate::model::api::ApiVersion;
 const SINGLE: &str = "webhook";
 
 #[derive(Debug, Deserialize, Serialize)]
-pub struct Subscription {
+pub struct WebhookSubscription {
     #[serde(default = "single_id")]
     pub id: String,
     #[serde(alias = "target_url")]
@@ -30,14 +30,14 @@ pub struct Subscription {
     pub stops_pull: bool,
 }
 
-impl Subscription {
+impl WebhookSubscription {
     pub fn covers(&self, event_type: &str) -> bool {
         (self.events.as_ref()).is_none_or(|types| types.iter().any(|name| name == event_type))
     }
 
     /// Whether this is the single receiver of a revision that allows only one, so that registering
     /// another would replace it.
-    pub fn is_the_only_one_allowed(&self) -> bool {
+    pub fn is_single_receiver(&self) -> bool {
         self.id == SINGLE
     }
 }
@@ -53,12 +53,12 @@ fn active_by_default() -> bool {
 #[derive(Deserialize)]
 struct SubscriptionList {
     #[serde(default, alias = "webhooks")]
-    subscriptions: Vec<Subscription>,
-    webhook: Option<Subscription>,
+    subscriptions: Vec<WebhookSubscription>,
+    webhook: Option<WebhookSubscription>,
 }
 
 impl Agent {
-    pub async fn subscriptions(&self) -> Result<Vec<Subscription>, RelayError> {
+    pub async fn subscriptions(&self) -> Result<Vec<WebhookSubscription>, RelayError> {
         let list = Call::get(&["v1", self.api.profile().subscriptions]);
         let listed: SubscriptionList = match self
             .call_list_or_single(list, Call::get(&["v1", SINGLE]))
@@ -71,7 +71,7 @@ impl Agent {
         };
         let even_inactive = self.api_version() == ApiVersion::Current;
         let all = listed.subscriptions.into_iter().chain(listed.webhook);
-        let all = all.map(|subscription| Subscription {
+        let all = all.map(|subscription| WebhookSubscription {
             stops_pull: self.webhook_stops_pull() && (subscription.active || even_inactive),
             ..subscription
         });
@@ -96,11 +96,11 @@ impl Agent {
 
     /// Subscribes `url` to every event type. Relay shows the signing secret only this once, and not
     /// at all if this only changes the URL of its single receiver.
-    pub async fn subscribe(&self, url: &str) -> Result<(Subscription, Option<Secret>), RelayError> {
+    pub async fn subscribe(&self, url: &str) -> Result<(WebhookSubscription, Option<Secret>), RelayError> {
         #[derive(Deserialize)]
         struct CreatedSubscription {
             signing_secret: Option<String>,
-            webhook: Option<Subscription>,
+            webhook: Option<WebhookSubscription>,
         }
 
         let body = match self.event_types().await? {

@@ -150,7 +150,7 @@ impl Sink for Feed {
         Ok(self.inbound.term.state.get(&self.position_key())?)
     }
 
-    async fn keep_position(&self, position: &str) -> Result<(), Halted> {
+    async fn save_position(&self, position: &str) -> Result<(), Halted> {
         let state = &self.inbound.term.state;
         Ok(state.put(&self.position_key(), &position).await?)
     }
@@ -172,7 +172,7 @@ impl Sink for Feed {
                 format!("cursor_expired:{cursor}"),
                 true,
             ),
-            Gap::Hole {
+            Gap::Missing {
                 after,
                 through,
                 certain,

@@ -12,7 +12,7 @@ use super::reconcile;
 use crate::bridge::registry::{RegisteredAgent, condition_after};
 use crate::model::api::Transport;
 use crate::relay::source::{Halted, Sink, SourceError};
-use crate::relay::{RelayError, Retries};
+use crate::relay::{RelayError, RetryDelays};
 use crate::telemetry::health::Condition;
 
 /// A connection that lasts this long counts as a success, even if no event came.
@@ -52,7 +52,7 @@ async fn keep_receiving(feed: &Feed) -> Result<(), Halted> {
         stop.cancelled().await;
         return Ok(());
     }
-    let (mut retries, mut evictions) = (Retries::default(), 0);
+    let (mut retries, mut evictions) = (RetryDelays::default(), 0);
     loop {
         feed.still_leads()?;
         let (started, settled_before) = (Instant::now(), settled_events(feed));
@@ -72,7 +72,7 @@ async fn keep_receiving(feed: &Feed) -> Result<(), Halted> {
             retries.reset();
         }
         let wait = match error {
-            RelayError::Rival => {
+            RelayError::OtherConsumer => {
                 let seconds = WAITS_AFTER_EVICTION[evictions];
                 evictions = (evictions + 1).min(WAITS_AFTER_EVICTION.len() - 1);
                 Duration::from_secs(seconds)

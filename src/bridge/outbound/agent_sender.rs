@@ -17,7 +17,7 @@ use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::term::Term;
 use crate::config::AllowedRoute;
 use crate::model::command::{Action, Failure, Request};
-use crate::relay::{Agent, Call, ErrorKind, Outcome, RelayError, Retries};
+use crate::relay::{Agent, Call, ErrorKind, CommandResponse, RelayError, RetryDelays};
 use crate::telemetry::traces::{Kind, Parent, Span};
 
 /// After this long a blocked agent's commands fail, or they would fill the window for other agents.
@@ -50,7 +50,7 @@ impl AgentSender {
     }
 
     /// Adds to `outcome` as it goes, so that a failure half way still lists what was sent.
-    pub async fn perform(&self, task: &SendTask<'_>, outcome: &mut Outcome) -> Result<(), Unsent> {
+    pub async fn perform(&self, task: &SendTask<'_>, outcome: &mut CommandResponse) -> Result<(), Unsent> {
         let (term, action) = (task.term, &task.command.action);
         check_allowed(action, &term.config.outbound.allow)?;
         let is_request = matches!(action, Action::Request(_));
@@ -79,7 +79,7 @@ impl AgentSender {
             if is_request && error.is_outside_the_api() {
                 return Err(error.failure().into());
             }
-            let (policy, retries): &mut (RetryPolicy, Retries) =
+            let (policy, retries): &mut (RetryPolicy, RetryDelays) =
                 retrying.get_or_insert_with(Box::default);
             policy.check(&error, self.successes.load(Ordering::Relaxed))?;
             let wait = retries.after(&error);
@@ -137,7 +137,7 @@ impl AgentSender {
         agent: &Agent,
         call: &Call,
         deadline: Deadline<'_>,
-    ) -> Result<Result<Outcome, RelayError>, Unsent> {
+    ) -> Result<Result<CommandResponse, RelayError>, Unsent> {
         let (term, job, action) = (task.term, task.job, &task.command.action);
         if job.may_be_finished && !call.is_repeatable() {
             let cause = "the commands' log has gone back, and the results of that time are gone";
@@ -150,7 +150,7 @@ impl AgentSender {
                     .session
                     .publisher()
                     .size_limit(&term.destinations().results);
-                task.answers.room(largest.unwrap_or_default())
+                task.responses.room(largest.unwrap_or_default())
             });
             let room = OptionFuture::from(room).await;
             let permits = match term.config.outbound.pace {
@@ -203,7 +203,7 @@ impl AgentSender {
         }
         match answer {
             Err(error) if !call.is_repeatable() => {
-                if !error.proves_nothing_done() {
+                if !error.was_not_performed() {
                     return Err(Failure::in_doubt(error).into());
                 }
                 Box::pin(task.in_flight.retract(job)).await;

@@ -16,7 +16,7 @@ use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::term::Term;
 use crate::model::command::{self, Action, CommandResult, Failure, Labels, Status};
 use crate::model::dead_letter::KEY_HEADER;
-use crate::relay::{AnswerBudget, Outcome};
+use crate::relay::{ResponseBudget, CommandResponse};
 use crate::telemetry::traces::{Kind, Parent};
 use crate::util::clock;
 
@@ -24,7 +24,7 @@ use crate::util::clock;
 #[derive(Default)]
 pub struct Senders {
     by_name: Mutex<HashMap<String, Arc<AgentSender>>>,
-    answers: AnswerBudget,
+    responses: ResponseBudget,
 }
 
 impl Senders {
@@ -59,7 +59,7 @@ impl Executor {
         let asked_at = Instant::now();
         let registered = find_agent(term, labels.agent.as_deref()).await;
         job.note_stall(asked_at);
-        let mut progress = Outcome::default();
+        let mut progress = CommandResponse::default();
         let performed = match (&command, &registered) {
             _ if job.is_in_doubt => {
                 Err(Failure::in_doubt("the bridge stopped before the answer").into())
@@ -71,7 +71,7 @@ impl Executor {
                 let task = SendTask {
                     term,
                     in_flight: &self.in_flight,
-                    answers: &self.senders.answers,
+                    responses: &self.senders.responses,
                     job,
                     command,
                     key: &key,
@@ -98,7 +98,7 @@ impl Executor {
         let is_send = command.is_ok_and(|command| matches!(command.action, Action::Send(_)));
         Some(Box::new(CommandOutcome {
             may_be_overtaken: is_send && error.is_none(),
-            answer_room: progress.room,
+            response_permit: progress.room,
             result: CommandResult {
                 status: error.as_ref().map_or(Status::Sent, |_| Status::Failed),
                 labels: Labels {

@@ -14,7 +14,7 @@ use crate::broker::{BrokerError, Receipt, Result};
 use crate::model::command::{CommandResult, Failure, Status, TICKET_HEADER};
 use crate::model::dead_letter::{self, DeadLetter, brief};
 use crate::model::message::Message;
-use crate::relay::AnswerRoom;
+use crate::relay::ResponsePermit;
 use crate::telemetry::traces::Span;
 
 pub struct CommandOutcome {
@@ -25,7 +25,7 @@ pub struct CommandOutcome {
     /// would then be repeated out of order, which is harmless only for a send that Relay has accepted.
     pub may_be_overtaken: bool,
     /// Held for as long as Relay's answer to a `request` is in memory.
-    pub answer_room: Option<AnswerRoom>,
+    pub response_permit: Option<ResponsePermit>,
 }
 
 impl CommandOutcome {
@@ -66,7 +66,7 @@ impl CommandOutcome {
         }
         if let Some((to, copy)) = copy {
             // The sender chose the address, and one that is slow must not hold up the queue.
-            let (session, room) = (term.session.clone(), self.answer_room.take());
+            let (session, room) = (term.session.clone(), self.response_permit.take());
             tokio::spawn(async move {
                 session.publisher().reply(&to, copy).await;
                 drop(room);

@@ -33,7 +33,7 @@ impl RetryPolicy {
         let since = *self.first_failure.get_or_insert(now);
         if let Some((last, successes_before)) = self.last_failure.replace((now, successes))
             && successes > successes_before
-            && error.may_be_this_message()
+            && error.may_be_caused_by_message()
         {
             // One long `Retry-After` may span a whole outage.
             self.failing_alone_for += (now - last).min(Duration::from_secs(60));
@@ -70,7 +70,7 @@ mod tests {
     async fn gives_up(status: StatusCode, successes_by: impl Fn(u64) -> u64) -> Option<u64> {
         let (mut policy, retry_after) = (RetryPolicy::default(), None);
         for minute in 0..60 {
-            let error = RelayError::Foreign {
+            let error = RelayError::NotRelay {
                 status,
                 retry_after,
             };
@@ -107,7 +107,7 @@ mod tests {
             }
             None
         };
-        let answer = |status| RelayError::Foreign {
+        let answer = |status| RelayError::NotRelay {
             status,
             retry_after: None,
         };

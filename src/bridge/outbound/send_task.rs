@@ -12,13 +12,13 @@ use super::indicator::Indicator;
 use super::job::Job;
 use crate::bridge::term::Term;
 use crate::model::command::{Command, Failure};
-use crate::relay::AnswerBudget;
+use crate::relay::ResponseBudget;
 use crate::util::clock;
 
 pub struct SendTask<'a> {
     pub term: &'a Term,
     pub in_flight: &'a InFlightRequests,
-    pub answers: &'a AnswerBudget,
+    pub responses: &'a ResponseBudget,
     pub job: &'a Job,
     pub command: &'a Command,
     pub key: &'a str,

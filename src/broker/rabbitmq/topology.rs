@@ -6,7 +6,7 @@ use xxhash_rust::xxh3::xxh3_128;
 use super::queue::QueueSpec;
 use super::routing_key;
 use crate::config::BrokerConfig;
-use crate::model::destination::{Destination, DestinationKind, Destinations};
+use crate::model::destination::{Destination, DestinationKind};
 
 pub struct Topology {
     /// Created with type `topic`.
@@ -16,7 +16,7 @@ pub struct Topology {
     pub copies_exchange: String,
     /// What the names of exclusive, short-lived queues start with.
     pub temporary_prefix: String,
-    default_destinations: Vec<Destination>,
+    destinations: Vec<Destination>,
 }
 
 impl Topology {
@@ -47,14 +47,15 @@ impl Topology {
             queues,
             copies_exchange,
             temporary_prefix: format!("{}.temporary.", config.state_name),
-            default_destinations: Destinations::under(&config.prefix).all(),
+            destinations: destinations.to_vec(),
         }
     }
 
-    /// Makes `word` unique to `destination`. One with a default name uses the bare word. Any other
+    /// Makes `word` unique to `destination`. The first of each kind uses the bare word. Any other
     /// adds a hash, since its name may be too long or hold a wildcard.
     pub fn qualify(&self, word: &str, destination: &Destination) -> String {
-        match self.default_destinations.contains(destination) {
+        let first = self.destinations.iter().find(|other| other.kind() == destination.kind());
+match first == Some(destination) {
             true => word.to_owned(),
             false => format!("{word}.{:032x}", xxh3_128(destination.name().as_bytes())),
         }

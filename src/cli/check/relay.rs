@@ -11,7 +11,7 @@ use crate::bridge::registry::{IDENTIFY_AT_ONCE, same_agent_as};
 use crate::cli::format::some_of;
 use crate::config::{AgentConfig, EventsConfig, RelayConfig};
 use crate::model::api::Transport;
-use crate::relay::{Agent, ErrorKind, Relay, RelayError, Subscription};
+use crate::relay::{Agent, ErrorKind, Relay, RelayError, WebhookSubscription};
 use crate::util::problem::Problem;
 
 const REGISTER_COMMAND: &str = "`relay-bridge webhook register URL`";
@@ -82,7 +82,7 @@ async fn subscription_step(
     let mut active = agent.subscriptions().await?;
     active.retain(|subscription| subscription.active);
     // A proxy may rewrite the path, so one that differs proves nothing.
-    let at_path = |it: &Subscription| {
+    let at_path = |it: &WebhookSubscription| {
         Url::parse(&it.url).is_ok_and(|url| url.path().trim_end_matches('/').ends_with(path))
     };
     let path_differs = !active.iter().any(at_path);

@@ -20,13 +20,13 @@ pub struct Command {
     pub expires_at: Option<Timestamp>,
 }
 
-/// What a command must stay in order with: its conversation, or what stands in for that.
+/// What a command must stay in order with: its conversation, or else its message or handles.
 /// It is in lower case, because Relay may read a UUID or a handle in either.
 pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String> {
-    let stand_in = || match &command?.action {
+    let substitute = || match &command?.action {
         Action::React(reaction) => Some(reaction.message.as_str().to_owned()),
         Action::Send(Send {
-            recipient: Recipient::Handles(handles),
+            recipient: SendTarget::Handles(handles),
             ..
         }) => {
             let mut handles: Vec<String> = handles.iter().map(|to| to.to_lowercase()).collect();
@@ -35,7 +35,7 @@ pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String
         }
         _ => None,
     };
-    let conversation = labels.conversation_id.clone().or_else(stand_in)?;
+    let conversation = labels.conversation_id.clone().or_else(substitute)?;
     Some(conversation.to_lowercase())
 }
 
@@ -57,7 +57,7 @@ pub enum Action {
 
 #[derive(Debug)]
 pub struct Send {
-    pub recipient: Recipient,
+    pub recipient: SendTarget,
     pub content: Content,
     pub reply_to: Option<Box<RawValue>>,
     pub silent: Option<bool>,
@@ -66,7 +66,7 @@ pub struct Send {
 }
 
 #[derive(Debug)]
-pub enum Recipient {
+pub enum SendTarget {
     Conversation(Id),
     Handles(Vec<String>),
 }

@@ -7,7 +7,7 @@ use serde::de::value::MapDeserializer;
 use serde_json::value::RawValue;
 
 use super::fields::{ACTIONS, COMMON, Fields, Handles};
-use super::{Action, Command, Content, Failure, Id, Labels, Reaction, Recipient, Request, Send};
+use super::{Action, Command, Content, Failure, Id, Labels, Reaction, SendTarget, Request, Send};
 use crate::model::dead_letter::brief;
 
 pub const MAX_COMMAND_BYTES: usize = 4 * 1024 * 1024;
@@ -170,14 +170,14 @@ fn send(conversation: Option<Id>, fields: Fields) -> Result<Send, Failure> {
         Handles::Several(handles) => handles,
     });
     let recipient = match (conversation, handles.filter(|handles| !handles.is_empty())) {
-        (Some(conversation), None) => Recipient::Conversation(conversation),
+        (Some(conversation), None) => SendTarget::Conversation(conversation),
         (None, Some(handles)) if handles.len() > 1 && fields.group != Some(true) => {
             return Err(Failure::invalid(
                 "several handles in `to` make one group in which they see each other: \
                  add `\"group\": true`, or send one command each",
             ));
         }
-        (None, Some(handles)) => Recipient::Handles(handles),
+        (None, Some(handles)) => SendTarget::Handles(handles),
         _ => {
             return Err(Failure::invalid(
                 "`send` needs either `conversation_id` or `to`",

@@ -8,7 +8,7 @@ use super::adapter::{Api, ApiProfile, Rate, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, tapback};
 use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Reaction, Recipient, Send};
+use crate::model::command::{Action, Failure, Reaction, SendTarget, Send};
 use crate::relay::call::Call;
 use crate::relay::text::TextLimit;
 
@@ -36,8 +36,8 @@ impl Api for CurrentApi {
         }
 
         let (path, to): (&[&str], _) = match &send.recipient {
-            Recipient::Conversation(chat) => (&["v1", "chats", chat.as_str(), "messages"], None),
-            Recipient::Handles(handles) => (&["v1", "messages"], Some(handles.as_slice())),
+            SendTarget::Conversation(chat) => (&["v1", "chats", chat.as_str(), "messages"], None),
+            SendTarget::Handles(handles) => (&["v1", "messages"], Some(handles.as_slice())),
         };
         let limit = TextLimit::Utf16Units(10_000);
         let messages = Parts::of(&send.content, limit, 1, |value| TextPart::Value { value })?;

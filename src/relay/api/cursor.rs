@@ -7,7 +7,7 @@ use super::adapter::{Api, ApiProfile, Rate, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, without_nulls};
 use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Reaction, Recipient, Send};
+use crate::model::command::{Action, Failure, Reaction, SendTarget, Send};
 use crate::relay::call::Call;
 use crate::relay::text::TextLimit;
 
@@ -107,8 +107,8 @@ pub fn write_route(method: &str, path: &[&str]) -> WriteRoute {
 
 pub fn existing_conversation(send: &Send) -> Result<&str, Failure> {
     match &send.recipient {
-        Recipient::Conversation(conversation) => Ok(conversation.as_str()),
-        Recipient::Handles(_) => Err(Failure::unsupported(
+        SendTarget::Conversation(conversation) => Ok(conversation.as_str()),
+        SendTarget::Handles(_) => Err(Failure::unsupported(
             "`to` needs the `current` API; on this API version an agent cannot start a conversation",
         )),
     }

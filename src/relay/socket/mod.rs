@@ -47,7 +47,7 @@ pub async fn run(
     stop: &CancellationToken,
 ) -> Result<(), SourceError> {
     let open = async {
-        let _permit = sink.capacity().request_turn(0).await;
+        let _permit = sink.capacity().request_permit(0).await;
         // Boxed, so that the future of an idle socket stays small.
         Box::pin(handshake::open(client, sink.capacity().agents())).await
     };

@@ -68,7 +68,7 @@ impl Capacity {
 
     /// Adapts the limit to how long a write took. A slow write lowers it, whether the CPU, the
     /// network or the broker was the cause. A fast one raises it, if it is used up.
-    pub fn note_write(&self, took: Duration) {
+    pub fn record_write(&self, took: Duration) {
         let limit = self.limit.load(Relaxed);
         if took > SLOW_WRITE && limit > MIN_EVENTS {
             self.limit.store(limit - 1, Relaxed);
@@ -80,7 +80,7 @@ impl Capacity {
     }
 
     /// Waits for a permit to open a socket, or to poll for a backlog of this many events.
-    pub async fn request_turn(&self, events: usize) -> Option<SemaphorePermit<'_>> {
+    pub async fn request_permit(&self, events: usize) -> Option<SemaphorePermit<'_>> {
         let permits = events.div_ceil(EVENTS_PER_REQUEST).clamp(1, MAX_REQUESTS) as u32;
         self.requests.acquire_many(permits).await.ok()
     }
@@ -126,7 +126,7 @@ mod tests {
         let round = |milliseconds| {
             let (open, mut more) = (fill(&capacity), Vec::new());
             for _ in &open {
-                capacity.note_write(Duration::from_millis(milliseconds));
+                capacity.record_write(Duration::from_millis(milliseconds));
                 more.extend(fill(&capacity));
             }
             open.len()

@@ -44,7 +44,7 @@ pub trait Sink: Send + Sync {
     /// Where the last poll left off.
     fn position(&self) -> Result<Option<String>, Halted>;
 
-    async fn keep_position(&self, position: &str) -> Result<(), Halted>;
+    async fn save_position(&self, position: &str) -> Result<(), Halted>;
 
     /// Relay is about to replay events from further back than the window.
     async fn expect_old_events(&self) -> Result<(), Halted>;
@@ -74,7 +74,7 @@ pub enum Gap {
     CursorExpired { cursor: String },
     /// These sequences are missing. The gap is `certain` if the bridge has seen events on both
     /// sides of it.
-    Hole {
+    Missing {
         after: u64,
         through: u64,
         certain: bool,

@@ -52,7 +52,7 @@ impl Sink for Recorder {
     fn position(&self) -> Result<Option<String>, Halted> {
         Ok(None)
     }
-    async fn keep_position(&self, _: &str) -> Result<(), Halted> {
+    async fn save_position(&self, _: &str) -> Result<(), Halted> {
         Ok(())
     }
     async fn expect_old_events(&self) -> Result<(), Halted> {

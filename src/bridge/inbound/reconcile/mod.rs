@@ -28,7 +28,7 @@ use super::history_limits::HistoryThrottle;
 use super::message_ids::chat_hash;
 use crate::model::api::Transport;
 use crate::relay::source::{Halted, SourceError};
-use crate::relay::{Chat, RelayError, Retries};
+use crate::relay::{Chat, RelayError, RetryDelays};
 use crate::util::clock;
 
 /// Keeps the agent's record far below the size limit of a state value.
@@ -104,7 +104,7 @@ async fn start_coverage(feed: &Feed) {
         &feed.inbound.history_limits,
         &feed.recipient.metrics.history_requests,
     );
-    let mut retries = Retries::default();
+    let mut retries = RetryDelays::default();
     while feed.cache().coverage().since.is_none() {
         match Box::pin(feed.agent.history().throttled(&throttle).now()).await {
             Ok(now) => {
