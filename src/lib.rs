@@ -3,13 +3,15 @@
 pub mod admin;
 pub mod bridge;
 pub mod broker;
-pub mod cli;
+mod cli;
 pub mod config;
 pub mod model;
 pub mod relay;
 pub mod sim;
 pub mod telemetry;
 pub mod util;
+
+pub use self::cli::main;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

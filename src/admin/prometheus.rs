@@ -11,7 +11,7 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use crate::telemetry::health::{Condition, Health, Role, Status};
+use crate::telemetry::health::{Condition, Health, Role, ReplicaStatus};
 use crate::telemetry::metrics::{AgentMetrics, Metrics};
 use crate::telemetry::stderr;
 
@@ -114,7 +114,7 @@ impl Collector for ScrapeCollector {
 }
 
 impl ScrapeCollector {
-    fn gauges(&self, encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    fn gauges(&self, encoder: &mut DescriptorEncoder, status: &ReplicaStatus) -> fmt::Result {
         let flag = |on: bool| Some(f64::from(u8::from(on)));
         let oldest = self.metrics.oldest_command_seconds(Timestamp::now());
         #[rustfmt::skip]
@@ -148,7 +148,7 @@ impl ScrapeCollector {
     }
 }
 
-fn agent_states(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+fn agent_states(encoder: &mut DescriptorEncoder, status: &ReplicaStatus) -> fmt::Result {
     let help = "1 for the state that an agent is in, 0 for the others.";
     let mut family = encoder.encode_descriptor("agent_state", help, None, MetricType::Gauge)?;
     for agent in &status.agents {

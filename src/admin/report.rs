@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use prometheus_client::metrics::counter::Counter;
 use serde::{Deserialize, Serialize};
 
-use crate::telemetry::health::{Condition, Health, Status};
+use crate::telemetry::health::{Condition, Health, ReplicaStatus};
 use crate::telemetry::metrics::{AgentMetrics, Metrics, Observed};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Report {
+pub struct StatusReport {
     pub ready: bool,
     /// Why the replica is not ready.
     pub reasons: Vec<String>,
@@ -18,7 +18,7 @@ pub struct Report {
     /// The bridge's clock, for ages and rates.
     pub now: Timestamp,
     #[serde(flatten)]
-    pub status: Status,
+    pub status: ReplicaStatus,
     pub commands_waiting: i64,
     pub oldest_command_seconds: f64,
     pub totals: Totals,
@@ -55,7 +55,7 @@ pub struct AgentSummary {
     pub commands_failed: u64,
 }
 
-impl Report {
+impl StatusReport {
     pub fn new(health: &Health, metrics: &Metrics) -> Self {
         let (status, now) = (health.status(), Timestamp::now());
         let reasons = status.reasons_not_ready();

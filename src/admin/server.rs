@@ -17,7 +17,7 @@ use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
-use super::report::Report;
+use super::report::StatusReport;
 use super::{page, prometheus};
 use crate::telemetry::health::Health;
 use crate::telemetry::logging::OneLine;
@@ -72,7 +72,7 @@ fn routes(health: Health, metrics: Metrics) -> Router {
         .route("/readyz", get(async move || readiness(&for_readiness)))
         .route(
             "/status",
-            get(async move || Json(Report::new(&health, &metrics))),
+            get(async move || Json(StatusReport::new(&health, &metrics))),
         )
         .route("/metrics", get(async move || scrape(&registry)))
         .fallback((

@@ -11,7 +11,7 @@ use crate::broker::{BrokerError, Result, Session};
 use crate::config::Config;
 use crate::model::destination::{Destination, Destinations};
 use crate::telemetry::metrics::Metrics;
-use crate::telemetry::traces::{Kind, Parent, Span};
+use crate::telemetry::traces::{SpanKind, Parent, Span};
 
 pub struct Term {
     pub config: Arc<Config>,
@@ -29,9 +29,9 @@ impl Term {
     }
 
     /// A span by OpenTelemetry's messaging conventions.
-    pub fn span(&self, kind: Kind, destination: &Destination, parent: Parent) -> Span {
+    pub fn span(&self, kind: SpanKind, destination: &Destination, parent: Parent) -> Span {
         let operation = match kind {
-            Kind::Consumer => "process",
+            SpanKind::Consumer => "process",
             _ => "send",
         };
         let name = destination.name();

@@ -1,7 +1,7 @@
 //! The agents that `backfill` and `webhook` act for, as `--agent` selects them.
 
-pub use super::format::{counted, some_of};
-use super::{ConfigFlags, Failure};
+use super::format::some_of;
+use super::{ConfigFlags, CliError};
 use crate::bridge::state::origin_of;
 use crate::config::{AgentConfig, Settings};
 use crate::relay::{Agent, Relay, RelayError};
@@ -16,7 +16,7 @@ pub struct Agents {
 
 impl Agents {
     /// The agent called `name`, or all of them.
-    pub fn load(flags: &ConfigFlags, name: Option<&str>) -> Result<(Self, Settings), Failure> {
+    pub fn load(flags: &ConfigFlags, name: Option<&str>) -> Result<(Self, Settings), CliError> {
         // A secret's file may be missing or empty until `webhook register` has printed the secret.
         let settings = flags.load()?.without_webhook_secrets();
         let (relay, mut configs) = settings.relay()?;
@@ -26,7 +26,7 @@ impl Agents {
             if configs.is_empty() {
                 let name = OneLine(name);
                 let message = format!("no agent is called {name}; the configuration has {known}");
-                return Err(Failure::Usage(message));
+                return Err(CliError::Usage(message));
             }
         }
         let agents = Self {
@@ -38,12 +38,12 @@ impl Agents {
     }
 
     /// The one selected agent. A command that changes something must not guess among several.
-    pub fn only(&self) -> Result<&AgentConfig, Failure> {
+    pub fn only(&self) -> Result<&AgentConfig, CliError> {
         match self.configs.as_slice() {
             [config] => Ok(config),
             all => {
                 let names = some_of(all.iter().map(|config| &config.name));
-                Err(Failure::Usage(format!("pass --agent, with one of {names}")))
+                Err(CliError::Usage(format!("pass --agent, with one of {names}")))
             }
         }
     }

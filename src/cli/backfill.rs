@@ -7,8 +7,9 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::agents::{Agents, counted, some_of};
-use super::{ConfigFlags, Failure, Outcome, connect, output, since};
+use super::agents::Agents;
+use super::format::{counted, some_of};
+use super::{ConfigFlags, CliError, CliResult, connect, output, since};
 use crate::bridge::inbound::{Recipient, backfill, inbox};
 use crate::bridge::state::State;
 use crate::broker::{BrokerError, OrderedPublisher, Session};
@@ -30,7 +31,7 @@ Examples:
 
 Each message that an agent received becomes a `bridge.message.backfilled` event, which the running
 bridge publishes. A second run stores none twice, except on RabbitMQ after a change of leader.")]
-pub struct Args {
+pub struct BackfillArgs {
     /// An age (2h, 3d), a date or a time
     #[arg(long, value_name = "WHEN", value_parser = since::parse)]
     since: Timestamp,
@@ -71,12 +72,11 @@ struct Backfill<'a> {
     destinations: &'a Destinations,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: BackfillArgs) -> CliResult {
     let (agents, settings) = Agents::load(&args.flags, args.agent.as_deref())?;
     let broker = settings.broker()?;
     connect::with_session(&broker, Purpose::OtherTool, async |session| {
-        let state = State::load(session).await;
-        (state.map_err(|error| connect::failure(&error))?).admit(&agents.origin)?;
+        State::load(session).await?.admit(&agents.origin)?;
         let backfill = Backfill {
             agents: &agents,
             session,
@@ -91,7 +91,7 @@ pub async fn run(args: Args) -> Outcome {
                 false => output::line(OneLine(&summary.sentence()))?,
             }
             if summary.error.is_some() {
-                outcome = Err(Failure::Reported);
+                outcome = Err(CliError::Reported);
             }
         }
         outcome
@@ -101,7 +101,7 @@ pub async fn run(args: Args) -> Outcome {
 
 impl Backfill<'_> {
     /// Trouble at Relay stops one agent; trouble at the broker stops them all.
-    async fn summarize(&self, config: &AgentConfig) -> Result<Summary, Failure> {
+    async fn summarize(&self, config: &AgentConfig) -> Result<Summary, CliError> {
         let mut summary = Summary {
             agent: config.name.clone(),
             ..Summary::default()
@@ -112,7 +112,7 @@ impl Backfill<'_> {
                 Some(Problem::new(error.to_string(), "Run it again."))
             }
             Err(BackfillError::Relay(error)) => Some(error.problem()),
-            Err(BackfillError::Broker(error)) => return Err(connect::failure(&error)),
+            Err(BackfillError::Broker(error)) => return Err(error.into()),
         };
         Ok(summary)
     }

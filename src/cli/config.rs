@@ -1,7 +1,7 @@
 //! `config show` and `config schema`.
 
 use super::style::DIM;
-use super::{ConfigFlags, Outcome, output};
+use super::{ConfigFlags, CliResult, output};
 use crate::config::{ShownSetting, json_schema};
 use crate::telemetry::logging::OneLine;
 
@@ -24,7 +24,7 @@ pub enum ConfigCommand {
     Schema,
 }
 
-pub fn run(command: ConfigCommand) -> Outcome {
+pub fn run(command: ConfigCommand) -> CliResult {
     let ConfigCommand::Show { json, flags } = command else {
         return output::line(format_args!("{:#}", json_schema()));
     };
@@ -39,7 +39,7 @@ pub fn run(command: ConfigCommand) -> Outcome {
     error.map_or(Ok(()), |error| Err(error.into()))
 }
 
-fn print_table(shown: &[ShownSetting]) -> Outcome {
+fn print_table(shown: &[ShownSetting]) -> CliResult {
     shown.iter().try_for_each(|ShownSetting { key, value, origin }| {
         let setting = format!("{} = {value}", OneLine(key));
         output::line(format_args!(

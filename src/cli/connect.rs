@@ -1,6 +1,6 @@
 //! Opens a command-line tool's session with the broker.
 
-use super::Failure;
+use super::CliError;
 use crate::broker::{BrokerError, Configured, Session};
 use crate::config::{BrokerConfig, Purpose};
 
@@ -20,15 +20,10 @@ pub async fn open(config: &BrokerConfig, purpose: Purpose) -> Result<Session, Br
 pub async fn with_session<T>(
     config: &BrokerConfig,
     purpose: Purpose,
-    work: impl AsyncFnOnce(&Session) -> Result<T, Failure>,
-) -> Result<T, Failure> {
+    work: impl AsyncFnOnce(&Session) -> Result<T, CliError>,
+) -> Result<T, CliError> {
     let session = open(config, purpose).await?;
     let outcome = work(&session).await;
     session.close().await;
     outcome
-}
-
-/// The error with its fix, as `?` converts it.
-pub fn failure(error: &BrokerError) -> Failure {
-    error.clone().into()
 }

@@ -1,6 +1,7 @@
 //! The command line: one file or folder per command, and the helpers that they share.
 
 mod agents;
+mod arguments;
 mod backfill;
 mod check;
 mod config;
@@ -8,7 +9,7 @@ mod connect;
 mod dead_letters;
 mod demo;
 mod event_text;
-mod failure;
+mod error;
 mod flags;
 mod format;
 mod input;
@@ -17,7 +18,7 @@ mod printer;
 mod result_view;
 mod run;
 mod send;
-pub mod service;
+mod service;
 mod signals;
 mod since;
 mod status;
@@ -25,141 +26,50 @@ mod style;
 mod tail;
 mod webhook;
 
-use clap::error::{ContextKind, ContextValue};
-use clap::{CommandFactory, Parser};
-use tracing::Level;
+use std::process::ExitCode;
+use std::time::Duration;
 
-pub use self::failure::{Failure, Outcome};
+use self::arguments::{CliCommand, parse};
+pub use self::error::{CliError, CliResult};
 pub use self::flags::ConfigFlags;
-use crate::telemetry::logging::{self, LogFormat};
+use crate::telemetry;
+use crate::util::tls;
 
-const EXAMPLES: &str = "\
-Examples:
-  Try it, with no token and no server:
-    relay-bridge demo
+/// Events from this many sockets go to the broker before more are read, so that both work at once.
+const SOCKETS_PER_TURN: usize = 16;
 
-  Bridge one agent to Kafka:
-    export RELAY_AGENT_TOKEN=...
-    relay-bridge check --broker kafka://localhost:9092
-    relay-bridge run --broker kafka://localhost:9092
+/// Gives stderr's reader this long for the last lines, also when `main` ends in a panic.
+struct FlushStderr(Duration);
 
-  See each setting and where it comes from:
-    relay-bridge config show --config bridge.toml
-
-Exit status: 0 on success, 1 for a failure while running, 2 for wrong usage or configuration.";
-
-/// Bridges Relay's agent API to Kafka, NATS JetStream or RabbitMQ, in both directions
-#[derive(Parser)]
-#[command(name = "relay-bridge", version, after_help = EXAMPLES, max_term_width = 110)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(clap::Subcommand)]
-#[allow(clippy::large_enum_variant, reason = "there is one value per process")]
-pub enum Command {
-    /// Run the bridge
-    #[command(after_help = run::EXAMPLES)]
-    Run(ConfigFlags),
-
-    /// Watch a message go round, with no token and no server
-    #[command(after_help = demo::EXAMPLES)]
-    Demo(demo::DemoArgs),
-
-    /// Watch events or results, without taking them from anyone
-    #[command(after_help = tail::EXAMPLES)]
-    Tail(tail::TailArgs),
-
-    /// Publish commands, and wait for their results
-    #[command(after_help = send::EXAMPLES)]
-    Send(send::SendArgs),
-
-    /// List, show, redrive or drop what could not be sent or stored
-    #[command(subcommand, after_help = dead_letters::EXAMPLES)]
-    DeadLetters(dead_letters::DeadLetterCommand),
-
-    /// Simulate Relay on this machine, for development and CI
-    #[command(after_help = crate::sim::cli::EXAMPLES)]
-    Sim(crate::sim::cli::Args),
-
-    /// Ask a running bridge how it is
-    Status(status::StatusArgs),
-
-    /// Try the configuration, the tokens and the broker, and say how to fix what fails
-    Check(check::CheckArgs),
-
-    /// Publish messages from Relay's history
-    Backfill(backfill::Args),
-
-    /// Manage the agents' webhook subscriptions at Relay
-    #[command(subcommand, after_help = webhook::EXAMPLES)]
-    Webhook(webhook::WebhookCommand),
-
-    /// Show the configuration, or its schema
-    #[command(subcommand, after_help = config::EXAMPLES)]
-    Config(config::ConfigCommand),
-
-    /// Print a shell's completion script
-    #[command(after_help = "Example:\n  source <(relay-bridge completions bash)")]
-    Completions {
-        #[arg(ignore_case = true)]
-        shell: clap_complete::Shell,
-    },
-}
-
-impl Command {
-    pub async fn run(self) -> Outcome {
-        match self {
-            Self::Run(flags) => run::run(&flags).await,
-            Self::Demo(args) => demo::run(args).await,
-            Self::Tail(args) => tail::run(args).await,
-            Self::Send(args) => send::run(args).await,
-            Self::DeadLetters(command) => dead_letters::run(command).await,
-            Self::Sim(args) => {
-                logging::init(LogFormat::Auto, Level::INFO);
-                Ok(crate::sim::cli::run(args).await?)
-            }
-            Self::Status(args) => status::run(args).await,
-            Self::Check(args) => check::run(args).await,
-            Self::Backfill(args) => backfill::run(args).await,
-            Self::Webhook(command) => webhook::run(command).await,
-            Self::Config(command) => config::run(command),
-            Self::Completions { shell } => completions(shell),
-        }
+impl Drop for FlushStderr {
+    fn drop(&mut self) {
+        telemetry::stderr::flush(self.0);
     }
 }
 
-/// Parses the arguments, or exits with help or a usage error.
-pub fn parse() -> Command {
-    let parsed = Cli::try_parse().unwrap_or_else(|mut error| {
-        // A broker URL that was given without its flag may hold a password.
-        for kind in [
-            ContextKind::InvalidArg,
-            ContextKind::InvalidSubcommand,
-            ContextKind::InvalidValue,
-        ] {
-            if matches!(error.get(kind), Some(ContextValue::String(text)) if text.contains('@')) {
-                error.insert(kind, ContextValue::String("<hidden>".to_owned()));
-            }
-        }
-        error.exit()
+pub fn main() -> ExitCode {
+    let command = parse();
+    // A server must exit when it is told to. Any other command may be waiting for a pager.
+    let _flush = FlushStderr(match command {
+        CliCommand::Run(_) | CliCommand::Sim(_) => Duration::from_millis(500),
+        _ => Duration::MAX,
     });
-    parsed.command
+    tls::choose_provider();
+    // Each agent holds sockets. Where the limit cannot be raised, the old one may still do.
+    rlimit::increase_nofile_limit(u64::MAX).ok();
+
+    let outcome = run(command);
+    telemetry::traces::flush();
+    outcome.map_or_else(CliError::report, |()| ExitCode::SUCCESS)
 }
 
-fn completions(shell: clap_complete::Shell) -> Outcome {
-    let mut script = Vec::new();
-    clap_complete::generate(shell, &mut Cli::command(), "relay-bridge", &mut script);
-    output::bytes(&script)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn no_two_arguments_clash() {
-        Cli::command().debug_assert();
-    }
+fn run(command: CliCommand) -> CliResult {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .max_io_events_per_tick(SOCKETS_PER_TURN)
+        .enable_all()
+        .build()?;
+    let outcome = runtime.block_on(command.run());
+    // A thread that is stuck in DNS, stdin or a broker's library must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
 }

@@ -5,21 +5,21 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
-use super::{Failure, Outcome};
+use super::{CliError, CliResult};
 
 /// A line on stdout. Its styles are dropped unless stdout is a terminal.
-pub fn line(text: impl Display) -> Outcome {
+pub fn line(text: impl Display) -> CliResult {
     to_outcome(anstream::stdout().write_all(format!("{text}\n").as_bytes()))
 }
 
 /// Exactly these bytes, on stdout.
-pub fn bytes(bytes: &[u8]) -> Outcome {
+pub fn bytes(bytes: &[u8]) -> CliResult {
     let mut stdout = io::stdout().lock();
     to_outcome(stdout.write_all(bytes).and_then(|()| stdout.flush()))
 }
 
 /// One JSON value on one line.
-pub fn json(value: &impl Serialize) -> Outcome {
+pub fn json(value: &impl Serialize) -> CliResult {
     bytes((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
@@ -28,9 +28,9 @@ pub fn notice(text: impl Display) {
     (anstream::stderr().write_all(format!("{text}\n").as_bytes())).ok();
 }
 
-fn to_outcome(result: io::Result<()>) -> Outcome {
+fn to_outcome(result: io::Result<()>) -> CliResult {
     result.map_err(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Failure::OutputClosed,
-        _ => Failure::Running(format!("cannot write to stdout: {error}")),
+        io::ErrorKind::BrokenPipe => CliError::OutputClosed,
+        _ => CliError::Running(format!("cannot write to stdout: {error}")),
     })
 }

@@ -2,7 +2,7 @@
 
 use tokio::sync::mpsc;
 
-use super::{Failure, Outcome, output};
+use super::{CliError, CliResult, output};
 
 const BUFFERED_LINES: usize = 16;
 
@@ -11,7 +11,7 @@ pub struct Printer(mpsc::Sender<String>);
 impl Printer {
     /// Runs `work`, and returns once all its lines are written. Stops `work` if stdout is closed.
     /// With `json`, lines are written byte for byte.
-    pub async fn run(json: bool, work: impl AsyncFnOnce(&Self) -> Outcome) -> Outcome {
+    pub async fn run(json: bool, work: impl AsyncFnOnce(&Self) -> CliResult) -> CliResult {
         let (sender, mut lines) = mpsc::channel::<String>(BUFFERED_LINES);
         let writer = tokio::task::spawn_blocking(move || {
             std::iter::from_fn(|| lines.blocking_recv()).try_for_each(|line| match json {
@@ -28,7 +28,7 @@ impl Printer {
         writer.await?.and(outcome)
     }
 
-    pub async fn line(&self, line: String) -> Outcome {
-        self.0.send(line).await.map_err(|_| Failure::OutputClosed)
+    pub async fn line(&self, line: String) -> CliResult {
+        self.0.send(line).await.map_err(|_| CliError::OutputClosed)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::service;
 use super::signals::stop_on_signal;
-use super::{ConfigFlags, Failure, Outcome};
+use super::{ConfigFlags, CliError, CliResult};
 use crate::telemetry::traces;
 
 pub const EXAMPLES: &str = "\
@@ -10,8 +10,8 @@ Examples:
   RELAY_AGENT_TOKEN=... relay-bridge run --broker nats://localhost:4222
   relay-bridge run --config bridge.toml";
 
-pub async fn run(flags: &ConfigFlags) -> Outcome {
+pub async fn run(flags: &ConfigFlags) -> CliResult {
     let config = flags.load()?.config()?;
-    traces::init().map_err(|problem| Failure::Usage(problem.to_string()))?;
+    traces::init().map_err(|problem| CliError::Usage(problem.to_string()))?;
     Ok(service::start(config, stop_on_signal()?)?.run().await?)
 }

@@ -8,8 +8,8 @@ use http_body_util::{BodyExt, Limited};
 use url::Url;
 
 use super::style::{BOLD, GREEN, RED, YELLOW};
-use super::{ConfigFlags, Failure, Outcome, output};
-use crate::admin::report::Report;
+use super::{ConfigFlags, CliError, CliResult, output};
+use crate::admin::report::StatusReport;
 use crate::telemetry::health::Condition;
 use crate::telemetry::logging::OneLine;
 use crate::util::problem::{Problem, describe};
@@ -35,21 +35,21 @@ pub struct StatusArgs {
     flags: ConfigFlags,
 }
 
-pub async fn run(args: StatusArgs) -> Outcome {
+pub async fn run(args: StatusArgs) -> CliResult {
     let address = match args.url {
         Some(url) => url,
         None => connectable(args.flags.load()?.admin()?.listen).to_string(),
     };
     let url = status_url(address.trim());
     let url = url.ok_or_else(|| {
-        Failure::Usage("--url must rank_and_style like http://127.0.0.1:9464".into())
+        CliError::Usage("--url must look like http://127.0.0.1:9464".into())
     })?;
     let origin = url.origin().ascii_serialization();
     let answer = fetch(url).await.map_err(|cause| {
         let fix = "Check that the bridge is running, and pass its admin.listen address as --url";
         Problem::new(format!("no status from {origin}: {cause}"), fix)
     })?;
-    let report: Report = serde_json::from_slice(&answer).map_err(|_| {
+    let report: StatusReport = serde_json::from_slice(&answer).map_err(|_| {
         let fix = "Check that this is the admin port of a bridge of this version";
         Problem::new(
             format!("{origin} did not answer with a bridge's status"),
@@ -64,7 +64,7 @@ pub async fn run(args: StatusArgs) -> Outcome {
     };
     match report.ready {
         true => printed,
-        false => Err(Failure::Reported),
+        false => Err(CliError::Reported),
     }
 }
 
@@ -109,7 +109,7 @@ async fn fetch(url: Url) -> Result<bytes::Bytes, String> {
     Ok(body.map_err(|error| error.to_string())?.to_bytes())
 }
 
-fn print_overview(report: &Report) -> Outcome {
+fn print_overview(report: &StatusReport) -> CliResult {
     let status = &report.status;
     let (style, readiness) = match report.ready {
         true => (GREEN.bold(), "Ready"),
@@ -136,7 +136,7 @@ fn print_overview(report: &Report) -> Outcome {
     problems.try_for_each(print_problem)
 }
 
-fn print_totals(report: &Report) -> Outcome {
+fn print_totals(report: &StatusReport) -> CliResult {
     let totals = &report.totals;
     let events = format!(
         "{} published, {} duplicates skipped, {} excluded, {} gaps",
@@ -172,7 +172,7 @@ fn print_totals(report: &Report) -> Outcome {
 }
 
 /// Agents in trouble come first.
-fn print_agents(report: &Report) -> Outcome {
+fn print_agents(report: &StatusReport) -> CliResult {
     let rank_and_style = |condition: &Condition| match condition {
         Condition::Blocked(_) => (0, RED),
         Condition::Retrying(_) => (1, YELLOW),
@@ -200,11 +200,11 @@ fn print_agents(report: &Report) -> Outcome {
     })
 }
 
-fn print_row(label: &str, text: &str) -> Outcome {
+fn print_row(label: &str, text: &str) -> CliResult {
     output::line(format_args!("{label:12}  {}", OneLine(text)))
 }
 
-fn print_problem(Problem { cause, fix }: &Problem) -> Outcome {
+fn print_problem(Problem { cause, fix }: &Problem) -> CliResult {
     print_row("  cause", cause)?;
     print_row("  fix", fix)
 }

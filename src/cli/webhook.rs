@@ -10,7 +10,7 @@ use url::Url;
 
 use super::agents::Agents;
 use super::format::counted;
-use super::{ConfigFlags, Failure, Outcome, output};
+use super::{ConfigFlags, CliError, CliResult, output};
 use crate::bridge::registry::IDENTIFY_AT_ONCE;
 use crate::config::AgentConfig;
 use crate::relay::{Agent, ErrorKind, RelayError, WebhookSubscription};
@@ -60,7 +60,7 @@ pub struct WebhookArgs {
     flags: ConfigFlags,
 }
 
-pub async fn run(command: WebhookCommand) -> Outcome {
+pub async fn run(command: WebhookCommand) -> CliResult {
     let (WebhookCommand::Register { common, .. }
     | WebhookCommand::List(common)
     | WebhookCommand::Delete { common, .. }) = &command;
@@ -76,7 +76,7 @@ pub async fn run(command: WebhookCommand) -> Outcome {
     }
 }
 
-async fn register(agents: &Agents, url: &str, yes: bool, json: bool) -> Outcome {
+async fn register(agents: &Agents, url: &str, yes: bool, json: bool) -> CliResult {
     let config = agents.only()?;
     let url = target_url(url, &config.webhook_path)?;
     let (agent, existing) = fetch_subscriptions(agents, config)
@@ -109,11 +109,11 @@ async fn register(agents: &Agents, url: &str, yes: bool, json: bool) -> Outcome 
 }
 
 /// The URL to register. One without a path gets the agent's.
-fn target_url(text: &str, own_path: &str) -> Result<Url, Failure> {
+fn target_url(text: &str, own_path: &str) -> Result<Url, CliError> {
     let url = Url::parse(text).ok();
     let mut url =
         (url.filter(|url| matches!(url.scheme(), "http" | "https"))).ok_or_else(|| {
-            Failure::Usage("the URL must look like https://bridge.example.com".into())
+            CliError::Usage("the URL must look like https://bridge.example.com".into())
         })?;
     if url.path() == "/" {
         url.set_path(own_path);
@@ -137,20 +137,20 @@ fn takeover_warning(agent: &Agent, existing: &[WebhookSubscription]) -> Option<S
     })
 }
 
-fn confirm() -> Outcome {
+fn confirm() -> CliResult {
     if !io::stdin().is_terminal() {
-        return Err(Failure::Usage("pass --yes to register it anyway".into()));
+        return Err(CliError::Usage("pass --yes to register it anyway".into()));
     }
     write!(io::stderr(), "Register it? [y/N] ")?;
     let mut answer = String::new();
     io::stdin().read_line(&mut answer)?;
     match answer.trim().to_lowercase().as_str() {
         "y" | "yes" => Ok(()),
-        _ => Err(Failure::Running("nothing was registered".into())),
+        _ => Err(CliError::Running("nothing was registered".into())),
     }
 }
 
-async fn list(agents: &Agents, json: bool) -> Outcome {
+async fn list(agents: &Agents, json: bool) -> CliResult {
     let found =
         stream::iter(&agents.configs).map(async |it| (it, fetch_subscriptions(agents, it).await));
     let (mut found, mut outcome) = (found.buffered(IDENTIFY_AT_ONCE), Ok(()));
@@ -163,7 +163,7 @@ async fn list(agents: &Agents, json: bool) -> Outcome {
                 config.name,
                 error.problem()
             ));
-            outcome = Err(Failure::Reported);
+            outcome = Err(CliError::Reported);
             Vec::new()
         });
         for subscription in &subscriptions {
@@ -180,8 +180,8 @@ async fn list(agents: &Agents, json: bool) -> Outcome {
     outcome
 }
 
-fn print_subscription(agent: &str, subscription: &Subscription) -> Outcome {
-    let Subscription { id, url, .. } = subscription;
+fn print_subscription(agent: &str, subscription: &WebhookSubscription) -> CliResult {
+    let WebhookSubscription { id, url, .. } = subscription;
     let state = if subscription.active {
         "active"
     } else {
@@ -194,14 +194,14 @@ fn print_subscription(agent: &str, subscription: &Subscription) -> Outcome {
     )))
 }
 
-async fn delete(agents: &Agents, id_or_url: &str, json: bool) -> Outcome {
+async fn delete(agents: &Agents, id_or_url: &str, json: bool) -> CliResult {
     let config = agents.only()?;
     let (agent, mut found) = fetch_subscriptions(agents, config)
         .await
         .map_err(relay_failure)?;
     found.retain(|subscription| subscription.id == id_or_url || subscription.url == id_or_url);
     let [subscription] = found.as_slice() else {
-        return Err(Failure::Running(format!(
+        return Err(CliError::Running(format!(
             "that names {} of agent {}. Pass an id from `relay-bridge webhook list`.",
             counted(found.len(), "subscription"),
             config.name,
@@ -220,26 +220,26 @@ async fn delete(agents: &Agents, id_or_url: &str, json: bool) -> Outcome {
 async fn fetch_subscriptions(
     agents: &Agents,
     config: &AgentConfig,
-) -> Result<(Agent, Vec<Subscription>), RelayError> {
+) -> Result<(Agent, Vec<WebhookSubscription>), RelayError> {
     let agent = agents.identify(config).await?;
     let subscriptions = agent.subscriptions().await?;
     Ok((agent, subscriptions))
 }
 
-fn to_json(config: &AgentConfig, subscription: &Subscription) -> serde_json::Value {
+fn to_json(config: &AgentConfig, subscription: &WebhookSubscription) -> serde_json::Value {
     let mut object = json!(subscription);
     object["agent"] = config.name.as_str().into();
     object
 }
 
-/// A refusal is shown in Relay's own words, id_or_url notice best what is wrong with a URL.
-fn relay_failure(error: RelayError) -> Failure {
+/// A refusal is shown in Relay's own words, which say best what is wrong with a URL.
+fn relay_failure(error: RelayError) -> CliError {
     let text = match error.kind() {
         ErrorKind::Permanent => error.failure().message,
         ErrorKind::Transient => error.to_string(),
         ErrorKind::Configuration => error.problem().to_string(),
     };
-    Failure::Running(OneLine(&text).to_string())
+    CliError::Running(OneLine(&text).to_string())
 }
 
 /// Escapes what came from Relay. It goes to stderr, so that stdout can be the secret's file.

@@ -17,7 +17,7 @@ const HEADER_ROOM: usize = 16 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Kind {
+pub enum DeadLetterKind {
     Command,
     Event,
 }
@@ -26,7 +26,7 @@ pub enum Kind {
 pub struct DeadLetter {
     /// The same when a crash makes the bridge write the letter again.
     pub id: String,
-    pub kind: Kind,
+    pub kind: DeadLetterKind,
     pub agent: Option<String>,
     pub code: String,
     pub reason: String,
@@ -57,8 +57,8 @@ impl DeadLetter {
 
     fn piece(&self, number: usize, of: usize, body: Bytes) -> Message {
         let kind = match self.kind {
-            Kind::Command => "command",
-            Kind::Event => "event",
+            DeadLetterKind::Command => "command",
+            DeadLetterKind::Event => "event",
         };
         let piece = format!("{number}/{of}");
         let id = match of {
@@ -92,8 +92,8 @@ impl Piece {
         let letter = DeadLetter {
             id: text("bridge-letter")?,
             kind: match message.header("bridge-kind")? {
-                "command" => Kind::Command,
-                "event" => Kind::Event,
+                "command" => DeadLetterKind::Command,
+                "event" => DeadLetterKind::Event,
                 _ => return None,
             },
             agent: text(AGENT_HEADER),

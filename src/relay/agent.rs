@@ -14,7 +14,7 @@ use super::source::{Sink, SourceError};
 use super::{request_command, socket};
 use crate::config::AgentConfig;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Id};
+use crate::model::command::{Action, Failure, PathSegment};
 use crate::util::json::Loose;
 use crate::util::problem::Problem;
 
@@ -123,7 +123,7 @@ impl Agent {
             Action::Read {
                 conversation,
                 message,
-            } => (self.api).read(conversation.as_str(), message.as_ref().map(Id::as_str))?,
+            } => (self.api).read(conversation.as_str(), message.as_ref().map(PathSegment::as_str))?,
             Action::Request(request) => request_command::call(&*self.api, request, &key)?,
         };
         Ok(vec![call])

@@ -4,7 +4,7 @@ use serde::Deserialize;
 
 use super::api::{Api, IdempotencyKey, WriteRoute};
 use super::call::Call;
-use crate::model::command::{Failure, Id, Request};
+use crate::model::command::{Failure, PathSegment, Request};
 use crate::util::json::Loose;
 
 /// The fields in which a body may carry its own idempotency key.
@@ -17,7 +17,7 @@ struct BodyKeys<'a> {
 }
 
 pub fn call(api: &dyn Api, request: &Request, key: &IdempotencyKey) -> Result<Call, Failure> {
-    let path: Vec<&str> = request.path.iter().map(Id::as_str).collect();
+    let path: Vec<&str> = request.path.iter().map(PathSegment::as_str).collect();
     let lower_case: Vec<String> = path.iter().map(|segment| segment.to_lowercase()).collect();
     let route: Vec<&str> = lower_case.iter().map(String::as_str).collect();
     // Routes that take or redirect events stay closed, whatever wildcard `outbound.allow` holds.

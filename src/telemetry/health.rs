@@ -13,7 +13,7 @@ use crate::util::problem::Problem;
 
 /// A snapshot of one replica's health, as `/status` shows it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Status {
+pub struct ReplicaStatus {
     /// This replica's name, as the lease shows it.
     pub instance: String,
     pub started_at: Timestamp,
@@ -112,7 +112,7 @@ impl AgentStatus {
     }
 }
 
-impl Status {
+impl ReplicaStatus {
     /// Why this replica should get no traffic; empty when it is ready.
     ///
     /// One working agent is enough. Otherwise one revoked token would stop every agent's webhooks.
@@ -144,20 +144,20 @@ impl Status {
     }
 }
 
-/// The live [`Status`]. Clones share it.
+/// The live [`ReplicaStatus`]. Clones share it.
 #[derive(Clone, Debug)]
 pub struct Health(Arc<Mutex<IndexedStatus>>);
 
 #[derive(Debug)]
 struct IndexedStatus {
-    status: Status,
+    status: ReplicaStatus,
     /// Where each name is in `status.agents`.
     agent_index: HashMap<Arc<str>, usize>,
 }
 
 impl Health {
     pub fn new(instance: &str, relay_url: &str, broker_kind: &str, prefix: &str) -> Self {
-        let status = Status {
+        let status = ReplicaStatus {
             instance: instance.to_owned(),
             started_at: Timestamp::now(),
             role: Role::Connecting,
@@ -205,7 +205,7 @@ impl Health {
         handle
     }
 
-    pub fn status(&self) -> Status {
+    pub fn status(&self) -> ReplicaStatus {
         self.0.lock().status.clone()
     }
 

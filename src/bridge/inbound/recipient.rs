@@ -8,7 +8,7 @@ use tracing::warn;
 use crate::bridge::dead_letters;
 use crate::bridge::registry::RegisteredAgent;
 use crate::broker::{Receipt, Result, Session};
-use crate::model::dead_letter::{DeadLetter, Kind};
+use crate::model::dead_letter::{DeadLetter, DeadLetterKind};
 use crate::model::destination::Destination;
 use crate::telemetry::metrics::AgentMetrics;
 use crate::util::clock;
@@ -46,7 +46,7 @@ impl Recipient {
         let id = digest(&[self.agent.as_bytes(), redrive.as_bytes(), &body]);
         let letter = DeadLetter {
             id: format!("{id:032x}"),
-            kind: Kind::Event,
+            kind: DeadLetterKind::Event,
             agent: Some(self.agent.clone()),
             code: code.to_owned(),
             reason,

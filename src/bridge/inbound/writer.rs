@@ -22,7 +22,7 @@ use crate::broker::{BrokerError, OrderedPublisher, Published, Receipt, Result, S
 use crate::model::event::{Event, NotAnEvent};
 use crate::model::message::{Attributes, Message};
 use crate::relay::source::{Ack, Capacity};
-use crate::telemetry::traces::{Kind, Parent, Span};
+use crate::telemetry::traces::{SpanKind, Parent, Span};
 use crate::util::clock;
 
 /// A body that a source has received, and the means to acknowledge it.
@@ -219,7 +219,7 @@ impl Writer {
         self.repeats.insert(key.entry.event, Vec::new());
         let events = &self.term.destinations().events;
         let parent = (event.trace_id.as_deref()).map_or(Parent::None, Parent::TraceId);
-        let mut span = self.term.span(Kind::Producer, events, parent);
+        let mut span = self.term.span(SpanKind::Producer, events, parent);
         span.set("messaging.message.id", &event.id);
         if let Some(conversation) = &event.conversation {
             span.set("messaging.message.conversation_id", conversation);

@@ -18,7 +18,7 @@ use crate::bridge::term::Term;
 use crate::config::AllowedRoute;
 use crate::model::command::{Action, Failure, Request};
 use crate::relay::{Agent, Call, ErrorKind, CommandResponse, RelayError, RetryDelays};
-use crate::telemetry::traces::{Kind, Parent, Span};
+use crate::telemetry::traces::{SpanKind, Parent, Span};
 
 /// After this long a blocked agent's commands fail, or they would fill the window for other agents.
 const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
@@ -174,7 +174,7 @@ impl AgentSender {
 
         let method = call.method().as_str();
         let parent = task.traceparent.map_or(Parent::None, Parent::Traceparent);
-        let mut span = Span::start(Kind::Client, &[method], parent);
+        let mut span = Span::start(SpanKind::Client, &[method], parent);
         span.set("http.request.method", method);
         span.set(
             "server.address",

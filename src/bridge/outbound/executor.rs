@@ -17,7 +17,7 @@ use crate::bridge::term::Term;
 use crate::model::command::{self, Action, CommandResult, Failure, Labels, Status};
 use crate::model::dead_letter::KEY_HEADER;
 use crate::relay::{ResponseBudget, CommandResponse};
-use crate::telemetry::traces::{Kind, Parent};
+use crate::telemetry::traces::{SpanKind, Parent};
 use crate::util::clock;
 
 /// Each agent's sender. They outlast a term, as Relay's count of their requests does.
@@ -49,7 +49,7 @@ impl Executor {
         let parent = job
             .header("traceparent")
             .map_or(Parent::None, Parent::Traceparent);
-        let mut span = term.span(Kind::Consumer, &term.destinations().commands, parent);
+        let mut span = term.span(SpanKind::Consumer, &term.destinations().commands, parent);
         if let Some(conversation) = &labels.conversation_id {
             span.set("messaging.message.conversation_id", conversation);
         }

@@ -93,7 +93,7 @@ impl CommandOutcome {
     async fn dead_letter(&self, term: &Term, job: &Job, failure: &Failure) -> Result<Receipt> {
         let letter = DeadLetter {
             id: job.identity.id(),
-            kind: dead_letter::Kind::Command,
+            kind: dead_letter::DeadLetterKind::Command,
             agent: self.result.labels.agent.clone(),
             code: failure.code.clone(),
             reason: failure.message.clone(),

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use self::step::CheckStep;
 use super::format::counted;
-use super::{ConfigFlags, Failure, Outcome, output};
+use super::{ConfigFlags, CliError, CliResult, output};
 use crate::bridge::state::origin_of;
 use crate::config::{Config, ConfigError};
 use crate::telemetry::traces;
@@ -35,7 +35,7 @@ pub struct CheckArgs {
     flags: ConfigFlags,
 }
 
-pub async fn run(args: CheckArgs) -> Outcome {
+pub async fn run(args: CheckArgs) -> CliResult {
     let settings = args.flags.load();
     if args.requirements {
         let config = settings?.broker()?;
@@ -69,8 +69,8 @@ pub async fn run(args: CheckArgs) -> Outcome {
     };
     match (ok, misconfigured) {
         (true, _) => printed,
-        (false, true) => Err(Failure::Usage("the configuration is wrong".into())),
-        (false, false) => Err(Failure::Reported),
+        (false, true) => Err(CliError::Usage("the configuration is wrong".into())),
+        (false, false) => Err(CliError::Reported),
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::cli::format::{counted, some_of};
 use crate::cli::style::{DIM, GREEN, RED};
-use crate::cli::{Outcome, output};
+use crate::cli::{CliResult, output};
 use crate::telemetry::logging::OneLine;
 use crate::util::problem::Problem;
 
@@ -72,7 +72,7 @@ impl CheckStep {
 }
 
 /// Prints the steps by subject. Agents with the same result share a line.
-pub fn print(steps: &[CheckStep]) -> Outcome {
+pub fn print(steps: &[CheckStep]) -> CliResult {
     let (mut lines, mut subjects) = (HashMap::<_, (_, Vec<_>)>::new(), HashMap::new());
     for (index, step) in steps.iter().enumerate() {
         let sort_key = (*subjects.entry(&step.subject).or_insert(index), index);
@@ -96,7 +96,7 @@ pub fn print(steps: &[CheckStep]) -> Outcome {
     }
 }
 
-fn print_line(group: &[&CheckStep], width: usize, several_agents: bool) -> Outcome {
+fn print_line(group: &[&CheckStep], width: usize, several_agents: bool) -> CliResult {
     let Some(step) = group.first() else {
         return Ok(());
     };

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::broker::DeliveryTag;
 use crate::cli::format::{json_line, local_time};
 use crate::cli::style::{BOLD, DIM, RED};
-use crate::model::dead_letter::{DeadLetter, Kind};
+use crate::model::dead_letter::{DeadLetter, DeadLetterKind};
 use crate::telemetry::logging::OneLine;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -98,7 +98,7 @@ impl FoundLetter {
 
 fn kind_name(metadata: &DeadLetter) -> &'static str {
     match metadata.kind {
-        Kind::Command => "command",
-        Kind::Event => "event",
+        DeadLetterKind::Command => "command",
+        DeadLetterKind::Event => "event",
     }
 }

@@ -4,10 +4,10 @@ use super::args::DeadLetterArgs;
 use super::letter::Integrity;
 use crate::cli::format::counted;
 use crate::cli::printer::Printer;
-use crate::cli::{Failure, Outcome, connect, output};
+use crate::cli::{CliError, CliResult, connect, output};
 use crate::config::Purpose;
 
-pub async fn print(mut args: DeadLetterArgs, with_body: bool) -> Outcome {
+pub async fn print(mut args: DeadLetterArgs, with_body: bool) -> CliResult {
     let config = args.flags.load()?.broker()?;
     let mut count = 0;
     Printer::run(args.json, async |printer| {
@@ -34,10 +34,10 @@ pub async fn print(mut args: DeadLetterArgs, with_body: bool) -> Outcome {
 }
 
 /// Prints the original bytes of one letter.
-pub async fn print_raw(mut args: DeadLetterArgs) -> Outcome {
+pub async fn print_raw(mut args: DeadLetterArgs) -> CliResult {
     let config = args.flags.load()?.broker()?;
     if args.selection.ids.len() > 1 {
-        return Err(Failure::Usage("`--raw` takes one id".to_owned()));
+        return Err(CliError::Usage("`--raw` takes one id".to_owned()));
     }
     let letter = connect::with_session(&config, Purpose::OtherTool, async |session| {
         let mut reader = args.selection.open(session, &config.destinations).await?;
@@ -50,5 +50,5 @@ pub async fn print_raw(mut args: DeadLetterArgs) -> Outcome {
         Some(_) => "the letter is incomplete, so its original bytes are not known",
         None => "the letter does not match the filters",
     };
-    Err(Failure::Running(why.to_owned()))
+    Err(CliError::Running(why.to_owned()))
 }

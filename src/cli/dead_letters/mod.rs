@@ -9,7 +9,7 @@ mod selection;
 
 use self::args::{DeadLetterArgs, RemovalArgs};
 use self::remove::Disposal;
-use super::Outcome;
+use super::CliResult;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -36,7 +36,7 @@ pub enum DeadLetterCommand {
     Drop(RemovalArgs),
 }
 
-pub async fn run(command: DeadLetterCommand) -> Outcome {
+pub async fn run(command: DeadLetterCommand) -> CliResult {
     match command {
         DeadLetterCommand::List(common) => list::print(common, false).await,
         DeadLetterCommand::Show { raw: false, common } => list::print(common, true).await,

@@ -12,10 +12,10 @@ use crate::cli::format::counted;
 use crate::cli::output::notice;
 use crate::cli::printer::Printer;
 use crate::cli::style::RED;
-use crate::cli::{Failure, Outcome, connect};
+use crate::cli::{CliError, CliResult, connect};
 use crate::config::Purpose;
 use crate::model::command;
-use crate::model::dead_letter::{DeadLetter, KEY_HEADER, Kind};
+use crate::model::dead_letter::{DeadLetter, KEY_HEADER, DeadLetterKind};
 use crate::model::destination::{Destination, Destinations};
 use crate::model::message::Message;
 use crate::telemetry::logging::OneLine;
@@ -26,10 +26,10 @@ pub enum Disposal {
     Drop,
 }
 
-pub async fn run(disposal: Disposal, mut args: RemovalArgs) -> Outcome {
+pub async fn run(disposal: Disposal, mut args: RemovalArgs) -> CliResult {
     if args.common.selection.is_everything() && !args.all && !args.dry_run {
         let why = "give ids, `--agent`, `--code` or `--since`; or `--all` for every dead letter";
-        return Err(Failure::Usage(why.to_owned()));
+        return Err(CliError::Usage(why.to_owned()));
     }
     let config = args.common.flags.load()?.broker()?;
     let purpose = match (disposal, args.dry_run) {
@@ -47,9 +47,9 @@ pub async fn run(disposal: Disposal, mut args: RemovalArgs) -> Outcome {
         .await
     });
     match outcome.await {
-        Err(Failure::OutputClosed) if !args.dry_run => {
+        Err(CliError::OutputClosed) if !args.dry_run => {
             let why = "stdout was closed, so letters may be left; running this again is safe";
-            return Err(Failure::Running(why.to_owned()));
+            return Err(CliError::Running(why.to_owned()));
         }
         outcome => outcome?,
     }
@@ -63,7 +63,7 @@ pub async fn run(disposal: Disposal, mut args: RemovalArgs) -> Outcome {
         "{verb} {}",
         counted(counts.removed, "dead letter")
     ));
-    (counts.kept == 0).then_some(()).ok_or(Failure::Reported)
+    (counts.kept == 0).then_some(()).ok_or(CliError::Reported)
 }
 
 #[derive(Default)]
@@ -88,7 +88,7 @@ async fn remove(
     session: &Session,
     destinations: &Destinations,
     printer: &Printer,
-) -> Result<RemovalCounts, Failure> {
+) -> Result<RemovalCounts, CliError> {
     let selection = &args.common.selection;
     let drops_by_id = disposal == Disposal::Drop && !selection.ids.is_empty();
     let republishes = disposal == Disposal::Redrive && !args.dry_run;
@@ -146,7 +146,7 @@ fn redriven<'a>(
     metadata: &DeadLetter,
     body: Bytes,
 ) -> (&'a Destination, Message) {
-    if metadata.kind == Kind::Event {
+    if metadata.kind == DeadLetterKind::Event {
         let agent = metadata.agent.as_deref().unwrap_or_default();
         return (
             &destinations.inbox,

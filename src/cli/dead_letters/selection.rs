@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use super::letter::FoundLetter;
 use super::reader::DeadLetterReader;
 use crate::broker::{BrokerError, Session};
-use crate::cli::{Failure, Outcome, since};
+use crate::cli::{CliError, CliResult, since};
 use crate::model::destination::Destinations;
 use crate::telemetry::logging::OneLine;
 
@@ -43,7 +43,7 @@ impl Selection {
         &mut self,
         session: &Session,
         destinations: &Destinations,
-    ) -> Result<DeadLetterReader, Failure> {
+    ) -> Result<DeadLetterReader, CliError> {
         let open = || DeadLetterReader::open(session, &destinations.dead_letters);
         if !self.ids.is_empty() {
             self.complete_ids(open().await?).await?;
@@ -65,7 +65,7 @@ impl Selection {
     }
 
     /// Replaces each given id, which may be only a start, with the one full id that it matches.
-    async fn complete_ids(&mut self, mut reader: DeadLetterReader) -> Outcome {
+    async fn complete_ids(&mut self, mut reader: DeadLetterReader) -> CliResult {
         let starts = self.ids.drain(..).map(|start| (start, (0, String::new())));
         // For each start, how many ids it matches, and the last of them.
         let mut found: BTreeMap<String, (usize, String)> = starts.collect();
@@ -83,11 +83,11 @@ impl Selection {
                 1 => self.ids.push(id),
                 0 => {
                     let why = format!("no dead letter has the id `{start}`");
-                    return Err(Failure::Running(why));
+                    return Err(CliError::Running(why));
                 }
                 _ => {
                     let why = format!("{count} ids start with `{start}`: give more of the id");
-                    return Err(Failure::Usage(why));
+                    return Err(CliError::Usage(why));
                 }
             }
         }

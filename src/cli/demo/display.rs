@@ -8,7 +8,7 @@ use anstyle::Style;
 
 use super::args::DemoArgs;
 use crate::cli::style::{BOLD, CYAN, DIM, GREEN, RED, YELLOW};
-use crate::cli::{Outcome, output};
+use crate::cli::{CliResult, output};
 use crate::config::{BrokerConfig, BrokerKind};
 use crate::model::command::Failure;
 use crate::model::destination::{Destination, Destinations};
@@ -45,7 +45,7 @@ impl<'a> DemoDisplay<'a> {
         }
     }
 
-    pub fn print(&mut self, step: TripStep) -> Outcome {
+    pub fn print(&mut self, step: TripStep) -> CliResult {
         let named = |destination: &Destination| format!("{CYAN}{destination}{CYAN:#}");
         let quoted = |text: &str, colour: Style| {
             let style = colour.bold();
@@ -91,7 +91,7 @@ impl<'a> DemoDisplay<'a> {
         ))
     }
 
-    pub fn prompt(&mut self) -> Outcome {
+    pub fn prompt(&mut self) -> CliResult {
         if self.is_prompting || !stdout().is_terminal() {
             return Ok(());
         }
@@ -100,7 +100,7 @@ impl<'a> DemoDisplay<'a> {
         output::bytes(format!("\n{PROMPT}").as_bytes())
     }
 
-    pub fn repeat_prompt(&self) -> Outcome {
+    pub fn repeat_prompt(&self) -> CliResult {
         match self.is_prompting {
             true => output::bytes(PROMPT.as_bytes()),
             false => Ok(()),
@@ -108,19 +108,19 @@ impl<'a> DemoDisplay<'a> {
     }
 
     /// Erases the prompt and the blank line before it.
-    pub fn erase_prompt(&mut self) -> Outcome {
+    pub fn erase_prompt(&mut self) -> CliResult {
         match std::mem::take(&mut self.is_prompting) {
             true => output::bytes(b"\r\x1b[2K\x1b[A\x1b[2K"),
             false => Ok(()),
         }
     }
 
-    pub fn print_waiting_for_bot(&mut self) -> Outcome {
+    pub fn print_waiting_for_bot(&mut self) -> CliResult {
         self.print_hint("Waiting for your bot's answers. Ctrl-C ends the demo.")
     }
 
     /// Only the first hint of a demo is printed.
-    fn print_hint(&mut self, hint: &str) -> Outcome {
+    fn print_hint(&mut self, hint: &str) -> CliResult {
         match std::mem::replace(&mut self.has_printed_hint, true) {
             true => Ok(()),
             false => output::line(format_args!("\n{hint}")),
@@ -128,7 +128,7 @@ impl<'a> DemoDisplay<'a> {
     }
 }
 
-pub fn print_header(args: &DemoArgs, broker: &BrokerConfig, status_page: SocketAddr) -> Outcome {
+pub fn print_header(args: &DemoArgs, broker: &BrokerConfig, status_page: SocketAddr) -> CliResult {
     let place = match (broker.kind, &args.broker) {
         (BrokerKind::Sqlite, None) => "embedded, in a temporary folder".to_owned(),
         (BrokerKind::Sqlite, Some(_)) => format!("embedded, in {}", broker.path),
@@ -169,12 +169,12 @@ pub fn print_header(args: &DemoArgs, broker: &BrokerConfig, status_page: SocketA
     Ok(())
 }
 
-pub fn print_next_steps() -> Outcome {
+pub fn print_next_steps() -> CliResult {
     output::line(format_args!(
         "\n{BOLD}To do the same with your own agent and broker:{BOLD:#}\n\n  \
          export RELAY_AGENT_TOKEN=...\n  \
          relay-bridge run --broker kafka://localhost:9092\n\n\
          The broker can also be nats://HOST, amqp://HOST or sqlite:FILE. Your bot reads\n\
-         {CYAN}relay.events{CYAN:#} and writes {CYAN}relay.commands{CYAN:#}; examples/ has one in four languages."
+         {CYAN}relay.events{CYAN:#} and writes {CYAN}relay.outbound{CYAN:#}; examples/ has one in four languages."
     ))
 }

@@ -16,7 +16,7 @@ use self::round_trips::RoundTrips;
 use super::output::notice;
 use super::service::{self, Service};
 use super::signals::stop_on_signal;
-use super::{Failure, Outcome, connect};
+use super::{CliError, CliResult, connect};
 use crate::config::{Config, Flag, Purpose, Settings};
 use crate::sim::{Generation, Options, Sim};
 use crate::telemetry::health::{Condition, Health, Role};
@@ -31,7 +31,7 @@ Examples:
   echo 'Hello' | relay-bridge demo
   relay-bridge demo --no-bot --broker nats://localhost:4222";
 
-pub async fn run(args: DemoArgs) -> Outcome {
+pub async fn run(args: DemoArgs) -> CliResult {
     logging::init(LogFormat::Text, Level::ERROR);
     let interrupted = stop_on_signal()?;
     let folder = tempfile::Builder::new().prefix("relay-demo-").tempdir()?;
@@ -62,7 +62,7 @@ pub async fn run(args: DemoArgs) -> Outcome {
 }
 
 /// Reads no variable and no file, so that nothing can point the demo at the real Relay.
-fn configure(sim: &Sim, broker: &str) -> Result<Config, Failure> {
+fn configure(sim: &Sim, broker: &str) -> Result<Config, CliError> {
     let flags = [
         Flag::new("--broker", "broker.url", broker),
         Flag::new("demo", "broker.prefix", PREFIX),
@@ -74,20 +74,20 @@ fn configure(sim: &Sim, broker: &str) -> Result<Config, Failure> {
 }
 
 /// The status page gets its usual port, or a free one if that is taken.
-fn start_bridge(config: &Config, stop: &CancellationToken) -> Result<Service, Failure> {
+fn start_bridge(config: &Config, stop: &CancellationToken) -> Result<Service, CliError> {
     let mut on_any_port = config.clone();
     on_any_port.admin.listen.set_port(0);
     let usual = service::start(config.clone(), stop.clone());
     Ok(usual.or_else(|_| service::start(on_any_port, stop.clone()))?)
 }
 
-async fn wait_until_leading(health: &Health) -> Outcome {
+async fn wait_until_leading(health: &Health) -> CliResult {
     let mut explain_at = Some(Instant::now() + EXPLAIN_WAIT_AFTER);
     loop {
         let status = health.status();
         if let Condition::Retrying(problem) | Condition::Blocked(problem) = &status.broker {
             let advice = "Check `--broker`, or leave it out to use the embedded broker.";
-            return Err(Failure::Running(format!("{}. {advice}", problem.cause)));
+            return Err(CliError::Running(format!("{}. {advice}", problem.cause)));
         }
         if status.role == Role::Leader && status.reasons_not_ready().is_empty() {
             return Ok(());

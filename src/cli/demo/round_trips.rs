@@ -15,7 +15,7 @@ use super::args::DemoArgs;
 use super::display::{DemoDisplay, TripStep};
 use super::person_input::PersonInput;
 use crate::broker::Session;
-use crate::cli::Outcome;
+use crate::cli::CliResult;
 use crate::cli::event_text::message_text;
 use crate::cli::result_view::ResultView;
 use crate::model::command::Status;
@@ -68,7 +68,7 @@ impl<'a> RoundTrips<'a> {
         }
     }
 
-    pub async fn run(mut self) -> Outcome {
+    pub async fn run(mut self) -> CliResult {
         let (session, destinations) = (self.session, self.destinations);
         let watch = |destination| session.call(session.observer().watch(destination));
         let (mut events, mut results) =
@@ -118,14 +118,14 @@ impl<'a> RoundTrips<'a> {
         conversation.map_or(self.args.no_bot, |id| id == self.conversation.id())
     }
 
-    fn say(&mut self, text: String) -> Outcome {
+    fn say(&mut self, text: String) -> CliResult {
         let event = self.conversation.say(&text);
         self.in_flight.insert(event.id, None);
         self.said += 1;
         self.display.print(TripStep::Said(text))
     }
 
-    fn on_sim_activity(&mut self, what: What) -> Outcome {
+    fn on_sim_activity(&mut self, what: What) -> CliResult {
         self.held_back.push_back(match what {
             What::Delivered(event, _) if self.in_flight.contains_key(&event.id) => {
                 return self.display.print(TripStep::Delivered(event.event_type));
@@ -138,7 +138,7 @@ impl<'a> RoundTrips<'a> {
         Ok(())
     }
 
-    fn on_stored_event(&mut self, stored: Message) -> Outcome {
+    fn on_stored_event(&mut self, stored: Message) -> CliResult {
         if let Ok(event) = Event::parse(stored.body)
             && let Some(found @ None) = self.in_flight.get_mut(event.id.as_str())
         {
@@ -148,7 +148,7 @@ impl<'a> RoundTrips<'a> {
         Ok(())
     }
 
-    async fn print_held_back(&mut self) -> Outcome {
+    async fn print_held_back(&mut self) -> CliResult {
         while self.in_flight.values().all(Option::is_some)
             && let Some(observation) = self.held_back.pop_front()
         {
@@ -178,7 +178,7 @@ impl<'a> RoundTrips<'a> {
     }
 
     /// The built-in bot. Like a real one, it reads the event from the broker and answers there.
-    async fn echo(&mut self, event: &Event) -> Outcome {
+    async fn echo(&mut self, event: &Event) -> CliResult {
         let command = json!({
             "conversation_id": event.conversation,
             "text": format!("You said: {}", message_text(&event.body).unwrap_or_default()),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::cli::input::InputLine;
-use crate::cli::{ConfigFlags, Failure};
+use crate::cli::{ConfigFlags, CliError};
 use crate::model::command;
 use crate::telemetry::logging::OneLine;
 
@@ -67,14 +67,14 @@ pub struct FieldFlags {
 
 impl FieldFlags {
     /// The command as a line of input. An invalid one is a usage error, and leaves no dead letter.
-    pub fn to_line(&self) -> Result<InputLine, Failure> {
+    pub fn to_line(&self) -> Result<InputLine, CliError> {
         let mut fields = serde_json::to_value(self)?;
         if let Some(fields) = fields.as_object_mut() {
             fields.retain(|_, value| !value.is_null());
         }
         let body = crate::util::json::to_bytes(&fields);
         let (_, parsed) = command::parse(&body);
-        parsed.map_err(|failure| Failure::Usage(OneLine(&failure.message).to_string()))?;
+        parsed.map_err(|failure| CliError::Usage(OneLine(&failure.message).to_string()))?;
         Ok(InputLine {
             number: 1,
             text: Some(body),

@@ -16,7 +16,7 @@ use crate::cli::output::notice;
 use crate::cli::printer::Printer;
 use crate::cli::result_view::ResultView;
 use crate::cli::style::{DIM, RED};
-use crate::cli::{Failure, Outcome};
+use crate::cli::{CliError, CliResult};
 use crate::model::command::{self, MAX_COMMAND_BYTES, Status, TICKET_HEADER};
 use crate::model::destination::Destinations;
 use crate::model::message::Message;
@@ -64,7 +64,7 @@ impl<'a> CommandBatch<'a> {
         }
     }
 
-    pub async fn run(mut self, mut lines: InputLines) -> Outcome {
+    pub async fn run(mut self, mut lines: InputLines) -> CliResult {
         let (session, timeout) = (self.session, self.args.timeout);
         let mut results = match self.args.no_wait {
             true => stream::pending().boxed(),
@@ -97,7 +97,7 @@ impl<'a> CommandBatch<'a> {
                 }
                 () = &mut deadline, if !self.unanswered.is_empty() => {
                     match may_give_up {
-                        true => return Err(Failure::Running(self.timeout_message(reading))),
+                        true => return Err(CliError::Running(self.timeout_message(reading))),
                         false if self.publisher.is_empty() => notice(self.timeout_message(false)),
                         false => {}
                     }
@@ -112,7 +112,7 @@ impl<'a> CommandBatch<'a> {
             let (queued, name) = (counted(self.queued, "command"), &self.destinations.commands);
             notice(format_args!("Queued {queued} in {name}"));
         }
-        (!self.any_failed).then_some(()).ok_or(Failure::Reported)
+        (!self.any_failed).then_some(()).ok_or(CliError::Reported)
     }
 
     fn publish(&mut self, InputLine { number, text }: InputLine) {
@@ -141,7 +141,7 @@ impl<'a> CommandBatch<'a> {
         }
     }
 
-    fn confirm(&mut self, published: Published<u64>) -> Outcome {
+    fn confirm(&mut self, published: Published<u64>) -> CliResult {
         let number = published.label;
         match published.outcome {
             Ok(_) => self.queued += 1,
@@ -156,7 +156,7 @@ impl<'a> CommandBatch<'a> {
     }
 
     /// Prints the result if it belongs to this batch, and returns whether it did.
-    async fn print_result(&mut self, result: &Message) -> Result<bool, Failure> {
+    async fn print_result(&mut self, result: &Message) -> Result<bool, CliError> {
         let ticket = result.header(TICKET_HEADER);
         let number =
             ticket.and_then(|ticket| ticket.strip_prefix(&self.ticket_prefix)?.parse().ok());
@@ -166,7 +166,7 @@ impl<'a> CommandBatch<'a> {
         let Some((view, json)) = ResultView::parse(&result.body).zip(json_line(&result.body))
         else {
             let why = "a result is in a format that this release does not read";
-            return Err(Failure::Running(why.to_owned()));
+            return Err(CliError::Running(why.to_owned()));
         };
         let action = view.action.as_deref();
         let is_dropped = (view.error.as_ref()).is_some_and(|it| it.is_dropped(action));
@@ -205,7 +205,7 @@ impl<'a> CommandBatch<'a> {
     }
 
     /// Says which lines are queued, so that the user can resume after them.
-    fn broker_failure(&self, error: &BrokerError) -> Failure {
+    fn broker_failure(&self, error: &BrokerError) -> CliError {
         let last = self.last_line_read;
         let reached = match (self.unconfirmed.first(), self.args.reads_stdin()) {
             (None, false) if last > 0 => "The command is queued.".to_owned(),
@@ -215,7 +215,7 @@ impl<'a> CommandBatch<'a> {
                 "The input is queued before line {first}; lines {first} to {last} may or may not be."
             ),
         };
-        Failure::Running(format!("{} {reached}", error.problem()))
+        CliError::Running(format!("{} {reached}", error.problem()))
     }
 }
 

@@ -11,7 +11,7 @@ pub use self::args::SendArgs;
 use self::batch::CommandBatch;
 use super::output::notice;
 use super::printer::Printer;
-use super::{Failure, Outcome, connect, input};
+use super::{CliError, CliResult, connect, input};
 use crate::config::Purpose;
 use crate::model::command::MAX_COMMAND_BYTES;
 
@@ -26,7 +26,7 @@ With no field of a command among the flags, it reads one JSON command per line f
 The exit status is 1 if any command failed or got no result. A typing or read command that
 expired or was superseded does not count.";
 
-pub async fn run(args: SendArgs) -> Outcome {
+pub async fn run(args: SendArgs) -> CliResult {
     let config = args.flags.load()?.broker()?;
     let lines = match args.reads_stdin() {
         true => input::lines(tokio::io::stdin(), MAX_COMMAND_BYTES),
@@ -44,7 +44,7 @@ pub async fn run(args: SendArgs) -> Outcome {
     });
     match outcome.await {
         // For a listing a closed pipe is no failure, but here it leaves work undone.
-        Err(Failure::OutputClosed) => Err(Failure::Running(
+        Err(CliError::OutputClosed) => Err(CliError::Running(
             "stdout was closed, so later commands may not have been published".to_owned(),
         )),
         outcome => outcome,

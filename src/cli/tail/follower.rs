@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use crate::broker::{BrokerError, Detail, Messages, Offsets, SeekPosition, Session, Stored};
 use crate::cli::output::notice;
-use crate::cli::{Failure, Outcome, connect};
+use crate::cli::{CliError, CliResult, connect};
 use crate::config::{BrokerConfig, Purpose};
 use crate::model::destination::Destination;
 use crate::util::backoff::Backoff;
@@ -38,7 +38,7 @@ impl Follower {
         })
     }
 
-    pub async fn next(&mut self) -> Result<Stored, Failure> {
+    pub async fn next(&mut self) -> Result<Stored, CliError> {
         loop {
             match self.session.next_watched(&mut self.messages).await {
                 Ok(stored) => match stored.position {
@@ -50,7 +50,7 @@ impl Follower {
                     }
                 },
                 Err(cause) if !self.session.has_log() => {
-                    return Err(Failure::Running(format!(
+                    return Err(CliError::Running(format!(
                         "{cause}. This broker keeps no log, so `tail` cannot go on without a gap."
                     )));
                 }
@@ -63,7 +63,7 @@ impl Follower {
         self.session.close().await;
     }
 
-    async fn reconnect(&mut self, cause: &BrokerError) -> Outcome {
+    async fn reconnect(&mut self, cause: &BrokerError) -> CliResult {
         notice(format_args!("Reconnecting: {cause}"));
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
         loop {

@@ -15,7 +15,7 @@ use super::printer::Printer;
 use super::result_view::ResultView;
 use super::signals::stop_on_signal;
 use super::style::{CYAN, DIM};
-use super::{ConfigFlags, Failure, Outcome, since};
+use super::{ConfigFlags, CliError, CliResult, since};
 use crate::broker::SeekPosition;
 use crate::config::BrokerKind;
 use crate::model::event::{Event, source_of};
@@ -60,13 +60,13 @@ pub struct TailArgs {
     flags: ConfigFlags,
 }
 
-pub async fn run(args: TailArgs) -> Outcome {
+pub async fn run(args: TailArgs) -> CliResult {
     let config = args.flags.load()?.broker()?;
     let from =
         (args.since.map(SeekPosition::At)).or(args.from_start.then_some(SeekPosition::Start));
     if from.is_some() && config.kind == BrokerKind::RabbitMq {
         let why = "RabbitMQ keeps no log to read back: leave out `--since` and `--from-start`";
-        return Err(Failure::Usage(why.to_owned()));
+        return Err(CliError::Usage(why.to_owned()));
     }
     let destination = match args.results {
         true => &config.destinations.results,

@@ -25,7 +25,7 @@ pub struct Command {
 pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String> {
     let substitute = || match &command?.action {
         Action::React(reaction) => Some(reaction.message.as_str().to_owned()),
-        Action::Send(Send {
+        Action::Send(SendMessage {
             recipient: SendTarget::Handles(handles),
             ..
         }) => {
@@ -41,22 +41,22 @@ pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String
 
 #[derive(Debug)]
 pub enum Action {
-    Send(Send),
+    Send(SendMessage),
     React(Reaction),
     Typing {
-        conversation: Id,
+        conversation: PathSegment,
         started: bool,
         invocation_id: Option<String>,
     },
     Read {
-        conversation: Id,
-        message: Option<Id>,
+        conversation: PathSegment,
+        message: Option<PathSegment>,
     },
     Request(Request),
 }
 
 #[derive(Debug)]
-pub struct Send {
+pub struct SendMessage {
     pub recipient: SendTarget,
     pub content: Content,
     pub reply_to: Option<Box<RawValue>>,
@@ -67,7 +67,7 @@ pub struct Send {
 
 #[derive(Debug)]
 pub enum SendTarget {
-    Conversation(Id),
+    Conversation(PathSegment),
     Handles(Vec<String>),
 }
 
@@ -80,7 +80,7 @@ pub enum Content {
 
 #[derive(Debug)]
 pub struct Reaction {
-    pub message: Id,
+    pub message: PathSegment,
     pub emoji: String,
     pub remove: bool,
     pub part_index: Option<u32>,
@@ -90,16 +90,16 @@ pub struct Reaction {
 #[derive(Debug)]
 pub struct Request {
     pub method: http::Method,
-    pub path: Vec<Id>,
+    pub path: Vec<PathSegment>,
     pub query: Option<String>,
     pub body: Option<Box<RawValue>>,
 }
 
 /// Text that stays one path segment, however a server on the way decodes or normalises it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Id(String);
+pub struct PathSegment(String);
 
-impl Id {
+impl PathSegment {
     pub fn new(text: &str) -> Option<Self> {
         let harmless = |c: char| !c.is_control() && !c.is_whitespace() && !r"/\%?#;".contains(c);
         let only_dots = text.chars().all(|c| c == '.');

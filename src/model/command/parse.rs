@@ -7,7 +7,7 @@ use serde::de::value::MapDeserializer;
 use serde_json::value::RawValue;
 
 use super::fields::{ACTIONS, COMMON, Fields, Handles};
-use super::{Action, Command, Content, Failure, Id, Labels, Reaction, SendTarget, Request, Send};
+use super::{Action, Command, Content, Failure, PathSegment, Labels, Reaction, SendTarget, Request, SendMessage};
 use crate::model::dead_letter::brief;
 
 pub const MAX_COMMAND_BYTES: usize = 4 * 1024 * 1024;
@@ -155,16 +155,16 @@ fn action(name: &str, fields: Fields) -> Result<Action, Failure> {
     })
 }
 
-fn id(field: &str, text: Option<&String>) -> Result<Option<Id>, Failure> {
+fn id(field: &str, text: Option<&String>) -> Result<Option<PathSegment>, Failure> {
     let not_an_id = || {
         Failure::invalid(format!(
             r"`{field}` is no id: one has at most 255 bytes, no white space and none of /\%?#;"
         ))
     };
-    (text.map(|text| Id::new(text).ok_or_else(not_an_id))).transpose()
+    (text.map(|text| PathSegment::new(text).ok_or_else(not_an_id))).transpose()
 }
 
-fn send(conversation: Option<Id>, fields: Fields) -> Result<Send, Failure> {
+fn send(conversation: Option<PathSegment>, fields: Fields) -> Result<SendMessage, Failure> {
     let handles = fields.to.map(|to| match to {
         Handles::One(handle) => vec![handle],
         Handles::Several(handles) => handles,
@@ -190,7 +190,7 @@ fn send(conversation: Option<Id>, fields: Fields) -> Result<Send, Failure> {
         (None, Some(_)) => return Err(Failure::invalid("`parts` must be a list")),
         _ => return Err(Failure::invalid("`send` needs either `text` or `parts`")),
     };
-    Ok(Send {
+    Ok(SendMessage {
         recipient,
         content,
         reply_to: fields.reply_to,
@@ -211,7 +211,7 @@ fn request(
         None => (target, None),
     };
     let segments = path.strip_prefix('/').filter(|_| target.len() <= 8192);
-    let path = segments.and_then(|path| path.split('/').map(Id::new).collect());
+    let path = segments.and_then(|path| path.split('/').map(PathSegment::new).collect());
     Ok(Request {
         method: method.map_err(|_| Failure::invalid("`method` is no HTTP method"))?,
         path: path.ok_or_else(|| {
@@ -236,7 +236,7 @@ mod tests {
         parse(body.to_string().as_bytes()).1.unwrap_err()
     }
 
-    fn sent(body: &str) -> Send {
+    fn sent(body: &str) -> SendMessage {
         match parse(body.as_bytes()).1.unwrap().action {
             Action::Send(send) => send,
             other => panic!("{other:?}"),
@@ -291,7 +291,7 @@ mod tests {
                 .contains("group")
         );
         let send = sent(r#"{"to":["a","b"],"group":true,"text":"x"}"#);
-        assert!(matches!(send.recipient, Recipient::Handles(handles) if handles.len() == 2));
+        assert!(matches!(send.recipient, SendTarget::Handles(handles) if handles.len() == 2));
     }
 
     #[test]

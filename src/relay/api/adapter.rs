@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Reaction, Send};
+use crate::model::command::{Action, Failure, Reaction, SendMessage};
 use crate::relay::call::Call;
 
 /// Builds the calls of one API version. It sends none.
@@ -12,7 +12,7 @@ pub trait Api: std::marker::Send + Sync {
     fn profile(&self) -> ApiProfile;
 
     /// One call per message. Each must be the same on every redelivery.
-    fn send(&self, send: &Send, key: &IdempotencyKey) -> Result<Vec<Call>, Failure>;
+    fn send(&self, send: &SendMessage, key: &IdempotencyKey) -> Result<Vec<Call>, Failure>;
 
     fn react(&self, reaction: &Reaction) -> Result<Call, Failure>;
 

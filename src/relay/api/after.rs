@@ -8,7 +8,7 @@ use super::body::{MessageBody, Parts, TextPart, react, tapback};
 use super::cursor;
 use super::key::IdempotencyKey;
 use crate::model::api::ApiVersion;
-use crate::model::command::{Action, Failure, Reaction, Send};
+use crate::model::command::{Action, Failure, Reaction, SendMessage};
 use crate::relay::call::Call;
 
 /// Revisions of this version call a conversation by one of two names, in routes and fields.
@@ -31,7 +31,7 @@ impl Api for AfterApi {
         }
     }
 
-    fn send(&self, send: &Send, key: &IdempotencyKey) -> Result<Vec<Call>, Failure> {
+    fn send(&self, send: &SendMessage, key: &IdempotencyKey) -> Result<Vec<Call>, Failure> {
         #[derive(Serialize)]
         struct AfterSend<'a> {
             message_id: String,

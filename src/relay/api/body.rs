@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::model::command::{Content, Failure, Reaction, Send};
+use crate::model::command::{Content, Failure, Reaction, SendMessage};
 use crate::relay::call::Call;
 use crate::relay::text::TextLimit;
 
@@ -67,7 +67,7 @@ pub struct MessageBody<'a> {
 
 impl<'a> MessageBody<'a> {
     /// If a text was split, only its first message (`number` 0) carries `reply_to`.
-    pub fn new(send: &'a Send, number: usize, parts: Parts<'a>) -> Self {
+    pub fn new(send: &'a SendMessage, number: usize, parts: Parts<'a>) -> Self {
         Self {
             parts,
             reply_to: send.reply_to.as_deref().filter(|_| number == 0),

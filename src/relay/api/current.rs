@@ -8,7 +8,7 @@ use super::adapter::{Api, ApiProfile, Rate, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, tapback};
 use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Reaction, SendTarget, Send};
+use crate::model::command::{Action, Failure, Reaction, SendTarget, SendMessage};
 use crate::relay::call::Call;
 use crate::relay::text::TextLimit;
 
@@ -27,7 +27,7 @@ impl Api for CurrentApi {
         PROFILE
     }
 
-    fn send(&self, send: &Send, key: &IdempotencyKey) -> Result<Vec<Call>, Failure> {
+    fn send(&self, send: &SendMessage, key: &IdempotencyKey) -> Result<Vec<Call>, Failure> {
         #[derive(Serialize)]
         struct CurrentSend<'a> {
             #[serde(skip_serializing_if = "Option::is_none")]

@@ -7,7 +7,7 @@ use super::adapter::{Api, ApiProfile, Rate, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, without_nulls};
 use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Reaction, SendTarget, Send};
+use crate::model::command::{Action, Failure, Reaction, SendTarget, SendMessage};
 use crate::relay::call::Call;
 use crate::relay::text::TextLimit;
 
@@ -29,7 +29,7 @@ impl Api for CursorApi {
         PROFILE
     }
 
-    fn send(&self, send: &Send, key: &IdempotencyKey) -> Result<Vec<Call>, Failure> {
+    fn send(&self, send: &SendMessage, key: &IdempotencyKey) -> Result<Vec<Call>, Failure> {
         #[derive(Serialize)]
         struct CursorSend<'a> {
             conversation_id: &'a str,
@@ -105,7 +105,7 @@ pub fn write_route(method: &str, path: &[&str]) -> WriteRoute {
     }
 }
 
-pub fn existing_conversation(send: &Send) -> Result<&str, Failure> {
+pub fn existing_conversation(send: &SendMessage) -> Result<&str, Failure> {
     match &send.recipient {
         SendTarget::Conversation(conversation) => Ok(conversation.as_str()),
         SendTarget::Handles(_) => Err(Failure::unsupported(

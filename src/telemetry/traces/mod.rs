@@ -3,7 +3,7 @@
 mod export;
 mod span;
 
-pub use opentelemetry::trace::SpanKind as Kind;
+pub use opentelemetry::trace::SpanKind;
 
 pub use self::export::{flush, init};
 pub use self::span::{Parent, Span};

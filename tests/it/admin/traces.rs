@@ -2,7 +2,7 @@
 
 use opentelemetry_proto::tonic::trace::v1::span::SpanKind;
 use relay_bridge::telemetry::logging::{self, LogFormat};
-use relay_bridge::telemetry::traces::{self, Kind, Parent, Span};
+use relay_bridge::telemetry::traces::{self, SpanKind, Parent, Span};
 
 use super::in_own_process;
 use crate::support::otlp::Collector;
@@ -18,7 +18,7 @@ fn round_trip() {
         return eprintln!("{problem}");
     }
     let mut publish = Span::start(
-        Kind::Producer,
+        SpanKind::Producer,
         &["send", "relay.events"],
         Parent::TraceId(TRACE),
     );
@@ -27,8 +27,8 @@ fn round_trip() {
     let header = publish.traceparent().unwrap();
     eprintln!("{header}");
     drop(publish);
-    Span::start(Kind::Consumer, &["process"], Parent::Traceparent(&header)).fail("not_found");
-    drop(Span::start(Kind::Internal, &["apart"], Parent::None));
+    Span::start(SpanKind::Consumer, &["process"], Parent::Traceparent(&header)).fail("not_found");
+    drop(Span::start(SpanKind::Internal, &["apart"], Parent::None));
     traces::flush();
 }
 
@@ -86,7 +86,7 @@ async fn a_collector_that_is_down_is_logged_without_its_address() {
 
 #[test]
 fn with_tracing_off_a_valid_parent_is_still_handed_on() {
-    let header = |parent: Parent| Span::start(Kind::Producer, &["send"], parent).traceparent();
+    let header = |parent: Parent| Span::start(SpanKind::Producer, &["send"], parent).traceparent();
     let derived = header(Parent::TraceId(&TRACE.to_uppercase())).unwrap();
     assert_eq!(derived, format!("00-{TRACE}-a3ce929d0e0e4737-01"));
     assert_eq!(header(Parent::Traceparent(&derived)), Some(derived.clone()));

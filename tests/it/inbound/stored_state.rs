@@ -1,7 +1,7 @@
 //! What earlier releases left in the broker, and what a later one may leave.
 
 use relay_bridge::config::BrokerConfig;
-use relay_bridge::model::dead_letter::{Kind as LetterKind, Piece};
+use relay_bridge::model::dead_letter::{DeadLetterKind, Piece};
 use relay_bridge::sim::Generation::{After, Cursor};
 use serde_json::json;
 
@@ -26,7 +26,7 @@ async fn format_1_is_read() {
         let (_, stored) = letters.next().await.unwrap().unwrap();
         let piece = Piece::read(&stored.message).unwrap();
         assert_eq!((piece.number, piece.of), (number, 2));
-        assert_eq!(piece.letter.kind, LetterKind::Event);
+        assert_eq!(piece.letter.kind, DeadLetterKind::Event);
         body.extend(piece.letter.body);
     }
     assert_eq!(body, br#"{"event_id":"evt_large"}"#);

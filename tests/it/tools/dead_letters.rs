@@ -73,7 +73,7 @@ async fn count_stored(bed: &Testbed, session: &Session) -> u64 {
 fn letter(id: &str, body: impl ToString) -> DeadLetter {
     DeadLetter {
         id: id.into(),
-        kind: dead_letter::Kind::Command,
+        kind: dead_letter::DeadLetterKind::Command,
         agent: Some("default".into()),
         code: "expired".into(),
         reason: "too\u{1b}[2J late".into(),
@@ -177,7 +177,7 @@ async fn a_letter_that_is_redriven_twice_arrives_once_whether_command_or_event()
     let ada = bed.person("ada");
     let envelope = json!({"event_id": "e1", "event_type": "new.thing", "agent_id": "a"});
     let mut event = letter("event", &envelope);
-    event.kind = dead_letter::Kind::Event;
+    event.kind = dead_letter::DeadLetterKind::Event;
     let command = json!({"chat_id": ada.id(), "text": "once"});
     let letters = [letter("command", command), event];
     let session = open_session(&bed).await;

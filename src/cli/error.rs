@@ -10,10 +10,10 @@ use crate::broker::BrokerError;
 use crate::config::ConfigError;
 use crate::telemetry::stderr;
 
-pub type Outcome = Result<(), Failure>;
+pub type CliResult = Result<(), CliError>;
 
 #[derive(Debug)]
-pub enum Failure {
+pub enum CliError {
     /// Wrong usage or configuration: status 2.
     Usage(String),
     /// Something failed while running: status 1.
@@ -24,7 +24,7 @@ pub enum Failure {
     OutputClosed,
 }
 
-impl Failure {
+impl CliError {
     /// Prints the message on stderr, and returns the exit status.
     pub fn report(self) -> ExitCode {
         let (status, message) = match self {
@@ -44,7 +44,7 @@ impl Failure {
 }
 
 /// Lets `?` take any error. A broker's error is shown with its fix.
-impl<E: Into<anyhow::Error>> From<E> for Failure {
+impl<E: Into<anyhow::Error>> From<E> for CliError {
     fn from(error: E) -> Self {
         let error = error.into();
         match error.downcast_ref::<BrokerError>() {
