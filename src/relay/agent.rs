@@ -100,7 +100,8 @@ impl Agent {
     /// Feeds `sink` from the socket or poll. On `stop`, acknowledges what is in flight and returns.
     pub async fn pull(&self, sink: &dyn Sink, stop: &CancellationToken) -> Result<(), SourceError> {
         match self.api_version() {
-            ApiVersion::Current => socket::run(&self.client, sink, stop).await,
+            // Boxed, or every idle poll's future would be as large as a socket's.
+            ApiVersion::Current => Box::pin(socket::run(&self.client, sink, stop)).await,
             ApiVersion::Cursor => poll::run(&self.client, PollStyle::Cursor, sink, stop).await,
             ApiVersion::After => poll::run(&self.client, PollStyle::After, sink, stop).await,
         }
