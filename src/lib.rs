@@ -1,16 +1,21 @@
 //! A bridge between Relay and a message broker. `docs/architecture.md` is the map.
+//!
+//! The library's public API is [`sim`], a simulated Relay for testing bots.
 
-pub mod admin;
-pub mod bridge;
-pub mod broker;
+mod admin;
+mod bridge;
+mod broker;
 mod cli;
-pub mod config;
-pub mod model;
-pub mod relay;
+mod config;
+#[doc(hidden)]
+pub mod internals;
+mod model;
+mod relay;
 pub mod sim;
-pub mod telemetry;
-pub mod util;
+mod telemetry;
+mod util;
 
+#[doc(hidden)]
 pub use self::cli::main;
 
 /// Property tests try the same cases on every run.

@@ -44,19 +44,13 @@ impl Headers {
                 ("ce-specversion", "1.0"),
                 ("ce-id", "01a0aaaa-0000-7000-8000-000000000001"),
                 ("ce-type", "message.received"),
-                (
-                    "ce-source",
-                    "/relay/agents/01a0aaaa-0000-7000-8000-0000000000a1",
-                ),
+                ("ce-source", "/relay/agents/01a0aaaa-0000-7000-8000-0000000000a1"),
                 ("ce-subject", "01a0cccc-0000-7000-8000-000000000001"),
                 ("ce-time", "2027-01-01T00:00:00.000Z"),
                 ("ce-agent", "default"),
                 ("ce-senderkind", "user"),
                 ("ce-datacontenttype", "application/json"),
-                (
-                    "traceparent",
-                    "00-4bf92f3577b34da6a3ce000000000001-a3ce000000000001-01",
-                ),
+                ("traceparent", "00-4bf92f3577b34da6a3ce000000000001-a3ce000000000001-01"),
             ],
         }
     }
@@ -86,24 +80,17 @@ impl Publisher {
                     .create()
                     .unwrap(),
             ),
-            ("nats", _) => Client::Nats(async_nats::jetstream::new(
-                async_nats::connect(url).await.unwrap(),
-            )),
+            ("nats", _) => {
+                Client::Nats(async_nats::jetstream::new(async_nats::connect(url).await.unwrap()))
+            }
             _ => {
                 let connection = Connection::connect(url, Default::default()).await.unwrap();
                 let channel = connection.create_channel().await.unwrap();
                 channel.confirm_select(Default::default()).await.unwrap();
-                Client::RabbitMq {
-                    channel,
-                    _open: connection,
-                }
+                Client::RabbitMq { channel, _open: connection }
             }
         };
-        Self {
-            client,
-            events,
-            headers,
-        }
+        Self { client, events, headers }
     }
 
     async fn publish(&self, id: &str, body: Bytes) {
@@ -128,9 +115,8 @@ impl Publisher {
                 sent.await.unwrap().await.unwrap();
             }
             Client::RabbitMq { channel, .. } => {
-                let mut properties = BasicProperties::default()
-                    .with_delivery_mode(2)
-                    .with_message_id(id.into());
+                let mut properties =
+                    BasicProperties::default().with_delivery_mode(2).with_message_id(id.into());
                 if !pairs.is_empty() {
                     let mut table = FieldTable::default();
                     for &(name, value) in pairs {
@@ -163,9 +149,7 @@ pub fn round(
         // The first waits for the connection.
         stream::iter(events.make(1)).for_each(publish).await;
         let (made, started) = (Vec::from_iter(events.make(count)), Instant::now());
-        stream::iter(made)
-            .for_each_concurrent(in_flight, publish)
-            .await;
+        stream::iter(made).for_each_concurrent(in_flight, publish).await;
         started.elapsed()
     })
 }
@@ -181,12 +165,7 @@ pub async fn serve(headers: Headers) {
         let [id, time, signature] = ["webhook-id", "webhook-timestamp", "webhook-signature"]
             .map(|name| headers[name].to_str().unwrap());
         let signed = [id.as_bytes(), b".", time.as_bytes(), b".", &body].concat();
-        hmac::verify(
-            &state.1,
-            &signed,
-            &STANDARD.decode(&signature[3..]).unwrap(),
-        )
-        .unwrap();
+        hmac::verify(&state.1, &signed, &STANDARD.decode(&signature[3..]).unwrap()).unwrap();
         state.0.publish(id, body).await;
         StatusCode::OK
     }
@@ -197,8 +176,6 @@ pub async fn serve(headers: Headers) {
         .route("/webhooks/relay", axum::routing::post(handle))
         .with_state(Arc::new((publisher, load::signing_key())));
     let listener = tokio::net::TcpListener::bind(format!("127.0.0.1:{}", variable("PORT"))).await;
-    let listener = listener
-        .unwrap()
-        .tap_io(|stream| stream.set_nodelay(true).unwrap());
+    let listener = listener.unwrap().tap_io(|stream| stream.set_nodelay(true).unwrap());
     axum::serve(listener, routes).await.unwrap();
 }

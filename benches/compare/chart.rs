@@ -19,15 +19,9 @@ pub fn draw(brokers: &[(Kind, Vec<Row>)]) -> String {
             .iter()
             .filter(|row| [Transport::Socket, WEBHOOKS_64].contains(&row.transport))
             .collect();
-        rows.sort_by(|a, b| {
-            b.measurement
-                .per_second
-                .total_cmp(&a.measurement.per_second)
-        });
+        rows.sort_by(|a, b| b.measurement.per_second.total_cmp(&a.measurement.per_second));
         y += LINE + 8;
-        let title = format!("{kind:?}")
-            .replace("Nats", "NATS")
-            .replace("Mq", "MQ");
+        let title = format!("{kind:?}").replace("Nats", "NATS").replace("Mq", "MQ");
         writeln!(shapes, r#"<text x="16" y="{y}" font-weight="bold">{title}: events a second, 64 in flight</text>"#).unwrap();
         for row in &rows {
             y += LINE;
@@ -41,18 +35,11 @@ pub fn draw(brokers: &[(Kind, Vec<Row>)]) -> String {
                 Contender::External(_) => "#64748b",
             };
             let (top, label, figure) = (y - 13, BARS_START - 8.0, BARS_START + width + 6.0);
-            writeln!(
-                shapes,
-                r#"<text x="{label}" y="{y}" text-anchor="end">{case}</text>"#
-            )
-            .unwrap();
+            writeln!(shapes, r#"<text x="{label}" y="{y}" text-anchor="end">{case}</text>"#)
+                .unwrap();
             writeln!(shapes, r#"<rect x="{BARS_START}" y="{top}" width="{width:.0}" height="16" fill="{colour}"/>"#).unwrap();
-            writeln!(
-                shapes,
-                r#"<text x="{figure:.0}" y="{y}">{:.1}k</text>"#,
-                rate / 1000.0
-            )
-            .unwrap();
+            writeln!(shapes, r#"<text x="{figure:.0}" y="{y}">{:.1}k</text>"#, rate / 1000.0)
+                .unwrap();
         }
     }
     let size = format!(r#"width="740" height="{}""#, y + LINE);

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::harness::Harness;
 use crate::measure::{Measurement, code_mib, cpu_seconds, peak_mib};
-use crate::support::{Certificates, PATIENCE, Setup, Topic};
+use crate::support::{BridgeSetup, Certificates, TEST_TIMEOUT, Topic};
 use crate::transport::{Transport, start_sim};
 
 const CONVERSATIONS: usize = 500;
@@ -21,40 +21,15 @@ struct Case {
     keyed: bool,
 }
 
-const DEFAULT_CASE: Case = Case {
-    backlog: 200_000,
-    https: true,
-    keyed: true,
-};
+const DEFAULT_CASE: Case = Case { backlog: 200_000, https: true, keyed: true };
 
 pub async fn measure(harness: &Harness<'_>) {
-    harness.heading(
-        "Commands out, of an ideal 10,000 a second",
-        &Measurement::COLUMNS,
-    );
+    harness.heading("Commands out, of an ideal 10,000 a second", &Measurement::COLUMNS);
     for (name, case) in [
-        (
-            "a backlog of 20,000",
-            Case {
-                backlog: 20_000,
-                ..DEFAULT_CASE
-            },
-        ),
+        ("a backlog of 20,000", Case { backlog: 20_000, ..DEFAULT_CASE }),
         ("a backlog of 200,000", DEFAULT_CASE),
-        (
-            "200,000 without keys",
-            Case {
-                keyed: false,
-                ..DEFAULT_CASE
-            },
-        ),
-        (
-            "200,000 over plain HTTP/1.1",
-            Case {
-                https: false,
-                ..DEFAULT_CASE
-            },
-        ),
+        ("200,000 without keys", Case { keyed: false, ..DEFAULT_CASE }),
+        ("200,000 over plain HTTP/1.1", Case { https: false, ..DEFAULT_CASE }),
     ] {
         if harness.wants(name) {
             send_backlog(harness, case).await.print(name);
@@ -67,26 +42,22 @@ async fn send_backlog(harness: &Harness<'_>, case: Case) -> Measurement {
     let (sim, broker) = (start_sim(Transport::Socket), harness.new_prefix().await);
     let agent = sim.agent();
     sim.inject(Fault::new(Route::Send, Effect::Delay(RELAY_ANSWERS_IN)));
-    let chats: Vec<_> = (0..CONVERSATIONS)
-        .map(|n| agent.conversation(&format!("person-{n}")))
-        .collect();
+    let chats: Vec<_> =
+        (0..CONVERSATIONS).map(|n| agent.conversation(&format!("person-{n}"))).collect();
     let command = |n: usize| {
         let (chat, text) = (chats[n % CONVERSATIONS].id(), format!("{n:080}"));
         let key = case.keyed.then(|| format!("reply-{n}"));
         json!({"conversation_id": chat, "text": text, "idempotency_key": key})
     };
     let commands: Vec<_> = (0..backlog).map(command).collect();
-    Topic::open(&broker, "outbound")
-        .await
-        .publish(&commands)
-        .await;
+    Topic::open(&broker, "outbound").await.publish(&commands).await;
 
-    let setup = Setup::new(&sim, &broker).set("outbound.pace", false);
+    let setup = BridgeSetup::new(&sim, &broker).set("outbound.pace", false);
     let mut bridge = match case.https {
         true => setup.over_https(&certificates, sim.address()).await.start(),
         false => setup.start(),
     };
-    let sent = agent.wait_sent(backlog, PATIENCE).await.unwrap();
+    let sent = agent.wait_sent(backlog, TEST_TIMEOUT).await.unwrap();
     let measurement = Measurement {
         per_second: backlog as f64
             / (sent[backlog - 1].received - sent[0].received + RELAY_ANSWERS_IN).as_secs_f64(),
@@ -99,17 +70,10 @@ async fn send_backlog(harness: &Harness<'_>, case: Case) -> Measurement {
     let mut latest = HashMap::new();
     for message in &sent {
         let before = latest.insert(&message.conversation_id, &message.text);
-        assert!(
-            before < Some(&message.text),
-            "a send is doubled or out of order"
-        );
+        assert!(before < Some(&message.text), "a send is doubled or out of order");
     }
     let mut results = 0;
-    Topic::open(&broker, "results")
-        .await
-        .stream(|_| results += 1)
-        .await
-        .unwrap();
+    Topic::open(&broker, "results").await.stream(|_| results += 1).await.unwrap();
     assert_eq!((agent.counts().sent, results), (backlog, backlog));
     measurement
 }

@@ -8,7 +8,7 @@ use crate::external::ExternalProgram;
 use crate::harness::Harness;
 use crate::load::{self, Connection};
 use crate::measure::quantile;
-use crate::support::{Kind, Setup};
+use crate::support::{BridgeSetup, Kind};
 use crate::transport::{WEBHOOKS_64, start_sim};
 
 const WARM_UP: usize = 200;
@@ -19,11 +19,9 @@ pub async fn compare(harness: &Harness<'_>) {
     if harness.kind == Kind::Sqlite {
         return;
     }
-    let (sim, brokers) = (
-        start_sim(WEBHOOKS_64),
-        [harness.new_prefix().await, harness.new_prefix().await],
-    );
-    let bridge = Setup::new(&sim, &brokers[0]).webhooks().lead().await;
+    let (sim, brokers) =
+        (start_sim(WEBHOOKS_64), [harness.new_prefix().await, harness.new_prefix().await]);
+    let bridge = BridgeSetup::new(&sim, &brokers[0]).webhooks().lead().await;
     let bare = ExternalProgram::BareHandler(Headers::None).start(&sim, &brokers[1]);
     let mut events = Events::new(DEFAULT_SHAPE);
     let requests = load::webhooks(events.make(WARM_UP + SAMPLES));
@@ -49,18 +47,13 @@ pub async fn compare(harness: &Harness<'_>) {
         events.assert_stored(broker).await;
     }
 
-    harness.heading(
-        "Delay at 100 events a second",
-        &["Case", "Median ms", "p99 ms"],
-    );
+    harness.heading("Delay at 100 events a second", &["Case", "Median ms", "p99 ms"]);
     let [ours, theirs] =
         delays.map(|mut delays| [0.5, 0.99].map(|share| quantile(&mut delays[WARM_UP..], share)));
     let ratio = [ours[0] / theirs[0], ours[1] / theirs[1]];
-    for (case, [median, p99]) in [
-        ("relay-bridge", ours),
-        ("bare handler", theirs),
-        ("ratio", ratio),
-    ] {
+    for (case, [median, p99]) in
+        [("relay-bridge", ours), ("bare handler", theirs), ("ratio", ratio)]
+    {
         println!("| {case} | {median:.2} | {p99:.2} |");
     }
 }

@@ -14,10 +14,7 @@ pub struct EventShape {
     pub conversations: usize,
 }
 
-pub const DEFAULT_SHAPE: EventShape = EventShape {
-    bytes: 700,
-    conversations: 200,
-};
+pub const DEFAULT_SHAPE: EventShape = EventShape { bytes: 700, conversations: 200 };
 
 /// Numbers its events from zero.
 pub struct Events {
@@ -67,18 +64,12 @@ impl Events {
         let mut copies = vec![0_u8; self.made];
         let mut topic = Topic::open(broker, "events").await;
         let read = topic.stream(|record| {
-            let (_, rest) = std::str::from_utf8(&record.body)
-                .unwrap()
-                .split_once(ID_START)
-                .unwrap();
+            let (_, rest) =
+                std::str::from_utf8(&record.body).unwrap().split_once(ID_START).unwrap();
             copies[rest[..12].parse::<usize>().unwrap()] += 1;
         });
         read.await.unwrap();
         let wrong = copies.iter().filter(|&&copies| copies != 1).count();
-        assert_eq!(
-            wrong, 0,
-            "of {} events, this many are lost or doubled",
-            self.made
-        );
+        assert_eq!(wrong, 0, "of {} events, this many are lost or doubled", self.made);
     }
 }

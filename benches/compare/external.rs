@@ -72,16 +72,12 @@ impl ExternalProgram {
             .env("PORT", webhook_port.to_string())
             .env("RELAY_API_URL", sim.url())
             .env("RELAY_AGENT_TOKEN", sim.agent().token());
-        RunningProgram {
-            process: Process::spawn(&command, log.path()),
-            webhook_port,
-            _log: log,
-        }
+        RunningProgram { process: Process::spawn(&command, log.path()), webhook_port, _log: log }
     }
 }
 
 impl Drop for RunningProgram {
     fn drop(&mut self) {
-        self.process.explain_failure();
+        self.process.print_log_on_panic();
     }
 }

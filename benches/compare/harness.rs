@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::baselines::Headers;
 use crate::events::{DEFAULT_SHAPE, Events};
-use crate::support::{Kind, Options, Server, Setup, TestBroker};
+use crate::support::{BridgeSetup, Kind, Options, Server, TestBroker};
 use crate::transport::Transport;
 use crate::{Arguments, baselines};
 
@@ -28,11 +28,7 @@ impl<'a> Harness<'a> {
             _ if arguments.url.is_some() => None,
             _ => Some(Server::start_with(kind, server_options()).await),
         };
-        let harness = Self {
-            kind,
-            server,
-            arguments,
-        };
+        let harness = Self { kind, server, arguments };
         if let Some(server) = &harness.server {
             harness.warm_up(|| server.broker(), |setup| setup).await;
         }
@@ -40,20 +36,16 @@ impl<'a> Harness<'a> {
     }
 
     /// Loads Kafka for a while, so that the first contender does not pay for its JIT compiler.
-    pub async fn warm_up(&self, broker: impl Fn() -> TestBroker, adjust: impl Fn(Setup) -> Setup) {
+    pub async fn warm_up(
+        &self,
+        broker: impl Fn() -> TestBroker,
+        adjust: impl Fn(BridgeSetup) -> BridgeSetup,
+    ) {
         let started = Instant::now();
         while self.kind == Kind::Kafka && started.elapsed() < KAFKA_WARMS_UP_IN {
             let broker = broker();
-            Transport::Socket
-                .measure(self, &broker, DEFAULT_SHAPE, &adjust)
-                .await;
-            baselines::round(
-                &broker,
-                Headers::None,
-                64,
-                &mut Events::new(DEFAULT_SHAPE),
-                100_000,
-            );
+            Transport::Socket.measure(self, &broker, DEFAULT_SHAPE, &adjust).await;
+            baselines::round(&broker, Headers::None, 64, &mut Events::new(DEFAULT_SHAPE), 100_000);
         }
     }
 
@@ -76,10 +68,6 @@ impl<'a> Harness<'a> {
     /// Starts a Markdown table.
     pub fn heading(&self, title: &str, columns: &[&str]) {
         println!("\n### {title}: {:?}\n", self.kind);
-        println!(
-            "| {} |\n|{}",
-            columns.join(" | "),
-            " --- |".repeat(columns.len())
-        );
+        println!("| {} |\n|{}", columns.join(" | "), " --- |".repeat(columns.len()));
     }
 }

@@ -10,7 +10,7 @@ use crate::external::{ExternalProgram, RunningProgram};
 use crate::harness::Harness;
 use crate::measure::{Measurement, Rounds};
 use crate::support::process::Process;
-use crate::support::{Bridge, Kind, Setup, TestBroker};
+use crate::support::{Bridge, BridgeSetup, Kind, TestBroker};
 use crate::transport::{Transport, WEBHOOKS_64, WEBHOOKS_256, start_sim};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,17 +46,12 @@ impl RunningContender {
         let (sim, broker) = (start_sim(transport), harness.new_prefix().await);
         let program = match contender {
             Contender::Bridge => {
-                Program::Bridge(transport.lead(Setup::new(&sim, &broker)).await.into())
+                Program::Bridge(transport.lead(BridgeSetup::new(&sim, &broker)).await.into())
             }
             Contender::External(other) => Program::External(other.start(&sim, &broker)),
             Contender::BareClient(headers) => Program::BareClient(headers),
         };
-        Self {
-            program,
-            transport,
-            sim,
-            broker,
-        }
+        Self { program, transport, sim, broker }
     }
 
     fn process(&self) -> Option<&Process> {
@@ -81,9 +76,7 @@ impl RunningContender {
                 );
             }
         };
-        self.transport
-            .deliver(&self.sim, port, events.make(count))
-            .await
+        self.transport.deliver(&self.sim, port, events.make(count)).await
     }
 }
 
@@ -146,18 +139,11 @@ pub async fn compare(harness: &Harness<'_>) -> Vec<Row> {
 
     let mut rows = Vec::new();
     for (contender, running, events, rounds) in contenders {
-        let (case, measurement) = (
-            name(contender, running.transport),
-            rounds.measurement(running.process()),
-        );
+        let (case, measurement) =
+            (name(contender, running.transport), rounds.measurement(running.process()));
         events.assert_stored(&running.broker).await;
         measurement.print(&case);
-        rows.push(Row {
-            case,
-            contender,
-            transport: running.transport,
-            measurement,
-        });
+        rows.push(Row { case, contender, transport: running.transport, measurement });
     }
     print_ratios(&rows);
     rows
@@ -193,18 +179,12 @@ fn print_ratios(rows: &[Row]) {
     let rate =
         |contender, transport| find(contender, transport).map(|measurement| measurement.per_second);
     let best_peer = |transports: &[Transport]| {
-        let peers = [
-            ExternalProgram::Sdk,
-            ExternalProgram::MqBridge,
-            ExternalProgram::Camel,
-        ]
-        .map(Contender::External);
+        let peers = [ExternalProgram::Sdk, ExternalProgram::MqBridge, ExternalProgram::Camel]
+            .map(Contender::External);
         let theirs = rows
             .iter()
             .filter(|row| peers.contains(&row.contender) && transports.contains(&row.transport));
-        theirs
-            .map(|row| row.measurement.per_second)
-            .reduce(f64::max)
+        theirs.map(|row| row.measurement.per_second).reduce(f64::max)
     };
     let cpu =
         |contender| find(contender, Transport::Socket).map(|measurement| measurement.cpu_micros);
@@ -215,27 +195,15 @@ fn print_ratios(rows: &[Row]) {
     );
     println!();
     for (ratio, ours, theirs) in [
-        (
-            "socket to the best peer at 64",
-            socket,
-            best_peer(&[Transport::Socket, WEBHOOKS_64]),
-        ),
+        ("socket to the best peer at 64", socket, best_peer(&[Transport::Socket, WEBHOOKS_64])),
         ("socket to the SDK", socket, rate(sdk, Transport::Socket)),
-        (
-            "the SDK's CPU per event to the socket's",
-            cpu(sdk),
-            cpu(Contender::Bridge),
-        ),
+        ("the SDK's CPU per event to the socket's", cpu(sdk), cpu(Contender::Bridge)),
         (
             "socket to the bare client at 64",
             socket,
             rate(Contender::BareClient(Headers::None), WEBHOOKS_64),
         ),
-        (
-            "long poll to socket",
-            rate(Contender::Bridge, Transport::Poll),
-            socket,
-        ),
+        ("long poll to socket", rate(Contender::Bridge, Transport::Poll), socket),
         (
             "64 webhooks to the best peer",
             rate(Contender::Bridge, WEBHOOKS_64),

@@ -8,13 +8,13 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
-use relay_bridge::config::signing_keys;
+use relay_bridge::internals::config::signing_keys;
 use relay_bridge::sim::{Agent, WEBHOOK_SECRET};
 use ring::hmac;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TEST_TIMEOUT, eventually};
 
 pub fn signing_key() -> hmac::Key {
     hmac::Key::new(hmac::HMAC_SHA256, &signing_keys(WEBHOOK_SECRET).unwrap()[0])
@@ -45,7 +45,7 @@ pub struct Connection {
 impl Connection {
     pub async fn open(port: u16) -> Self {
         let connect = async || TcpStream::connect(("127.0.0.1", port)).await;
-        let stream = eventually("the webhook port", PATIENCE, connect).await;
+        let stream = eventually("the webhook port", TEST_TIMEOUT, connect).await;
         stream.set_nodelay(true).unwrap();
         let answer = Vec::with_capacity(2048);
         Self { stream, answer }
@@ -83,9 +83,7 @@ pub fn post_all(port: u16, connections: usize, requests: &[Vec<u8>]) -> Duration
 /// Runs `work` on a runtime of one thread, where a wake-up costs no system call.
 pub fn on_one_thread<T>(work: impl Future<Output = T>) -> T {
     tokio::task::block_in_place(|| {
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         runtime.unwrap().block_on(work)
     })
 }
@@ -99,7 +97,7 @@ async fn post_on_each(port: u16, connections: usize, requests: &[Vec<u8>]) -> Du
     let senders = open.iter_mut().map(|connection| async move {
         while let Some(request) = { waiting.lock().next() } {
             while !connection.post(request).await {
-                assert!(started.elapsed() < PATIENCE, "webhooks are refused");
+                assert!(started.elapsed() < TEST_TIMEOUT, "webhooks are refused");
                 tokio::time::sleep(Duration::from_millis(20)).await;
             }
         }
@@ -113,7 +111,7 @@ async fn post_on_each(port: u16, connections: usize, requests: &[Vec<u8>]) -> Du
 pub async fn release(agent: &Agent) -> Duration {
     let started = Instant::now();
     agent.hold_events(false);
-    agent.wait_acknowledged(PATIENCE).await.unwrap();
+    agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap();
     started.elapsed()
 }
 

@@ -15,12 +15,7 @@ mod intake;
 mod load;
 mod measure;
 mod other_cases;
-#[allow(
-    dead_code,
-    unused_imports,
-    unused_macros,
-    reason = "the tests use the rest"
-)]
+#[allow(dead_code, unused_imports, unused_macros, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 mod tools;
@@ -85,7 +80,7 @@ enum Section {
 }
 
 fn main() {
-    relay_bridge::util::tls::choose_provider();
+    relay_bridge::internals::util::tls::choose_provider();
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
     let arguments = Arguments::parse();
     match arguments.sections[..] {

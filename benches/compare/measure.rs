@@ -18,12 +18,7 @@ impl Measurement {
     pub const COLUMNS: [&str; 5] = ["Case", "Per second", "CPU µs each", "Peak MiB", "Code MiB"];
 
     pub fn print(&self, case: &str) {
-        let Self {
-            per_second,
-            cpu_micros,
-            peak_mib,
-            code_mib,
-        } = self;
+        let Self { per_second, cpu_micros, peak_mib, code_mib } = self;
         println!("| {case} | {per_second:.0} | {cpu_micros:.1} | {peak_mib:.1} | {code_mib:.1} |");
     }
 }
@@ -31,10 +26,7 @@ impl Measurement {
 pub fn cpu_seconds(process: &Process) -> f64 {
     let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
     let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
-    let ticks = fields
-        .skip(11)
-        .take(2)
-        .map(|ticks| ticks.parse::<f64>().unwrap());
+    let ticks = fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap());
     ticks.sum::<f64>() / 100.0
 }
 
@@ -50,12 +42,7 @@ pub fn code_mib(process: &Process) -> f64 {
 
 fn status_mib(process: &Process, label: &str) -> f64 {
     let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap();
-    let kib = status
-        .split_once(label)
-        .unwrap()
-        .1
-        .split_whitespace()
-        .next();
+    let kib = status.split_once(label).unwrap().1.split_whitespace().next();
     kib.unwrap().parse::<f64>().unwrap() / 1024.0
 }
 
@@ -86,10 +73,7 @@ impl Rounds {
             warmed += took;
             count = (count as f64 * (wanted / took.as_secs_f64()).clamp(0.5, 8.0)) as usize + 1;
         }
-        Self {
-            count,
-            ..Self::default()
-        }
+        Self { count, ..Self::default() }
     }
 
     pub async fn add(

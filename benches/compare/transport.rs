@@ -9,7 +9,7 @@ use crate::events::{EventShape, Events};
 use crate::harness::Harness;
 use crate::load;
 use crate::measure::{Measurement, rounds};
-use crate::support::{Bridge, Setup, TestBroker};
+use crate::support::{Bridge, BridgeSetup, TestBroker};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Transport {
@@ -22,16 +22,9 @@ pub const WEBHOOKS_64: Transport = Transport::Webhook { connections: 64 };
 pub const WEBHOOKS_256: Transport = Transport::Webhook { connections: 256 };
 
 pub fn start_sim(transport: Transport) -> Sim {
-    let generation = if transport == Transport::Poll {
-        Generation::Cursor
-    } else {
-        Generation::Current
-    };
-    Sim::start(Options {
-        frugal: true,
-        ..Options::quiet(generation)
-    })
-    .unwrap()
+    let generation =
+        if transport == Transport::Poll { Generation::Cursor } else { Generation::Current };
+    Sim::start(Options { frugal: true, ..Options::quiet(generation) }).unwrap()
 }
 
 impl Transport {
@@ -43,7 +36,7 @@ impl Transport {
         }
     }
 
-    pub async fn lead(self, setup: Setup) -> Bridge {
+    pub async fn lead(self, setup: BridgeSetup) -> Bridge {
         match self {
             Self::Webhook { .. } => setup.webhooks().lead().await,
             Self::Socket | Self::Poll => setup.lead().await,
@@ -70,12 +63,12 @@ impl Transport {
         harness: &Harness<'_>,
         broker: &TestBroker,
         shape: EventShape,
-        adjust: impl FnOnce(Setup) -> Setup,
+        adjust: impl FnOnce(BridgeSetup) -> BridgeSetup,
     ) -> Measurement {
         let (sim, mut events) = (start_sim(self), Events::new(shape));
-        let bridge = self.lead(adjust(Setup::new(&sim, broker))).await;
+        let bridge = self.lead(adjust(BridgeSetup::new(&sim, broker))).await;
         let mut round =
-            async |count| (self.deliver(&sim, bridge.webhook_port, events.make(count))).await;
+            async |count| self.deliver(&sim, bridge.webhook_port, events.make(count)).await;
         // The first event also waits for the socket or poll to start.
         round(1).await;
         let measurement = rounds(harness, &bridge.process, round).await;

@@ -11,7 +11,7 @@ use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use crate::telemetry::health::{Condition, Health, Role, ReplicaStatus};
+use crate::telemetry::health::{Condition, Health, ReplicaStatus, Role};
 use crate::telemetry::metrics::{AgentMetrics, Metrics};
 use crate::telemetry::stderr;
 

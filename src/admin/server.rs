@@ -45,9 +45,7 @@ pub async fn serve(mut listener: TcpListener, health: Health, metrics: Metrics) 
         };
         let connection = http.serve_connection(TokioIo::new(stream), service.clone());
         tokio::spawn(async move {
-            tokio::time::timeout(CONNECTION_TIMEOUT, connection)
-                .await
-                .ok();
+            tokio::time::timeout(CONNECTION_TIMEOUT, connection).await.ok();
             drop(permit);
         });
     }
@@ -58,27 +56,15 @@ fn routes(health: Health, metrics: Metrics) -> Router {
     let registry = Arc::new(prometheus::registry(health.clone(), metrics.clone()));
     let for_readiness = health.clone();
     let headers = async |response: Response| {
-        (
-            [
-                (CACHE_CONTROL, "no-store"),
-                (X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            ],
-            response,
-        )
+        ([(CACHE_CONTROL, "no-store"), (X_CONTENT_TYPE_OPTIONS, "nosniff")], response)
     };
     Router::new()
         .route("/", get(async || page::response()))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(async move || readiness(&for_readiness)))
-        .route(
-            "/status",
-            get(async move || Json(StatusReport::new(&health, &metrics))),
-        )
+        .route("/status", get(async move || Json(StatusReport::new(&health, &metrics))))
         .route("/metrics", get(async move || scrape(&registry)))
-        .fallback((
-            StatusCode::NOT_FOUND,
-            "try /, /healthz, /readyz, /status or /metrics\n",
-        ))
+        .fallback((StatusCode::NOT_FOUND, "try /, /healthz, /readyz, /status or /metrics\n"))
         .layer(axum::middleware::map_response(headers))
 }
 
@@ -87,9 +73,7 @@ fn readiness(health: &Health) -> (StatusCode, String) {
     if reasons.is_empty() {
         return (StatusCode::OK, "ready\n".to_owned());
     }
-    let lines = reasons
-        .iter()
-        .map(|reason| format!("{}\n", OneLine(reason)));
+    let lines = reasons.iter().map(|reason| format!("{}\n", OneLine(reason)));
     (StatusCode::SERVICE_UNAVAILABLE, lines.collect())
 }
 

@@ -22,14 +22,8 @@ const DRAIN_WITHIN: Duration = Duration::from_secs(6);
 
 /// Returns `Ok` once the bridge is stopped.
 pub async fn run(replica: &Replica, session: &Session) -> std::result::Result<(), SessionError> {
-    let mut lease = session
-        .call(session.election().lease(&replica.instance))
-        .await?;
-    let Some(wait) = replica
-        .stop
-        .run_until_cancelled(stand_by(&mut *lease))
-        .await
-    else {
+    let mut lease = session.call(session.election().lease(&replica.instance)).await?;
+    let Some(wait) = replica.stop.run_until_cancelled(stand_by(&mut *lease)).await else {
         return Ok(());
     };
     let wait = replica.wait_for_predecessor(wait?);
@@ -45,17 +39,9 @@ pub async fn run(replica: &Replica, session: &Session) -> std::result::Result<()
     let lead = async {
         let _done = done.drop_guard_ref();
         if !wait.is_zero() {
-            info!(
-                ?wait,
-                "taking over, once the last leader's writes have landed"
-            );
+            info!(?wait, "taking over, once the last leader's writes have landed");
             // A clean handover now would cut that wait short for the successor.
-            if replica
-                .stop
-                .run_until_cancelled(sleep(wait))
-                .await
-                .is_none()
-            {
+            if replica.stop.run_until_cancelled(sleep(wait)).await.is_none() {
                 return Ok(None);
             }
         }
@@ -95,10 +81,7 @@ async fn renew(lease: &mut dyn Lease, session: &Session, ends: Instant) -> Resul
 }
 
 async fn lead(replica: &Replica, session: &Session) -> std::result::Result<(), SessionError> {
-    let (state, origin) = (
-        State::load(session).await?,
-        origin_of(&replica.config.relay.url),
-    );
+    let (state, origin) = (State::load(session).await?, origin_of(&replica.config.relay.url));
     state.admit(&origin).map_err(SessionError::WrongPrefix)?;
     state.claim(&origin).await?;
     let term = Arc::new(Term {

@@ -54,10 +54,7 @@ impl Bridge {
         for agent in replica.registry.agents() {
             background.spawn(replica.registry.clone().keep_identified(agent.clone()));
         }
-        Self {
-            replica,
-            background,
-        }
+        Self { replica, background }
     }
 
     pub fn health(&self) -> Health {

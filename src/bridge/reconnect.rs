@@ -45,12 +45,7 @@ pub async fn run(replica: &Replica) -> std::result::Result<(), Problem> {
             (Condition::Retrying(error.problem()), quickly.next_wait())
         };
         replica.health.set_broker(condition);
-        if replica
-            .stop
-            .run_until_cancelled(sleep(wait))
-            .await
-            .is_none()
-        {
+        if replica.stop.run_until_cancelled(sleep(wait)).await.is_none() {
             return Ok(());
         }
     }
@@ -74,12 +69,7 @@ async fn one_session(
     }
     let work = async {
         let standby = become_standby(replica, &session);
-        let Some(()) = replica
-            .stop
-            .run_until_cancelled(standby)
-            .await
-            .transpose()?
-        else {
+        let Some(()) = replica.stop.run_until_cancelled(standby).await.transpose()? else {
             return Ok(());
         };
         *has_worked = true;
@@ -106,9 +96,7 @@ async fn one_session(
     session.fail(BrokerError::unavailable("the session is closed"));
     replica.webhook_router.set_target(None);
     if let Err(SessionError::Broker(error @ BrokerError::Unavailable(_))) = &outcome {
-        replica
-            .health
-            .set_broker(Condition::Retrying(error.problem()));
+        replica.health.set_broker(Condition::Retrying(error.problem()));
     }
     replica.step_down();
     session.close().await;
@@ -117,11 +105,9 @@ async fn one_session(
 
 fn report_removed(metrics: &Metrics, destination: &Destination, count: u64) {
     let (what, counter, remedy) = match destination.kind() {
-        DestinationKind::Inbox => (
-            "inbox events",
-            &metrics.inbox_events_removed,
-            "run `relay-bridge backfill`",
-        ),
+        DestinationKind::Inbox => {
+            ("inbox events", &metrics.inbox_events_removed, "run `relay-bridge backfill`")
+        }
         _ => (
             "commands",
             &metrics.commands_removed,

@@ -132,9 +132,7 @@ impl AgentRegistry {
 
     async fn revalidation_due(&self, registered: &RegisteredAgent) {
         let pause = STANDBY_ASKS_EVERY.max(STANDBY_PAUSE_PER_AGENT * self.agents().len() as u32);
-        while timeout(pause, registered.revalidation.notified())
-            .await
-            .is_err()
+        while timeout(pause, registered.revalidation.notified()).await.is_err()
             && !registered.health.is_on_standby()
         {}
     }
@@ -142,18 +140,12 @@ impl AgentRegistry {
     async fn identify(&self, registered: &Arc<RegisteredAgent>) -> Result<(), RelayError> {
         let _turn = self.identifying.acquire().await;
         // Detecting the API version again could disturb the leader's poll.
-        let known = registered
-            .identified
-            .borrow()
-            .as_deref()
-            .map(Agent::api_version);
-        let config = AgentConfig {
-            api: known.or(registered.config.api),
-            ..registered.config.clone()
-        };
+        let known = registered.identified.borrow().as_deref().map(Agent::api_version);
+        let config =
+            AgentConfig { api: known.or(registered.config.api), ..registered.config.clone() };
         let agent = Agent::identify(&self.relay, &config).await?;
         self.bind(&agent.id, registered)?;
-        (registered.health).set_identity(&agent.id, agent.api_version(), agent.transport);
+        registered.health.set_identity(&agent.id, agent.api_version(), agent.transport);
         agent.check_transport().await?;
 
         registered.health.set_receiving(Condition::Working);
@@ -180,10 +172,7 @@ impl AgentRegistry {
         if let Some(former) = bound_id.take() {
             by_id.remove(&former);
         }
-        match by_id
-            .entry(id.to_owned())
-            .or_insert_with(|| registered.clone())
-        {
+        match by_id.entry(id.to_owned()).or_insert_with(|| registered.clone()) {
             holder if Arc::ptr_eq(holder, registered) => {
                 *bound_id = Some(id.to_owned());
                 Ok(())
@@ -212,10 +201,7 @@ impl RegisteredAgent {
         loop {
             let agent = changes.borrow_and_update().clone();
             if let Some(agent) = agent {
-                return (
-                    agent,
-                    async move { changes.changed().await.unwrap_or_default() },
-                );
+                return (agent, async move { changes.changed().await.unwrap_or_default() });
             }
             changes.changed().await.ok();
         }
@@ -238,7 +224,7 @@ impl RegisteredAgent {
 
     /// How long this agent has been unable to send because of its setup.
     pub fn blocked_for(&self) -> Duration {
-        (self.blocked.lock()).map_or(Duration::ZERO, |(since, _)| since.elapsed())
+        self.blocked.lock().map_or(Duration::ZERO, |(since, _)| since.elapsed())
     }
 }
 

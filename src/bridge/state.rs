@@ -61,10 +61,7 @@ impl State {
 
     /// Refuses a prefix that belongs to another Relay, or that a newer release has written.
     pub fn admit(&self, origin: &str) -> std::result::Result<(), Problem> {
-        match self
-            .get::<String>(ORIGIN)
-            .map_err(|error| error.problem())?
-        {
+        match self.get::<String>(ORIGIN).map_err(|error| error.problem())? {
             Some(known) if known != origin => Err(Problem::new(
                 format!("this prefix serves the Relay at {known}, not the one at {origin}"),
                 "Correct `relay.url`, or give this bridge a `broker.prefix` of its own.",
@@ -88,7 +85,7 @@ impl State {
     /// A value that cannot be read ends the session: acting without it could lose or double.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let stored = self.values.lock().get(key).cloned();
-        (self.session).fail_on_error(stored.map(|stored| decode(key, &stored)).transpose())
+        self.session.fail_on_error(stored.map(|stored| decode(key, &stored)).transpose())
     }
 
     /// Removes every value of one kind from memory, and returns them.
@@ -109,19 +106,14 @@ impl State {
 
     /// Saves an [`encode`]d value for the next leader, and keeps no copy.
     pub async fn save(&self, key: &str, stored: Bytes) -> Result<()> {
-        let saved = self
-            .session
-            .call(self.session.state_store().save_state(key, stored));
+        let saved = self.session.call(self.session.state_store().save_state(key, stored));
         // Even a refusal ends the session: the next leader would lack the value.
-        (saved.await).inspect_err(|cause| self.session.fail(cause.clone()))
+        saved.await.inspect_err(|cause| self.session.fail(cause.clone()))
     }
 }
 
 pub fn encode(value: &impl Serialize) -> Bytes {
-    json::to_bytes(&Versioned {
-        version: VERSION,
-        value,
-    })
+    json::to_bytes(&Versioned { version: VERSION, value })
 }
 
 fn decode<T: DeserializeOwned>(key: &str, stored: &[u8]) -> Result<T> {

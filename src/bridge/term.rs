@@ -11,7 +11,7 @@ use crate::broker::{BrokerError, Result, Session};
 use crate::config::Config;
 use crate::model::destination::{Destination, Destinations};
 use crate::telemetry::metrics::Metrics;
-use crate::telemetry::traces::{SpanKind, Parent, Span};
+use crate::telemetry::traces::{Parent, Span, SpanKind};
 
 pub struct Term {
     pub config: Arc<Config>,

@@ -32,12 +32,7 @@ pub struct WebhookRouter {
 
 impl WebhookRouter {
     pub fn new(destinations: Destinations, origin: String, stop: CancellationToken) -> Self {
-        Self {
-            target: watch::Sender::new(None),
-            destinations,
-            origin,
-            stop,
-        }
+        Self { target: watch::Sender::new(None), destinations, origin, stop }
     }
 
     pub fn set_target(&self, target: Option<WebhookTarget>) {
@@ -51,12 +46,8 @@ impl WebhookRouter {
                 (&registered.config, self.clone(), Recipient::of(registered));
             let deliver = Box::new(move |body| router.deliver(recipient.clone(), body));
             let refused = registered.metrics.signatures_refused.clone();
-            let endpoint = Endpoint::new(
-                &config.name,
-                config.webhook_secrets.clone()?,
-                refused,
-                deliver,
-            );
+            let endpoint =
+                Endpoint::new(&config.name, config.webhook_secrets.clone()?, refused, deliver);
             Some((config.webhook_path.clone(), endpoint))
         });
         endpoints.collect()
@@ -74,13 +65,9 @@ impl WebhookRouter {
         let router = self.clone();
         Box::pin(async move {
             let mut targets = router.target.subscribe();
-            let opened = router
-                .stop
-                .run_until_cancelled(targets.wait_for(Option::is_some));
+            let opened = router.stop.run_until_cancelled(targets.wait_for(Option::is_some));
             let target = opened.await.and_then(|target| target.ok()?.clone());
-            router
-                .forward(&target.ok_or(Halted)?, recipient, body)
-                .await
+            router.forward(&target.ok_or(Halted)?, recipient, body).await
         })
     }
 
@@ -100,14 +87,7 @@ impl WebhookRouter {
         };
         let (session, router) = (session.clone(), self.clone());
         Box::pin(async move {
-            inbox::append(
-                &session,
-                &router.destinations,
-                &recipient,
-                &router.origin,
-                body,
-            )
-            .await?;
+            inbox::append(&session, &router.destinations, &recipient, &router.origin, body).await?;
             Ok(())
         })
     }

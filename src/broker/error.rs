@@ -52,10 +52,9 @@ impl BrokerError {
                 self.to_string(),
                 "Check that the broker is running and reachable at `broker.url`.",
             ),
-            Self::Refused(_) => Problem::new(
-                self.to_string(),
-                "Raise the destination's message size limit.",
-            ),
+            Self::Refused(_) => {
+                Problem::new(self.to_string(), "Raise the destination's message size limit.")
+            }
         }
     }
 }

@@ -28,7 +28,7 @@ impl Offsets {
 
     /// Whether nothing lies between `self` and `other`.
     pub fn reaches(&self, other: &Self) -> bool {
-        (other.0.iter()).all(|(&partition, &offset)| self.offset(partition) >= offset)
+        other.0.iter().all(|(&partition, &offset)| self.offset(partition) >= offset)
     }
 
     /// Advances to just past `position`. Never moves back.
@@ -41,22 +41,14 @@ impl Offsets {
     /// offset has been recreated, and is read from its start.
     #[must_use]
     pub fn within(&self, end: &Self) -> Self {
-        end.map(|partition, end| {
-            Some(self.offset(partition))
-                .filter(|&at| at <= end)
-                .unwrap_or(0)
-        })
+        end.map(|partition, end| Some(self.offset(partition)).filter(|&at| at <= end).unwrap_or(0))
     }
 
     /// Advances until about `most` messages are left before `end`. Each partition keeps its share.
     #[must_use]
     pub fn at_most(&self, most: u64, end: &Self) -> Self {
         let span = |partition, end: u64| u128::from(end.saturating_sub(self.offset(partition)));
-        let total: u128 = end
-            .0
-            .iter()
-            .map(|(&partition, &end)| span(partition, end))
-            .sum();
+        let total: u128 = end.0.iter().map(|(&partition, &end)| span(partition, end)).sum();
         let kept = total.min(most.into());
         end.map(|partition, end| end - (span(partition, end) * kept / total.max(1)) as u64)
     }
@@ -68,12 +60,7 @@ impl Offsets {
     }
 
     fn map(&self, offset: impl Fn(u32, u64) -> u64) -> Self {
-        Self(
-            self.0
-                .iter()
-                .map(|(&partition, &at)| (partition, offset(partition, at)))
-                .collect(),
-        )
+        Self(self.0.iter().map(|(&partition, &at)| (partition, offset(partition, at))).collect())
     }
 }
 

@@ -102,11 +102,7 @@ impl<T: Send + 'static> OrderedPublisher<T> {
     fn start(&mut self, destination: &Destination, message: Message, label: T, key: Option<u64>) {
         let (bytes, started) = (message.body.len(), Instant::now());
         let finished = move |outcome| Finished {
-            published: Published {
-                label,
-                outcome,
-                took: started.elapsed(),
-            },
+            published: Published { label, outcome, took: started.elapsed() },
             key,
             bytes,
         };

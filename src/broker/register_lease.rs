@@ -40,11 +40,7 @@ impl<R: Register> RegisterLease<R> {
     const LOOK_EVERY: Duration = Duration::from_millis(200);
 
     pub fn new(register: R, holder: &str) -> Self {
-        Self {
-            register,
-            holder: holder.to_owned(),
-            revision: 0,
-        }
+        Self { register, holder: holder.to_owned(), revision: 0 }
     }
 
     async fn claim(&mut self, holder: Option<String>) -> Result<bool> {

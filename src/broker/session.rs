@@ -97,7 +97,7 @@ impl Session {
     /// Whether this process may still act. It reads the clock, because after a freeze other work
     /// can run before any timer does.
     pub fn check(&self) -> Result<()> {
-        if (self.0.lease_ends.lock()).is_some_and(|end| Instant::now() >= end) {
+        if self.0.lease_ends.lock().is_some_and(|end| Instant::now() >= end) {
             self.fail(lease_ran_out());
         }
         self.0.latch.check()
@@ -148,18 +148,13 @@ impl Session {
         // Any replica may write to the inbox at any time, so no successor need wait for that.
         let counted = usize::from(destination.kind() != DestinationKind::Inbox);
         let pending = self.check().map(|()| {
-            self.0
-                .unsettled_writes
-                .fetch_add(counted, Ordering::Relaxed);
+            self.0.unsettled_writes.fetch_add(counted, Ordering::Relaxed);
             self.0.broker.publish(destination, message)
         });
         async move {
             let answer = session.call(pending?).await;
             if matches!(answer, Ok(_) | Err(BrokerError::Refused(_))) {
-                session
-                    .0
-                    .unsettled_writes
-                    .fetch_sub(counted, Ordering::Relaxed);
+                session.0.unsettled_writes.fetch_sub(counted, Ordering::Relaxed);
             }
             answer
         }
@@ -193,14 +188,9 @@ impl Session {
         let Some(log) = self.0.broker.log().filter(|_| !from.reaches(until)) else {
             return Ok(0);
         };
-        let mut messages = self
-            .call(log.read(destination, from, until, detail))
-            .await?;
+        let mut messages = self.call(log.read(destination, from, until, detail)).await?;
         let mut count = 0;
-        while let Some(stored) = self
-            .call(async { messages.next().await.transpose() })
-            .await?
-        {
+        while let Some(stored) = self.call(async { messages.next().await.transpose() }).await? {
             each(stored);
             count += 1;
             // The lease is renewed on this thread too.

@@ -24,11 +24,8 @@ pub async fn subscribe(
 ) -> Result<(Deliveries, Commits)> {
     let consume = session.consumer().consume(destination, window);
     let subscription = session.call(consume).await?;
-    let commits = Commits {
-        session: session.clone(),
-        acks: subscription.acks,
-        acked: Notify::new(),
-    };
+    let commits =
+        Commits { session: session.clone(), acks: subscription.acks, acked: Notify::new() };
     Ok((Deliveries(subscription.deliveries), commits))
 }
 
@@ -61,9 +58,7 @@ impl Commits {
     /// Waits until a commit is worth making, or returns false at `stop`.
     pub async fn due(&self, stop: &CancellationToken) -> bool {
         let due = async {
-            timeout(Self::IDLE_COMMIT_EVERY, self.acked.notified())
-                .await
-                .ok();
+            timeout(Self::IDLE_COMMIT_EVERY, self.acked.notified()).await.ok();
             sleep(Self::LINGER).await;
         };
         stop.run_until_cancelled(due).await.is_some()

@@ -1,7 +1,7 @@
 //! The agents that `backfill` and `webhook` act for, as `--agent` selects them.
 
 use super::format::some_of;
-use super::{ConfigFlags, CliError};
+use super::{CliError, ConfigFlags};
 use crate::bridge::state::origin_of;
 use crate::config::{AgentConfig, Settings};
 use crate::relay::{Agent, Relay, RelayError};
@@ -29,11 +29,7 @@ impl Agents {
                 return Err(CliError::Usage(message));
             }
         }
-        let agents = Self {
-            relay: Relay::new(&relay)?,
-            origin: origin_of(&relay.url),
-            configs,
-        };
+        let agents = Self { relay: Relay::new(&relay)?, origin: origin_of(&relay.url), configs };
         Ok((agents, settings))
     }
 

@@ -6,7 +6,9 @@ use tracing::Level;
 
 use super::error::CliResult;
 use super::flags::ConfigFlags;
-use super::{backfill, check, config, dead_letters, demo, output, run, send, status, tail, webhook};
+use super::{
+    backfill, check, config, dead_letters, demo, output, run, send, status, tail, webhook,
+};
 use crate::telemetry::logging::{self, LogFormat};
 
 const EXAMPLES: &str = "\
@@ -110,11 +112,9 @@ impl CliCommand {
 pub fn parse() -> CliCommand {
     let parsed = Cli::try_parse().unwrap_or_else(|mut error| {
         // A broker URL that was given without its flag may hold a password.
-        for kind in [
-            ContextKind::InvalidArg,
-            ContextKind::InvalidSubcommand,
-            ContextKind::InvalidValue,
-        ] {
+        for kind in
+            [ContextKind::InvalidArg, ContextKind::InvalidSubcommand, ContextKind::InvalidValue]
+        {
             if matches!(error.get(kind), Some(ContextValue::String(text)) if text.contains('@')) {
                 error.insert(kind, ContextValue::String("<hidden>".to_owned()));
             }

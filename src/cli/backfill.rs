@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::agents::Agents;
 use super::format::{counted, some_of};
-use super::{ConfigFlags, CliError, CliResult, connect, output, since};
+use super::{CliError, CliResult, ConfigFlags, connect, output, since};
 use crate::bridge::inbound::{Recipient, backfill, inbox};
 use crate::bridge::state::State;
 use crate::broker::{BrokerError, OrderedPublisher, Session};
@@ -102,10 +102,7 @@ pub async fn run(args: BackfillArgs) -> CliResult {
 impl Backfill<'_> {
     /// Trouble at Relay stops one agent; trouble at the broker stops them all.
     async fn summarize(&self, config: &AgentConfig) -> Result<Summary, CliError> {
-        let mut summary = Summary {
-            agent: config.name.clone(),
-            ..Summary::default()
-        };
+        let mut summary = Summary { agent: config.name.clone(), ..Summary::default() };
         summary.error = match self.agent(config, &mut summary).await {
             Ok(()) => None,
             Err(BackfillError::Relay(error)) if error.kind() == ErrorKind::Transient => {
@@ -146,9 +143,7 @@ impl Backfill<'_> {
             });
             Ok(events.collect())
         };
-        let mut chats = stream::iter(&survey.chats)
-            .map(read)
-            .buffer_unordered(READS_AT_ONCE);
+        let mut chats = stream::iter(&survey.chats).map(read).buffer_unordered(READS_AT_ONCE);
         let mut publisher = OrderedPublisher::new(self.session);
         let (mut unpublished, mut outcome) = (VecDeque::<Message>::new(), Ok(()));
         loop {
@@ -197,10 +192,7 @@ fn progress_bar(agent: &str) -> ProgressBar {
 
 impl Summary {
     fn sentence(&self) -> String {
-        let (messages, chats) = (
-            counted(self.messages, "message"),
-            counted(self.chats, "chat"),
-        );
+        let (messages, chats) = (counted(self.messages, "message"), counted(self.chats, "chat"));
         let mut text = format!("{}: queued {messages} from {chats}", self.agent);
         if self.dead_letters > 0 {
             text += &format!("; {} became dead letters", self.dead_letters);

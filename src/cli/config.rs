@@ -1,7 +1,7 @@
 //! `config show` and `config schema`.
 
 use super::style::DIM;
-use super::{ConfigFlags, CliResult, output};
+use super::{CliResult, ConfigFlags, output};
 use crate::config::{ShownSetting, json_schema};
 use crate::telemetry::logging::OneLine;
 
@@ -42,9 +42,6 @@ pub fn run(command: ConfigCommand) -> CliResult {
 fn print_table(shown: &[ShownSetting]) -> CliResult {
     shown.iter().try_for_each(|ShownSetting { key, value, origin }| {
         let setting = format!("{} = {value}", OneLine(key));
-        output::line(format_args!(
-            "{setting:<52} {DIM}# {}{DIM:#}",
-            OneLine(origin)
-        ))
+        output::line(format_args!("{setting:<52} {DIM}# {}{DIM:#}", OneLine(origin)))
     })
 }

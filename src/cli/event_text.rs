@@ -18,10 +18,7 @@ pub fn message_text(envelope: &[u8]) -> Option<String> {
         text: Loose<'a>,
     }
 
-    let data: EnvelopeNode = serde_json::from_slice::<EnvelopeNode>(envelope)
-        .ok()?
-        .data
-        .object();
+    let data: EnvelopeNode = serde_json::from_slice::<EnvelopeNode>(envelope).ok()?.data.object();
     let nested = || data.message.object::<EnvelopeNode>().parts.read();
     let parts: Vec<Loose> = data.parts.read().or_else(nested)?;
     let words = parts.into_iter().filter_map(|part| {

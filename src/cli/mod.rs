@@ -8,8 +8,8 @@ mod config;
 mod connect;
 mod dead_letters;
 mod demo;
-mod event_text;
 mod error;
+mod event_text;
 mod flags;
 mod format;
 mod input;
@@ -29,9 +29,10 @@ mod webhook;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use self::arguments::{CliCommand, parse};
-pub use self::error::{CliError, CliResult};
-pub use self::flags::ConfigFlags;
+pub use self::arguments::CliCommand;
+use self::arguments::parse;
+use self::error::{CliError, CliResult};
+use self::flags::ConfigFlags;
 use crate::telemetry;
 use crate::util::tls;
 

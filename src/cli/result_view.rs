@@ -38,7 +38,7 @@ impl ResultView {
             self.action.clone(),
             self.conversation_id.clone(),
             (!self.message_ids.is_empty()).then(|| self.message_ids.join(" ")),
-            (self.response.as_ref()).and_then(|json| json_line(json.get().as_bytes())),
+            self.response.as_ref().and_then(|json| json_line(json.get().as_bytes())),
             error.map(|error| format!("{}: {}", error.code, error.message)),
         ];
         let details: Vec<_> = details.into_iter().flatten().collect();

@@ -2,7 +2,7 @@
 
 use super::service;
 use super::signals::stop_on_signal;
-use super::{ConfigFlags, CliError, CliResult};
+use super::{CliError, CliResult, ConfigFlags};
 use crate::telemetry::traces;
 
 pub const EXAMPLES: &str = "\

@@ -35,11 +35,7 @@ pub fn start(config: Config, stop: CancellationToken) -> Result<Service, Problem
         let (listener, _) = listen("webhook.listen", webhook_listen)?;
         bridge.serve_webhooks(listener, webhooks);
     }
-    Ok(Service {
-        bridge,
-        admin_address,
-        _admin_server: admin_server,
-    })
+    Ok(Service { bridge, admin_address, _admin_server: admin_server })
 }
 
 impl Service {

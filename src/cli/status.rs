@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Limited};
 use url::Url;
 
 use super::style::{BOLD, GREEN, RED, YELLOW};
-use super::{ConfigFlags, CliError, CliResult, output};
+use super::{CliError, CliResult, ConfigFlags, output};
 use crate::admin::report::StatusReport;
 use crate::telemetry::health::Condition;
 use crate::telemetry::logging::OneLine;
@@ -41,9 +41,8 @@ pub async fn run(args: StatusArgs) -> CliResult {
         None => connectable(args.flags.load()?.admin()?.listen).to_string(),
     };
     let url = status_url(address.trim());
-    let url = url.ok_or_else(|| {
-        CliError::Usage("--url must look like http://127.0.0.1:9464".into())
-    })?;
+    let url =
+        url.ok_or_else(|| CliError::Usage("--url must look like http://127.0.0.1:9464".into()))?;
     let origin = url.origin().ascii_serialization();
     let answer = fetch(url).await.map_err(|cause| {
         let fix = "Check that the bridge is running, and pass its admin.listen address as --url";
@@ -51,10 +50,7 @@ pub async fn run(args: StatusArgs) -> CliResult {
     })?;
     let report: StatusReport = serde_json::from_slice(&answer).map_err(|_| {
         let fix = "Check that this is the admin port of a bridge of this version";
-        Problem::new(
-            format!("{origin} did not answer with a bridge's status"),
-            fix,
-        )
+        Problem::new(format!("{origin} did not answer with a bridge's status"), fix)
     })?;
     let printed = match args.json {
         true => output::json(&report),
@@ -78,11 +74,7 @@ fn connectable(listen: SocketAddr) -> SocketAddr {
 }
 
 fn status_url(address: &str) -> Option<Url> {
-    let scheme = if address.contains("://") {
-        ""
-    } else {
-        "http://"
-    };
+    let scheme = if address.contains("://") { "" } else { "http://" };
     let mut url = Url::parse(&format!("{scheme}{address}")).ok()?;
     let base = url.path().trim_end_matches('/').trim_end_matches("/status");
     url.set_path(&format!("{base}/status"));
@@ -91,21 +83,13 @@ fn status_url(address: &str) -> Option<Url> {
 
 async fn fetch(url: Url) -> Result<bytes::Bytes, String> {
     // An egress proxy is for Relay, and cannot reach the admin port.
-    let client = reqwest::Client::builder()
-        .no_proxy()
-        .timeout(REQUEST_TIMEOUT);
+    let client = reqwest::Client::builder().no_proxy().timeout(REQUEST_TIMEOUT);
     // Plain HTTP must work on a machine that has no CA certificates.
-    let client = if url.scheme() == "http" {
-        client.tls_certs_only([])
-    } else {
-        client
-    };
+    let client = if url.scheme() == "http" { client.tls_certs_only([]) } else { client };
     let response = client.build().map_err(describe)?.get(url).send().await;
     let response = response.and_then(reqwest::Response::error_for_status);
     let response = http::Response::from(response.map_err(|error| describe(error.without_url()))?);
-    let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES)
-        .collect()
-        .await;
+    let body = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await;
     Ok(body.map_err(|error| error.to_string())?.to_bytes())
 }
 
@@ -123,10 +107,7 @@ fn print_overview(report: &StatusReport) -> CliResult {
         report.version,
         humantime::format_duration(Duration::from_secs(up.try_into().unwrap_or_default())),
     );
-    output::line(format_args!(
-        "{style}{readiness}{style:#}: {}\n",
-        OneLine(&about)
-    ))?;
+    output::line(format_args!("{style}{readiness}{style:#}: {}\n", OneLine(&about)))?;
 
     let (kind, prefix, state) = (&status.broker_kind, &status.prefix, status.broker.name());
     print_row("Leader", status.leader.as_deref().unwrap_or("not known"))?;
@@ -165,10 +146,7 @@ fn print_totals(report: &StatusReport) -> CliResult {
         print_row("Lost", &lost)?;
     }
     let count = report.status.dead_letters.map(|count| count.to_string());
-    print_row(
-        "Dead letters",
-        count.as_deref().unwrap_or("not counted yet"),
-    )
+    print_row("Dead letters", count.as_deref().unwrap_or("not counted yet"))
 }
 
 /// Agents in trouble come first.
@@ -183,10 +161,7 @@ fn print_agents(report: &StatusReport) -> CliResult {
     agents.sort_by_key(|agent| rank_and_style(agent.condition()).0);
     let width = agents.iter().map(|agent| agent.name.len()).max();
     let width = width.unwrap_or_default().clamp(12, 64);
-    output::line(format_args!(
-        "\n{BOLD}{:width$}  State     Transport  API{BOLD:#}",
-        "Agent"
-    ))?;
+    output::line(format_args!("\n{BOLD}{:width$}  State     Transport  API{BOLD:#}", "Agent"))?;
     agents.into_iter().try_for_each(|agent| {
         let (condition, style) = (agent.condition(), rank_and_style(agent.condition()).1);
         output::line(format_args!(

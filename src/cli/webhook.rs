@@ -10,7 +10,7 @@ use url::Url;
 
 use super::agents::Agents;
 use super::format::counted;
-use super::{ConfigFlags, CliError, CliResult, output};
+use super::{CliError, CliResult, ConfigFlags, output};
 use crate::bridge::registry::IDENTIFY_AT_ONCE;
 use crate::config::AgentConfig;
 use crate::relay::{Agent, ErrorKind, RelayError, WebhookSubscription};
@@ -79,9 +79,7 @@ pub async fn run(command: WebhookCommand) -> CliResult {
 async fn register(agents: &Agents, url: &str, yes: bool, json: bool) -> CliResult {
     let config = agents.only()?;
     let url = target_url(url, &config.webhook_path)?;
-    let (agent, existing) = fetch_subscriptions(agents, config)
-        .await
-        .map_err(relay_failure)?;
+    let (agent, existing) = fetch_subscriptions(agents, config).await.map_err(relay_failure)?;
     if let Some(warning) = takeover_warning(&agent, &existing) {
         notice(format_args!("warning: {warning}"));
         if !yes {
@@ -124,10 +122,7 @@ fn target_url(text: &str, own_path: &str) -> Result<Url, CliError> {
 /// A warning if a new webhook would take the events from whatever receives them now.
 fn takeover_warning(agent: &Agent, existing: &[WebhookSubscription]) -> Option<String> {
     if let Some(only) = existing.iter().find(|it| it.is_single_receiver()) {
-        return Some(format!(
-            "Relay allows one webhook, so this one replaces {}.",
-            only.url
-        ));
+        return Some(format!("Relay allows one webhook, so this one replaces {}.", only.url));
     }
     let stops_pull = agent.webhook_stops_pull() && !existing.iter().any(|it| it.stops_pull);
     stops_pull.then(|| {
@@ -158,11 +153,7 @@ async fn list(agents: &Agents, json: bool) -> CliResult {
     let (width, mut any) = (width.unwrap_or_default(), false);
     while let Some((config, found)) = found.next().await {
         let subscriptions = found.map(|(_, all)| all).unwrap_or_else(|error| {
-            notice(format_args!(
-                "error: agent {}: {}",
-                config.name,
-                error.problem()
-            ));
+            notice(format_args!("error: agent {}: {}", config.name, error.problem()));
             outcome = Err(CliError::Reported);
             Vec::new()
         });
@@ -182,23 +173,15 @@ async fn list(agents: &Agents, json: bool) -> CliResult {
 
 fn print_subscription(agent: &str, subscription: &WebhookSubscription) -> CliResult {
     let WebhookSubscription { id, url, .. } = subscription;
-    let state = if subscription.active {
-        "active"
-    } else {
-        "paused"
-    };
+    let state = if subscription.active { "active" } else { "paused" };
     let types = subscription.events.as_ref();
     let types = types.map_or("all types".into(), |types| counted(types.len(), "type"));
-    output::line(OneLine(&format!(
-        "{agent}  {id}  {state}  {types:9}  {url}"
-    )))
+    output::line(OneLine(&format!("{agent}  {id}  {state}  {types:9}  {url}")))
 }
 
 async fn delete(agents: &Agents, id_or_url: &str, json: bool) -> CliResult {
     let config = agents.only()?;
-    let (agent, mut found) = fetch_subscriptions(agents, config)
-        .await
-        .map_err(relay_failure)?;
+    let (agent, mut found) = fetch_subscriptions(agents, config).await.map_err(relay_failure)?;
     found.retain(|subscription| subscription.id == id_or_url || subscription.url == id_or_url);
     let [subscription] = found.as_slice() else {
         return Err(CliError::Running(format!(
@@ -207,10 +190,7 @@ async fn delete(agents: &Agents, id_or_url: &str, json: bool) -> CliResult {
             config.name,
         )));
     };
-    agent
-        .unsubscribe(&subscription.id)
-        .await
-        .map_err(relay_failure)?;
+    agent.unsubscribe(&subscription.id).await.map_err(relay_failure)?;
     match json {
         true => output::json(&to_json(config, subscription)),
         false => output::line(format_args!("Deleted {}.", OneLine(&subscription.url))),

@@ -68,10 +68,7 @@ pub(super) fn read(reader: &mut TableReader) -> Option<BrokerConfig> {
     let rabbitmq = rabbitmq(reader, &destinations, &state_name);
 
     let RotatingUrl { url, password } = table.url?;
-    for (key, in_url) in [
-        ("broker.username", &url.username),
-        ("broker.password", &url.password),
-    ] {
+    for (key, in_url) in [("broker.username", &url.username), ("broker.password", &url.password)] {
         if in_url.is_some() && reader.is_set(key) {
             reader.refuse(key, "is also in broker.url; keep one");
         }
@@ -111,7 +108,7 @@ fn check_login(reader: &mut TableReader, config: &mut BrokerConfig) {
         (_, None, true) => reader.require("broker.username", "a password needs one"),
     }
     let (kafka, token) = (&config.kafka, "kafka.oauth_token");
-    let fetches_token = (kafka.properties.keys()).any(|name| name.contains("oauthbearer"));
+    let fetches_token = kafka.properties.keys().any(|name| name.contains("oauthbearer"));
     match kafka.sasl_mechanism {
         _ if config.kind != BrokerKind::Kafka => {}
         Some(SaslMechanism::OauthBearer) if fetches_token => {}
@@ -154,11 +151,7 @@ fn destinations(
         ("broker.names.events", &names.events, &mut all.events),
         ("broker.names.outbound", &names.outbound, &mut all.commands),
         ("broker.names.results", &names.results, &mut all.results),
-        (
-            "broker.names.dead_letters",
-            &names.dead_letters,
-            &mut all.dead_letters,
-        ),
+        ("broker.names.dead_letters", &names.dead_letters, &mut all.dead_letters),
         ("broker.names.inbox", &names.inbox, &mut all.inbox),
     ] {
         if let Some(name) = name {
@@ -177,7 +170,7 @@ fn destinations(
         a.replace('.', "_") == b.replace('.', "_") || covers(a, b) || covers(b, a)
     };
     for (key, name) in &by_key {
-        let clash = (by_key.iter()).find(|other| other.0 != *key && overlap(name, &other.1));
+        let clash = by_key.iter().find(|other| other.0 != *key && overlap(name, &other.1));
         if reader.is_set(key) {
             reader.check(key, check_name(kind, name, MAX_NAME));
             if let Some((other, _)) = clash {
@@ -193,10 +186,7 @@ fn check_tls(reader: &mut TableReader, tls: &TlsConfig, url_lacks_tls: bool) {
     let (ca, cert) = ("broker.tls.ca_file", "broker.tls.cert_file");
     let key = "broker.tls.key_file";
     if url_lacks_tls && let Some(set) = [ca, cert, key].iter().find(|key| reader.is_set(key)) {
-        reader.refuse(
-            set,
-            "needs TLS in broker.url: kafkas://, tls:// or amqps://",
-        );
+        reader.refuse(set, "needs TLS in broker.url: kafkas://, tls:// or amqps://");
     }
     if reader.is_set(cert) || reader.is_set(key) {
         reader.require(cert, "a private key needs its certificate");
@@ -210,7 +200,7 @@ fn check_tls(reader: &mut TableReader, tls: &TlsConfig, url_lacks_tls: bool) {
 fn kafka(reader: &mut TableReader) -> KafkaConfig {
     let mut kafka: KafkaConfig = reader.table("kafka");
     if kafka.oauth_token.is_some() {
-        (kafka.sasl_mechanism).get_or_insert(SaslMechanism::OauthBearer);
+        kafka.sasl_mechanism.get_or_insert(SaslMechanism::OauthBearer);
     }
     for property in kafka.properties.keys() {
         if let Some(why) = forbidden_property(property) {

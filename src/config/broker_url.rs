@@ -47,7 +47,7 @@ impl TryFrom<RawSecret> for RotatingUrl {
             let password = password.filter(|_| new == first);
             password.ok_or("more than the password has changed, which needs a restart".into())
         };
-        let password = (url.password.is_some()).then(|| raw.into_secret(parse_password));
+        let password = url.password.is_some().then(|| raw.into_secret(parse_password));
         let password = password.transpose()?;
         Ok(Self { url, password })
     }
@@ -83,9 +83,7 @@ impl BrokerUrl {
         // NATS's own tools repeat the whole URL for each server.
         let again = format!(",{scheme}://");
         let rest = rest.replace(&format!(", {scheme}://"), &again);
-        let mut urls = rest
-            .split(&again)
-            .map(|part| Self::network(kind, tls, port, part));
+        let mut urls = rest.split(&again).map(|part| Self::network(kind, tls, port, part));
         let mut url = urls.next().ok_or(SCHEMES)??;
         for other in urls {
             let other = other?;
@@ -122,7 +120,7 @@ impl BrokerUrl {
         }
         if text.contains("://") {
             return Err(
-                "its servers must share one scheme; in a password, write :// as :%2F%2F".to_owned(),
+                "its servers must share one scheme; in a password, write :// as :%2F%2F".to_owned()
             );
         }
         let (hosts, path) = location.split_once('/').unwrap_or((location, ""));
@@ -162,8 +160,9 @@ fn server(text: &str, default_port: u16) -> Option<String> {
 fn decode(text: &str) -> Result<String, String> {
     match percent_decode_str(text).decode_utf8() {
         Ok(text) if !text.contains(char::is_control) => Ok(text.into_owned()),
-        _ => Err(
-            "holds a control character or a % escape that is not text; write % as %25".to_owned(),
-        ),
+        _ => {
+            Err("holds a control character or a % escape that is not text; write % as %25"
+                .to_owned())
+        }
     }
 }

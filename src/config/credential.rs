@@ -62,10 +62,7 @@ fn parse_token(text: &str) -> Result<String, String> {
         "holds white space; give the token alone, without \"Bearer\""
     } else if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
         "holds a character that an HTTP header cannot carry; copy the token again"
-    } else if ['"', '\'']
-        .iter()
-        .any(|&quote| token.starts_with(quote) && token.ends_with(quote))
-    {
+    } else if ['"', '\''].iter().any(|&quote| token.starts_with(quote) && token.ends_with(quote)) {
         "is wrapped in quotes, which became part of the value; remove them"
     } else {
         return Ok(token.to_owned());
@@ -83,15 +80,12 @@ fn each_secret(text: &str) -> impl Iterator<Item = &str> {
 pub fn signing_keys(text: &str) -> Result<Vec<Vec<u8>>, String> {
     let keys = each_secret(text).zip(1..).map(|(secret, number)| {
         let encoded = secret.strip_prefix("whsec_").unwrap_or(secret);
-        match STANDARD
-            .decode(encoded)
-            .or_else(|_| STANDARD_NO_PAD.decode(encoded))
-        {
+        match STANDARD.decode(encoded).or_else(|_| STANDARD_NO_PAD.decode(encoded)) {
             Ok(key) if key.is_empty() => Err(format!("secret {number} has nothing after whsec_")),
             Ok(key) => Ok(key),
-            Err(_) => Err(format!(
-                "secret {number} is not whsec_ followed by base64; copy it again"
-            )),
+            Err(_) => {
+                Err(format!("secret {number} is not whsec_ followed by base64; copy it again"))
+            }
         }
     });
     match keys.collect::<Result<Vec<_>, _>>()? {

@@ -15,11 +15,7 @@ pub struct Mistake {
 
 impl Mistake {
     pub(super) fn new(key: &str, origin: Option<&str>, message: &str) -> Self {
-        Self {
-            key: key.to_owned(),
-            origin: origin.map(str::to_owned),
-            message: message.to_owned(),
-        }
+        Self { key: key.to_owned(), origin: origin.map(str::to_owned), message: message.to_owned() }
     }
 }
 
@@ -44,9 +40,7 @@ impl fmt::Display for ConfigError {
             1 => write!(f, "the configuration has a mistake")?,
             count => write!(f, "the configuration has {count} mistakes")?,
         }
-        self.0
-            .iter()
-            .try_for_each(|mistake| write!(f, "\n  {mistake}"))
+        self.0.iter().try_for_each(|mistake| write!(f, "\n  {mistake}"))
     }
 }
 

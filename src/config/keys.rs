@@ -134,7 +134,7 @@ pub(super) fn index(name: &str) -> Option<usize> {
 }
 
 fn unquoted(value: &Value) -> String {
-    (value.as_str()).map_or_else(|| value.to_string(), str::to_owned)
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }
 
 /// The Markdown table in `docs/configuration.md`.
@@ -156,7 +156,7 @@ pub fn reference_table() -> String {
             Some(value) => code(&[unquoted(value)]),
             None => String::new(),
         };
-        let also = (key.short_variable.as_ref()).map(|name| format!(" Also `{name}`."));
+        let also = key.short_variable.as_ref().map(|name| format!(" Also `{name}`."));
         let (help, also) = (&key.help, also.unwrap_or_default());
         table += &format!("| `{name}` | {takes} | {default} | {help}{also} |\n");
     }

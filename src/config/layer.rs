@@ -51,7 +51,8 @@ impl Layer {
             return self.refuse_unknown(name, origin);
         };
         let items = match value {
-            TextValue::One(text) if key.value_type == ValueType::List => (text.split([',', '\n']))
+            TextValue::One(text) if key.value_type == ValueType::List => text
+                .split([',', '\n'])
                 .filter(|item| !item.trim().is_empty())
                 .map(str::to_owned)
                 .collect(),

@@ -28,15 +28,12 @@ mod variables;
 pub use self::broker::{BrokerConfig, Purpose};
 pub use self::broker_url::BrokerKind;
 pub use self::credential::signing_keys;
-pub use self::error::{ConfigError, Mistake};
-pub use self::kafka_properties::{canonical_property, forbidden_property};
+pub use self::error::ConfigError;
+pub use self::kafka_properties::canonical_property;
 pub use self::keys::reference_table;
 pub use self::relay::{AgentConfig, RelayConfig};
 pub use self::schema::json_schema;
 pub use self::secret::Secret;
 pub use self::settings::{Config, Flag, Settings, ShownSetting, watch_secret_files};
-pub use self::tables::{
-    AdminConfig, EventsConfig, KafkaConfig, KafkaKey, NatsConfig, OutboundConfig, RabbitMqConfig,
-    RabbitMqQueue, SaslMechanism, TlsConfig, WebhookConfig,
-};
+pub use self::tables::{EventsConfig, KafkaKey, RabbitMqQueue, SaslMechanism, TlsConfig};
 pub use self::values::AllowedRoute;

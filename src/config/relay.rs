@@ -50,10 +50,7 @@ pub(super) fn read(
     let relay: RelayTable = reader.table("relay");
     if relay.url.scheme() == "http" && !relay.allow_http && !is_loopback(&relay.url) {
         let fix = "use https, or set relay.allow_http on a trusted network";
-        reader.refuse(
-            "relay.url",
-            &format!("would send the token unencrypted; {fix}"),
-        );
+        reader.refuse("relay.url", &format!("would send the token unencrypted; {fix}"));
     }
     let ca = reader.pem_file("relay.ca_file", relay.ca_file.as_deref(), "CERTIFICATE");
     let entries = reader.tables_in("agents");
@@ -93,21 +90,15 @@ fn listed_agents(
 ) -> Vec<AgentConfig> {
     for key in ["relay.token", "webhook.secret"] {
         if reader.is_set(key) {
-            reader.refuse(
-                key,
-                "cannot be used with [[agents]], where each has its own",
-            );
+            reader.refuse(key, "cannot be used with [[agents]], where each has its own");
         }
     }
     let (mut agents, mut first_use) = (Vec::new(), HashMap::new());
     for entry in entries {
         reader.require(&format!("{entry}.name"), "each agent needs one");
-        reader.require(
-            &format!("{entry}.token"),
-            "each agent needs a token or a token_file",
-        );
+        reader.require(&format!("{entry}.token"), "each agent needs a token or a token_file");
         let table: AgentTable = reader.table(entry);
-        let token = (table.token.as_ref()).map(|token| token.current().expose_secret().to_owned());
+        let token = table.token.as_ref().map(|token| token.current().expose_secret().to_owned());
         for (field, value) in [("name", table.name.clone()), ("token", token)] {
             if let Some(other) = value.and_then(|value| first_use.insert((field, value), entry)) {
                 let why = format!("is also the {field} of {other}");

@@ -120,10 +120,7 @@ impl SecretFile {
             Err(cause) => {
                 self.version = None;
                 if self.logged_error.as_ref() != Some(&cause) {
-                    warn!(
-                        key,
-                        cause, "a secret's file is unusable; the old value stays in use"
-                    );
+                    warn!(key, cause, "a secret's file is unusable; the old value stays in use");
                     self.logged_error = Some(cause);
                 }
             }

@@ -166,7 +166,7 @@ impl Settings {
         });
         let shown = lines.into_iter().map(|(_, name, value, origin)| ShownSetting {
             key: name.clone(),
-            value: (value.filter(|_| !wrong.contains(name))).unwrap_or("<wrong>".into()),
+            value: value.filter(|_| !wrong.contains(name)).unwrap_or("<wrong>".into()),
             origin: origin.to_owned(),
         });
         shown.collect()

@@ -19,7 +19,7 @@ pub(super) fn closest_key(unknown: &str) -> Option<String> {
     let misspelled = known.iter().min_by_key(typos);
     let misspelled = misspelled.filter(|key| typos(key) <= max_typos);
 
-    let unfinished = (known.iter()).find(|key| field.len() >= 3 && key.starts_with(&unknown));
+    let unfinished = known.iter().find(|key| field.len() >= 3 && key.starts_with(&unknown));
 
     // A field in the wrong table. `url` or `key` says too little about which table was meant.
     let same_field = Vec::from_iter(known.iter().filter(|key| field_of(key) == field));

@@ -21,11 +21,7 @@ pub(super) struct TableReader<'a> {
 
 impl<'a> TableReader<'a> {
     pub fn new(layer: &'a Layer) -> Self {
-        Self {
-            layer,
-            mistakes: layer.mistakes.clone(),
-            secret_files: Vec::new(),
-        }
+        Self { layer, mistakes: layer.mistakes.clone(), secret_files: Vec::new() }
     }
 
     /// `value`, unless there was a mistake.
@@ -64,7 +60,9 @@ impl<'a> TableReader<'a> {
                 self.check(name, result).is_some()
             };
             let value = match load(setting) {
-                Ok(Value::Array(entries)) => (entries.into_iter().zip(1..))
+                Ok(Value::Array(entries)) => entries
+                    .into_iter()
+                    .zip(1..)
                     .filter(|(entry, n)| is_valid(json!([entry]), format!("entry {n} ")))
                     .map(|(entry, _)| entry)
                     .collect(),
@@ -101,7 +99,7 @@ impl<'a> TableReader<'a> {
     }
 
     pub fn has_entries(&self, list: &str) -> bool {
-        (self.layer.settings.get(list)).is_some_and(|setting| !setting.items.is_empty())
+        self.layer.settings.get(list).is_some_and(|setting| !setting.items.is_empty())
     }
 
     pub fn refuse(&mut self, key: &str, message: &str) {

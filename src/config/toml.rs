@@ -11,11 +11,7 @@ use super::layer::{Layer, TextValue};
 /// Fails on a syntax error, after which nothing can be said about the keys.
 pub(super) fn read(name: &str, text: &str) -> Result<Layer, ConfigError> {
     let line_ends = text.match_indices('\n').map(|(at, _)| at).collect();
-    let file = TomlFile {
-        name,
-        text,
-        line_ends,
-    };
+    let file = TomlFile { name, text, line_ends };
     // The error's `Display` would quote the line, and with it a secret.
     let document = ImDocument::parse(text).map_err(|error| {
         let message = format!("not valid TOML: {}", syntax_cause(text, &error));
@@ -70,7 +66,7 @@ fn list_of_tables<'a>(name: &str, item: &'a Item) -> Option<Vec<&'a dyn TableLik
         return Some(tables.iter().map(|table| table as _).collect());
     }
     let takes_tables = || keys::below(&format!("{name}.0")).next().is_some();
-    let array = (item.as_array()).filter(|array| !array.is_empty() || takes_tables())?;
+    let array = item.as_array().filter(|array| !array.is_empty() || takes_tables())?;
     let table = |value: &'a Value| Some(value.as_inline_table()? as _);
     array.iter().map(table).collect()
 }

@@ -65,21 +65,16 @@ impl DeadLetter {
             1 => self.id.clone(),
             _ => format!("{}:{piece}", self.id),
         };
-        Message {
-            id: Some(id),
-            order_key: Some(self.id.clone()),
-            body,
-            ..Message::default()
-        }
-        .with("bridge-format", VERSION.to_owned())
-        .with("bridge-letter", self.id.clone())
-        .with("bridge-piece", piece)
-        .with("bridge-kind", kind.to_owned())
-        .with("bridge-code", brief(&self.code))
-        .with("bridge-reason", brief(&self.reason))
-        .with("bridge-time", self.time.to_string())
-        .with(AGENT_HEADER, self.agent.as_deref().map(brief))
-        .with(KEY_HEADER, self.idempotency_key.clone())
+        Message { id: Some(id), order_key: Some(self.id.clone()), body, ..Message::default() }
+            .with("bridge-format", VERSION.to_owned())
+            .with("bridge-letter", self.id.clone())
+            .with("bridge-piece", piece)
+            .with("bridge-kind", kind.to_owned())
+            .with("bridge-code", brief(&self.code))
+            .with("bridge-reason", brief(&self.reason))
+            .with("bridge-time", self.time.to_string())
+            .with(AGENT_HEADER, self.agent.as_deref().map(brief))
+            .with(KEY_HEADER, self.idempotency_key.clone())
     }
 }
 
@@ -103,11 +98,7 @@ impl Piece {
             time: message.header("bridge-time")?.parse().ok()?,
             body: message.body.clone(),
         };
-        Some(Self {
-            letter,
-            number: number.parse().ok()?,
-            of: of.parse().ok()?,
-        })
+        Some(Self { letter, number: number.parse().ok()?, of: of.parse().ok()? })
     }
 }
 

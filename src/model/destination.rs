@@ -67,13 +67,7 @@ impl Destinations {
     }
 
     pub fn all(&self) -> Vec<Destination> {
-        let Self {
-            events,
-            commands,
-            results,
-            dead_letters,
-            inbox,
-        } = self.clone();
+        let Self { events, commands, results, dead_letters, inbox } = self.clone();
         vec![events, commands, results, dead_letters, inbox]
     }
 }

@@ -71,20 +71,16 @@ struct Data<'a> {
 
 impl Data<'_> {
     fn conversation(&self) -> Option<String> {
-        (self.chat_id.text())
+        self.chat_id
+            .text()
             .or_else(|| self.conversation_id.text())
             .or_else(|| self.chat.object::<Data>().id.text())
     }
 
     fn sender_kind(&self) -> Option<String> {
-        [
-            self.from_handle,
-            self.sender_handle,
-            self.sender,
-            self.actor,
-        ]
-        .into_iter()
-        .find_map(|sender| sender.object::<Data>().kind.text())
+        [self.from_handle, self.sender_handle, self.sender, self.actor]
+            .into_iter()
+            .find_map(|sender| sender.object::<Data>().kind.text())
     }
 }
 
@@ -106,7 +102,9 @@ impl Event {
         let message: Data = data.message.object();
         let (call, reaction) = (data.call.object(), data.reaction.object());
         let places = [&data, &message, &call, &reaction];
-        let conversation = (envelope.chat_id.text())
+        let conversation = envelope
+            .chat_id
+            .text()
             .or_else(|| envelope.conversation_id.text())
             .or_else(|| places.iter().find_map(|place| place.conversation()))
             .or_else(|| data.id.text().filter(|_| event_type == "chat.created"));
@@ -145,10 +143,7 @@ impl Event {
         }
 
         self.message_id.as_ref()?;
-        let data: Timed = serde_json::from_slice::<Timed>(&self.body)
-            .ok()?
-            .data
-            .object();
+        let data: Timed = serde_json::from_slice::<Timed>(&self.body).ok()?.data.object();
         let times = [data.message.object::<Timed>().created_at, data.sent_at];
         times.into_iter().find_map(Loose::read)
     }
@@ -197,10 +192,7 @@ mod tests {
         for (event_type, data) in [
             ("message.received", json!({"id": "m", "chat_id": "c"})),
             ("message.received", json!({"id": "m", "chat": {"id": "c"}})),
-            (
-                "message.received",
-                json!({"message": {"conversation_id": "c"}}),
-            ),
+            ("message.received", json!({"message": {"conversation_id": "c"}})),
             ("message.unsent", json!({"conversation_id": "c"})),
             ("call.created", json!({"call": {"id": "x", "chat_id": "c"}})),
             ("chat.created", json!({"id": "c"})),

@@ -28,8 +28,7 @@ impl Message {
     /// Adds a header, unless `value` is `None`.
     #[must_use]
     pub fn with(mut self, name: &'static str, value: impl Into<Option<String>>) -> Self {
-        self.headers
-            .extend(value.into().map(|value| (name.into(), value)));
+        self.headers.extend(value.into().map(|value| (name.into(), value)));
         self
     }
 }

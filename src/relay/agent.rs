@@ -69,10 +69,7 @@ impl Agent {
             let (api, transport) = (profile.version.name(), self.transport.name());
             return Err(RelayError::Setup(Problem::new(
                 format!("Relay serves the `{api}` API, which has no `{transport}` transport"),
-                format!(
-                    "Set `relay.transport` to `auto` or `{}`.",
-                    profile.transport.name()
-                ),
+                format!("Set `relay.transport` to `auto` or `{}`.", profile.transport.name()),
             )));
         }
         if !profile.webhook_stops_pull {
@@ -109,22 +106,16 @@ impl Agent {
 
     /// The calls that perform `action`, in order. The same key gives the same calls.
     pub fn plan(&self, action: &Action, key: &str) -> Result<Vec<Call>, Failure> {
-        let key = IdempotencyKey {
-            base: key,
-            agent_id: &self.id,
-        };
+        let key = IdempotencyKey { base: key, agent_id: &self.id };
         let call = match action {
             Action::Send(send) => return self.api.send(send, &key),
             Action::React(reaction) => self.api.react(reaction)?,
-            Action::Typing {
-                conversation,
-                started,
-                invocation_id,
-            } => (self.api).typing(conversation.as_str(), *started, invocation_id.as_deref()),
-            Action::Read {
-                conversation,
-                message,
-            } => (self.api).read(conversation.as_str(), message.as_ref().map(PathSegment::as_str))?,
+            Action::Typing { conversation, started, invocation_id } => {
+                self.api.typing(conversation.as_str(), *started, invocation_id.as_deref())
+            }
+            Action::Read { conversation, message } => {
+                self.api.read(conversation.as_str(), message.as_ref().map(PathSegment::as_str))?
+            }
             Action::Request(request) => request_command::call(&*self.api, request, &key)?,
         };
         Ok(vec![call])
@@ -171,18 +162,13 @@ struct SendResponse<'a> {
 impl From<SendResponse<'_>> for CommandResponse {
     fn from(sent: SendResponse<'_>) -> Self {
         let messages = sent.messages.read().unwrap_or_else(|| vec![sent.message]);
-        let ids = messages
-            .into_iter()
-            .filter_map(|message| message.object::<SendResponse>().id.text());
+        let ids =
+            messages.into_iter().filter_map(|message| message.object::<SendResponse>().id.text());
         let mut message_ids: Vec<String> = ids.collect();
         if message_ids.is_empty() {
             message_ids.extend(sent.message_id.text());
         }
-        Self {
-            message_ids,
-            conversation_id: sent.chat_id.text(),
-            ..Self::default()
-        }
+        Self { message_ids, conversation_id: sent.chat_id.text(), ..Self::default() }
     }
 }
 
@@ -194,10 +180,7 @@ mod tests {
     fn message_ids_are_read_from_every_shape_of_answer() {
         for (response, ids) in [
             (r#"{"chat_id":"c","message":{"id":"a"}}"#, &["a"][..]),
-            (
-                r#"{"messages":[{"id":"a"},{"id":"b"}],"message_id":"a"}"#,
-                &["a", "b"],
-            ),
+            (r#"{"messages":[{"id":"a"},{"id":"b"}],"message_id":"a"}"#, &["a", "b"]),
             (r#"{"message_id":"a"}"#, &["a"]),
         ] {
             let sent: SendResponse = serde_json::from_str(response).unwrap();

@@ -65,10 +65,7 @@ impl Relay {
             RelayError::Setup(Problem::new(cause, "Copy it again."))
         })?;
         authorization.set_sensitive(true);
-        Ok(AgentClient {
-            relay: self.clone(),
-            authorization,
-        })
+        Ok(AgentClient { relay: self.clone(), authorization })
     }
 }
 

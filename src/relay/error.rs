@@ -24,10 +24,7 @@ pub enum RelayError {
     Refused(Box<ErrorResponse>),
     /// The response comes from a proxy or another server, not from Relay.
     #[error("the answer ({status}) is not Relay's")]
-    NotRelay {
-        status: StatusCode,
-        retry_after: Option<Duration>,
-    },
+    NotRelay { status: StatusCode, retry_after: Option<Duration> },
     #[error("Relay's answer is larger than {0} bytes")]
     TooLarge(usize),
     #[error("Relay broke its protocol: {0}")]
@@ -87,21 +84,13 @@ impl RelayError {
             Ok(ErrorBody { error }) if !status.is_redirection() => {
                 Self::Refused(Box::new(ErrorResponse {
                     status,
-                    code: brief(
-                        &error
-                            .code
-                            .as_str()
-                            .map_or(error.code.to_string(), Into::into),
-                    ),
+                    code: brief(&error.code.as_str().map_or(error.code.to_string(), Into::into)),
                     message: brief(&error.message),
                     details: error.details,
                     retry_after: retry_after.or_else(|| wait(error.retry_after?)),
                 }))
             }
-            _ => Self::NotRelay {
-                status,
-                retry_after,
-            },
+            _ => Self::NotRelay { status, retry_after },
         }
     }
 
@@ -111,10 +100,7 @@ impl RelayError {
 
     /// The status is no error, but the response is not what Relay sends.
     pub(super) fn unexpected(status: StatusCode) -> Self {
-        Self::NotRelay {
-            status,
-            retry_after: None,
-        }
+        Self::NotRelay { status, retry_after: None }
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -264,12 +250,7 @@ mod tests {
             (429, Some("3"), relays("2008"), Transient),
             (503, None, "<html>".into(), Transient),
             (404, None, relays("2007"), Transient),
-            (
-                409,
-                Some("1"),
-                relays(r#""idempotency_conflict""#),
-                Transient,
-            ),
+            (409, Some("1"), relays(r#""idempotency_conflict""#), Transient),
             (409, None, relays(r#""idempotency_conflict""#), Permanent),
             (404, None, relays("2001"), Permanent),
             (403, None, relays("2026"), Permanent),
@@ -279,21 +260,14 @@ mod tests {
             (404, None, "<html>".into(), Configuration),
             (302, None, relays("1"), Configuration),
         ] {
-            assert_eq!(
-                response(status, retry_after, &body).kind(),
-                kind,
-                "{status} {body}"
-            );
+            assert_eq!(response(status, retry_after, &body).kind(), kind, "{status} {body}");
         }
     }
 
     #[test]
     fn retry_after_may_be_a_date_on_the_servers_clock() {
         let wait = |until: &'static str| {
-            let headers = [
-                (RETRY_AFTER, until),
-                (DATE, "Sun, 06 Nov 1994 08:49:30 GMT"),
-            ];
+            let headers = [(RETRY_AFTER, until), (DATE, "Sun, 06 Nov 1994 08:49:30 GMT")];
             let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
             let headers = HeaderMap::from_iter(headers);
             let error = RelayError::from_response(StatusCode::TOO_MANY_REQUESTS, &headers, b"");

@@ -71,11 +71,7 @@ pub struct History<'a> {
 
 impl Agent {
     pub fn history(&self) -> History<'_> {
-        History {
-            agent: self,
-            throttle: None,
-            attempts: ATTEMPTS_PER_PAGE,
-        }
+        History { agent: self, throttle: None, attempts: ATTEMPTS_PER_PAGE }
     }
 }
 
@@ -84,11 +80,7 @@ impl<'a> History<'a> {
     /// failing chat later.
     #[must_use]
     pub fn throttled(self, throttle: &'a dyn Throttle) -> Self {
-        Self {
-            throttle: Some(throttle),
-            attempts: 2,
-            ..self
-        }
+        Self { throttle: Some(throttle), attempts: 2, ..self }
     }
 
     /// The time on Relay's clock, rounded down to a second. This host's clock may be wrong.
@@ -214,7 +206,7 @@ impl MessagePages<'_> {
         }
         let next = match agent.api_version() {
             ApiVersion::Current => page.next_cursor.scalar(),
-            _ => (oldest_sequence.filter(|&at| at > 1)).map(|at| at.to_string()),
+            _ => oldest_sequence.filter(|&at| at > 1).map(|at| at.to_string()),
         };
         self.finished = !self.cursor.advance(next)?;
         Ok(Some(messages))
@@ -232,7 +224,7 @@ struct PageCursor {
 impl PageCursor {
     /// Returns whether there is another page.
     fn advance(&mut self, next: Option<String>) -> Result<bool, RelayError> {
-        if (next.as_ref()).is_some_and(|next| !self.seen.insert(next.clone())) {
+        if next.as_ref().is_some_and(|next| !self.seen.insert(next.clone())) {
             return Err(RelayError::Protocol("a history cursor came twice".into()));
         }
         self.next = next;

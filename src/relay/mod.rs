@@ -23,7 +23,7 @@ pub use self::agent::{Agent, CommandResponse};
 pub use self::api::{Rate, Rates};
 pub use self::call::Call;
 pub use self::client::Relay;
-pub use self::error::{ErrorKind, ErrorResponse, RelayError};
+pub use self::error::{ErrorKind, RelayError};
 pub use self::history::{Chat, Direction, History, HistoryMessage, Throttle};
 pub use self::response_budget::{ResponseBudget, ResponsePermit};
 pub use self::retries::RetryDelays;

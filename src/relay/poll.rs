@@ -64,13 +64,7 @@ pub async fn run(
     stop: &CancellationToken,
 ) -> Result<(), SourceError> {
     let position = sink.position()?.unwrap_or_else(|| "0".to_owned());
-    let mut poller = Poller {
-        client,
-        style,
-        sink,
-        position,
-        permit: None,
-    };
+    let mut poller = Poller { client, style, sink, position, permit: None };
     let (capacity, awaits_catch_up) = (sink.capacity(), sink.awaits_catch_up());
     // The long polls of all agents may return at once, so each asks only for its share.
     let idle_limit = capacity.share().min(PAGE_SIZE);
@@ -180,11 +174,7 @@ impl Poller<'_> {
         }
         let count = events.len();
         if count > 0 {
-            let _reservation = self
-                .sink
-                .capacity()
-                .reserve(count, response.body.len())
-                .await;
+            let _reservation = self.sink.capacity().reserve(count, response.body.len()).await;
             offer_all(self.sink, events).await?;
         }
         if count == 0 || latest.is_some() && latest == next.parse().ok() {
@@ -198,8 +188,7 @@ impl Poller<'_> {
     }
 
     fn is_beyond(&self, end: Option<u64>) -> bool {
-        (self.position.parse().ok().zip(end))
-            .is_some_and(|(position, end): (u64, _)| position > end)
+        self.position.parse().ok().zip(end).is_some_and(|(position, end): (u64, _)| position > end)
     }
 
     async fn report(&mut self, gap: Gap) -> Result<(), Halted> {
@@ -238,11 +227,7 @@ impl Poller<'_> {
 
     /// Moves back to `position`, because Relay has lost the end of its log.
     async fn rewind(&mut self, position: u64) -> Result<(), SourceError> {
-        tracing::warn!(
-            from = self.position,
-            to = position,
-            "the poll was ahead of Relay's log"
-        );
+        tracing::warn!(from = self.position, to = position, "the poll was ahead of Relay's log");
         self.permit = None;
         self.sink.expect_old_events().await?;
         self.move_to(position.to_string()).await

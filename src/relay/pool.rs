@@ -108,7 +108,7 @@ fn tls(config: &RelayConfig) -> Result<ClientConfig, Box<dyn Error>> {
             let private = CertificateDer::pem_slice_iter(config.ca.as_deref().unwrap_or_default());
             let private: Vec<_> = private.collect::<Result<_, _>>()?;
             let system = Verifier::new_with_extra_roots(private, provider.clone())?;
-            (builder.dangerous()).with_custom_certificate_verifier(Arc::new(system))
+            builder.dangerous().with_custom_certificate_verifier(Arc::new(system))
         }
     };
     Ok(builder.with_no_client_auth())
@@ -135,9 +135,7 @@ fn build(url: &Url, tls: &ClientConfig, only: Option<Version>) -> Result<Arc<Cli
         _ => builder,
     };
     let client = builder.tls_backend_preconfigured(tls).build();
-    Ok(Arc::new(
-        client.map_err(|error| cannot_start(&describe(error)))?,
-    ))
+    Ok(Arc::new(client.map_err(|error| cannot_start(&describe(error)))?))
 }
 
 fn cannot_start(cause: &str) -> Problem {

@@ -22,10 +22,7 @@ pub fn call(api: &dyn Api, request: &Request, key: &IdempotencyKey) -> Result<Ca
     let route: Vec<&str> = lower_case.iter().map(String::as_str).collect();
     // Routes that take or redirect events stay closed, whatever wildcard `outbound.allow` holds.
     let collection = route.get(1).copied().unwrap_or_default();
-    if ["event", "webhook", "websocket"]
-        .iter()
-        .any(|closed| collection.starts_with(closed))
-    {
+    if ["event", "webhook", "websocket"].iter().any(|closed| collection.starts_with(closed)) {
         let message = "no command may reach Relay's event or webhook routes";
         return Err(Failure::new("not_allowed", message));
     }
@@ -36,14 +33,9 @@ pub fn call(api: &dyn Api, request: &Request, key: &IdempotencyKey) -> Result<Ca
     if request.method.is_safe() {
         return Ok(call);
     }
-    let body = (request.body.as_deref()).and_then(|body| serde_json::from_str(body.get()).ok());
+    let body = request.body.as_deref().and_then(|body| serde_json::from_str(body.get()).ok());
     let keys: BodyKeys = body.map(Loose::object).unwrap_or_default();
-    let has_own_key = keys
-        .message
-        .object::<BodyKeys>()
-        .idempotency_key
-        .text()
-        .is_some();
+    let has_own_key = keys.message.object::<BodyKeys>().idempotency_key.text().is_some();
     // Relay refuses a header that differs from the body's key.
     call.idempotency_key = (!has_own_key).then(|| key.header(0, 8));
     call.repeatable = match api.write_route(request.method.as_str(), &route) {

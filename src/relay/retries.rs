@@ -27,9 +27,7 @@ impl RetryDelays {
             ErrorKind::Transient => &mut self.transient,
             ErrorKind::Permanent | ErrorKind::Configuration => &mut self.lasting,
         };
-        backoff
-            .next_wait()
-            .max(error.retry_after().unwrap_or_default())
+        backoff.next_wait().max(error.retry_after().unwrap_or_default())
     }
 
     pub fn reset(&mut self) {

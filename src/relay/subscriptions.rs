@@ -32,7 +32,7 @@ pub struct WebhookSubscription {
 
 impl WebhookSubscription {
     pub fn covers(&self, event_type: &str) -> bool {
-        (self.events.as_ref()).is_none_or(|types| types.iter().any(|name| name == event_type))
+        self.events.as_ref().is_none_or(|types| types.iter().any(|name| name == event_type))
     }
 
     /// Whether this is the single receiver of a revision that allows only one, so that registering
@@ -60,15 +60,13 @@ struct SubscriptionList {
 impl Agent {
     pub async fn subscriptions(&self) -> Result<Vec<WebhookSubscription>, RelayError> {
         let list = Call::get(&["v1", self.api.profile().subscriptions]);
-        let listed: SubscriptionList = match self
-            .call_list_or_single(list, Call::get(&["v1", SINGLE]))
-            .await
-        {
-            Err(error) if error.is_not_found() && self.api_version() == ApiVersion::After => {
-                return Ok(Vec::new());
-            }
-            response => response?.json()?,
-        };
+        let listed: SubscriptionList =
+            match self.call_list_or_single(list, Call::get(&["v1", SINGLE])).await {
+                Err(error) if error.is_not_found() && self.api_version() == ApiVersion::After => {
+                    return Ok(Vec::new());
+                }
+                response => response?.json()?,
+            };
         let even_inactive = self.api_version() == ApiVersion::Current;
         let all = listed.subscriptions.into_iter().chain(listed.webhook);
         let all = all.map(|subscription| WebhookSubscription {
@@ -89,14 +87,15 @@ impl Agent {
             return Ok(None);
         }
         let call = Call::get(&["v1", "webhook-events"]);
-        Ok(Some(
-            self.client.call(&call).await?.json::<EventTypes>()?.events,
-        ))
+        Ok(Some(self.client.call(&call).await?.json::<EventTypes>()?.events))
     }
 
     /// Subscribes `url` to every event type. Relay shows the signing secret only this once, and not
     /// at all if this only changes the URL of its single receiver.
-    pub async fn subscribe(&self, url: &str) -> Result<(WebhookSubscription, Option<Secret>), RelayError> {
+    pub async fn subscribe(
+        &self,
+        url: &str,
+    ) -> Result<(WebhookSubscription, Option<Secret>), RelayError> {
         #[derive(Deserialize)]
         struct CreatedSubscription {
             signing_secret: Option<String>,
@@ -120,10 +119,7 @@ impl Agent {
             SINGLE => &["v1", SINGLE],
             _ => &["v1", self.api.profile().subscriptions, id],
         };
-        self.client
-            .call(&Call::new(Method::DELETE, path))
-            .await
-            .map(drop)
+        self.client.call(&Call::new(Method::DELETE, path)).await.map(drop)
     }
 
     /// Calls the list route, or the single receiver's route on a revision that has no list.

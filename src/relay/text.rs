@@ -47,7 +47,8 @@ fn split_point(prefix: &str) -> usize {
     // An early break would make a message of a few words.
     let late = |at: &usize| *at > prefix.len() / 4;
     let paragraph = prefix.rfind("\n\n").max(prefix.rfind("\n\r\n"));
-    (paragraph.filter(late))
+    paragraph
+        .filter(late)
         .or_else(|| prefix.rfind('\n').filter(late))
         .or_else(|| prefix.rfind(char::is_whitespace).filter(late))
         .unwrap_or(prefix.len())
@@ -63,10 +64,7 @@ mod tests {
     fn a_paragraph_break_is_preferred_to_a_later_space() {
         for newline in ["\n", "\r\n"] {
             let text = format!("one two three{newline}{newline}four five six");
-            assert_eq!(
-                TextLimit::Bytes(24).split(&text),
-                ["one two three", "four five six"]
-            );
+            assert_eq!(TextLimit::Bytes(24).split(&text), ["one two three", "four five six"]);
         }
     }
 

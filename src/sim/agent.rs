@@ -91,30 +91,22 @@ impl Agent {
     ) -> Result<Counts, TimedOut> {
         let (met, counts) = oneshot::channel();
         self.update(|state| {
-            state.waiters.push(CountsWaiter {
-                condition: Box::new(condition),
-                met,
-            })
+            state.waiters.push(CountsWaiter { condition: Box::new(condition), met })
         });
         match tokio::time::timeout(timeout, counts).await {
             Ok(Ok(counts)) => Ok(counts),
-            _ => Err(TimedOut {
-                waited: timeout,
-                counts: Box::new(self.counts()),
-            }),
+            _ => Err(TimedOut { waited: timeout, counts: Box::new(self.counts()) }),
         }
     }
 
     /// Waits until no event is pending. [`Counts::lost`] says how many ended unacknowledged.
     pub async fn wait_acknowledged(&self, timeout: Duration) -> Result<Counts, TimedOut> {
-        self.wait_until(timeout, |counts| counts.pending() == 0)
-            .await
+        self.wait_until(timeout, |counts| counts.pending() == 0).await
     }
 
     /// Waits until the transcript holds at least `count` sends, and returns all of it.
     pub async fn wait_sent(&self, count: usize, timeout: Duration) -> Result<Vec<Sent>, TimedOut> {
-        self.wait_until(timeout, move |counts| counts.sent >= count)
-            .await?;
+        self.wait_until(timeout, move |counts| counts.sent >= count).await?;
         Ok(self.transcript())
     }
 }

@@ -54,10 +54,7 @@ impl SimBackend {
         let mut agents = self.agents.write();
         let token = token.unwrap_or_else(|| format!("rly_live_sim_{}", agents.len() + 1));
         let id = id.unwrap_or_else(|| ids::new_id(self.shared.options.generation, "agt"));
-        self.shared
-            .tokens
-            .write()
-            .insert(token.clone(), agents.len());
+        self.shared.tokens.write().insert(token.clone(), agents.len());
         let agent = Agent::new(self.shared.clone(), agents.len(), id, token);
         let sender = webhook_sender::run(agent.clone());
         self.webhook_senders.lock().spawn_on(sender, &self.runtime);

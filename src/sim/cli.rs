@@ -43,13 +43,7 @@ enum SimCommand {
 #[derive(Debug, clap::Args)]
 struct ServeArgs {
     /// The version of Relay's API
-    #[arg(
-        long,
-        visible_alias = "api",
-        value_enum,
-        ignore_case = true,
-        default_value_t
-    )]
+    #[arg(long, visible_alias = "api", value_enum, ignore_case = true, default_value_t)]
     generation: Generation,
     /// What the `after` API version calls a conversation
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
@@ -128,9 +122,7 @@ struct TranscriptArgs {
 }
 
 fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
-    text.parse()
-        .map(Duration::from_secs)
-        .or_else(|_| humantime::parse_duration(text))
+    text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text))
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
@@ -173,9 +165,8 @@ async fn serve(args: ServeArgs) -> anyhow::Result<()> {
         }
         exports.push(("RELAY_WEBHOOK_SECRET", secret.into()));
     }
-    let exports = exports
-        .iter()
-        .map(|(name, value)| format!("export {name}={}", shell_word(value)));
+    let exports =
+        exports.iter().map(|(name, value)| format!("export {name}={}", shell_word(value)));
     let others = sim.agents().into_iter().skip(1);
     let others = others.map(|it| format!("# {}: {}", it.handle(), it.token().escape_debug()));
     print(exports.chain(others))?;
@@ -236,18 +227,11 @@ async fn transcript(args: TranscriptArgs) -> anyhow::Result<()> {
     let RawTranscript { messages } = target.send(request, timeout).await?.json().await?;
     // A line break between JSON tokens is only spacing, and within a string it is escaped.
     print(messages.iter().map(|message| {
-        if target.json {
-            message.get().replace(['\r', '\n'], " ")
-        } else {
-            readable(message)
-        }
+        if target.json { message.get().replace(['\r', '\n'], " ") } else { readable(message) }
     }))?;
     let (got, wanted) = (messages.len(), wait.unwrap_or(0));
     let limit = humantime::format_duration(timeout);
-    ensure!(
-        got >= wanted,
-        "got {got} of {wanted} messages within {limit}"
-    );
+    ensure!(got >= wanted, "got {got} of {wanted} messages within {limit}");
     Ok(())
 }
 
@@ -274,9 +258,11 @@ impl ClientArgs {
         let timeout = held.saturating_add(Duration::from_secs(60));
         let response = request.timeout(timeout).send().await;
         let origin = self.url.origin().ascii_serialization();
-        let response = response
-            .map_err(reqwest::Error::without_url)
-            .with_context(|| format!("no simulator answers at {origin}; start one with `relay-bridge sim`, or give --url"))?;
+        let response = response.map_err(reqwest::Error::without_url).with_context(|| {
+            format!(
+                "no simulator answers at {origin}; start one with `relay-bridge sim`, or give --url"
+            )
+        })?;
         let status = response.status();
         if !matches!(status, StatusCode::OK | StatusCode::REQUEST_TIMEOUT) {
             let reason = response.text().await?;

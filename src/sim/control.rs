@@ -171,15 +171,10 @@ async fn transcript(
             break;
         }
         let enough = seen.saturating_add(wanted - messages.len());
-        let _look_either_way = agent
-            .wait_until(left, move |counts| counts.sent >= enough)
-            .await;
+        let _look_either_way = agent.wait_until(left, move |counts| counts.sent >= enough).await;
     }
-    let status = if messages.len() >= wanted {
-        StatusCode::OK
-    } else {
-        StatusCode::REQUEST_TIMEOUT
-    };
+    let status =
+        if messages.len() >= wanted { StatusCode::OK } else { StatusCode::REQUEST_TIMEOUT };
     Ok((status, Json(TranscriptResponse { messages })))
 }
 
@@ -215,11 +210,9 @@ async fn inject(
     Json(request): Json<FaultRequest>,
 ) -> ControlResult<StatusCode> {
     let effect = match (request.effect, request.status, request.milliseconds) {
-        (EffectName::Answer, Some(status @ 200..600), _) => Effect::Answer {
-            status,
-            retry_after: request.retry_after,
-            body: request.body,
-        },
+        (EffectName::Answer, Some(status @ 200..600), _) => {
+            Effect::Answer { status, retry_after: request.retry_after, body: request.body }
+        }
         (EffectName::Html, Some(status @ 200..600), _) => Effect::Html(status),
         (EffectName::Answer | EffectName::Html, ..) => {
             return bad_request("this effect needs a status from 200 to 599");

@@ -44,11 +44,7 @@ impl Conversation {
                 true => state.start_chat(name, &[&format!("{name}-1"), &format!("{name}-2")]),
                 false => state.start_chat(name, &[name]),
             });
-            Self {
-                agent: agent.clone(),
-                index,
-                id: state.chats.all[index].id.clone(),
-            }
+            Self { agent: agent.clone(), index, id: state.chats.all[index].id.clone() }
         })
     }
 
@@ -114,24 +110,20 @@ impl Conversation {
     /// Emits an event of any type about this conversation. `data` goes out as given; on `after`
     /// the envelope names the conversation.
     pub fn emit(&self, event_type: &str, data: &Value) -> Event {
-        self.agent
-            .update(|state| state.emit_data(event_type, Some(self.id.clone()), data))
+        self.agent.update(|state| state.emit_data(event_type, Some(self.id.clone()), data))
     }
 
     /// What the agent sent here, in order.
     pub fn transcript(&self) -> Vec<Sent> {
         self.agent.read(|state| {
             let sends = state.chats.all[self.index].sends.iter();
-            sends
-                .map(|&index| state.transcript[index].clone())
-                .collect()
+            sends.map(|&index| state.transcript[index].clone()).collect()
         })
     }
 
     /// While on, the conversation is listed, but reading its messages gets 403.
     pub fn hide_history(&self, on: bool) {
-        self.agent
-            .update(|state| state.chats.all[self.index].unreadable = on);
+        self.agent.update(|state| state.chats.all[self.index].unreadable = on);
     }
 }
 

@@ -78,11 +78,7 @@ impl AgentState {
         let (chat, message) = self.chats.at(location);
         let fields = EventFields {
             id: self.new_id("evt"),
-            event_type: if message.from_agent {
-                SENT.clone()
-            } else {
-                RECEIVED.clone()
-            },
+            event_type: if message.from_agent { SENT.clone() } else { RECEIVED.clone() },
             conversation_id: Some(chat.id.clone()),
             message_id: Some(message.id.clone()),
             created_at: Millis(message.created_at.0 + STAMPED_LATER_MS),
@@ -118,11 +114,7 @@ impl AgentState {
                 self.events.len() + 1,
                 options.id_field(),
                 Value::from(fields.conversation_id.as_deref()),
-                if options.says_chat() {
-                    "webhook_version"
-                } else {
-                    "schema_version"
-                },
+                if options.says_chat() { "webhook_version" } else { "schema_version" },
             ),
         });
         let mut body = String::with_capacity(1024);
@@ -183,17 +175,12 @@ impl AgentState {
             let text = Value::from(text_of(&serde_json::from_str(parts).unwrap_or_default()));
             match (self.generation(), self.options().says_chat()) {
                 (_, true) => write!(out, r#""sender_handle":{sender},"text":{text},"#),
-                (Generation::After, _) => write!(
-                    out,
-                    r#""kind":"message","sender":{sender},"fallback_text":{text},"#
-                ),
+                (Generation::After, _) => {
+                    write!(out, r#""kind":"message","sender":{sender},"fallback_text":{text},"#)
+                }
                 _ => write!(out, r#""sender":{sender},"fallback_text":{text},"#),
             }?;
-            write!(
-                out,
-                r#""sequence":{},"status":"sent"}}"#,
-                location.message + 1
-            )
+            write!(out, r#""sequence":{},"status":"sent"}}"#, location.message + 1)
         })
     }
 

@@ -64,10 +64,7 @@ impl AgentState {
 
     pub fn pending(&self) -> Vec<usize> {
         let unsettled = self.events.iter().skip(self.settled);
-        unsettled
-            .filter(|event| event.is_pending())
-            .map(|event| event.index)
-            .collect()
+        unsettled.filter(|event| event.is_pending()).map(|event| event.index).collect()
     }
 
     pub fn deliver(&mut self, index: usize, via: Via, now: Instant) -> Bytes {

@@ -16,11 +16,7 @@ use super::record::Route;
 #[derive(Clone, Debug)]
 pub enum Effect {
     /// Answers without doing anything. With no `body`, it is Relay's own error for that status.
-    Answer {
-        status: u16,
-        retry_after: Option<u64>,
-        body: Option<String>,
-    },
+    Answer { status: u16, retry_after: Option<u64>, body: Option<String> },
     /// Answers with a proxy's HTML page.
     Html(u16),
     /// Holds the request until the fault is cleared, then performs it if the client still waits.
@@ -36,28 +32,16 @@ pub enum Effect {
 impl Effect {
     /// Relay's own error for this status.
     pub fn status(status: u16) -> Self {
-        Self::Answer {
-            status,
-            retry_after: None,
-            body: None,
-        }
+        Self::Answer { status, retry_after: None, body: None }
     }
 
     /// Relay's own error for this status, with `Retry-After`.
     pub fn retry_after(status: u16, seconds: u64) -> Self {
-        Self::Answer {
-            status,
-            retry_after: Some(seconds),
-            body: None,
-        }
+        Self::Answer { status, retry_after: Some(seconds), body: None }
     }
 
     pub fn body(status: u16, body: impl Into<String>) -> Self {
-        Self::Answer {
-            status,
-            retry_after: None,
-            body: Some(body.into()),
-        }
+        Self::Answer { status, retry_after: None, body: Some(body.into()) }
     }
 }
 
@@ -101,17 +85,11 @@ impl Fault {
     }
 
     pub fn agent(self, agent: &Agent) -> Self {
-        Self {
-            agent: Some(agent.index()),
-            ..self
-        }
+        Self { agent: Some(agent.index()), ..self }
     }
 
     pub fn conversation(self, conversation: &Conversation) -> Self {
-        Self {
-            conversation_id: Some(conversation.id().into()),
-            ..self
-        }
+        Self { conversation_id: Some(conversation.id().into()), ..self }
     }
 }
 
@@ -157,19 +135,12 @@ pub struct FaultOutcome {
 impl Faults {
     pub fn new(seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed);
-        Self(Mutex::new(FaultList {
-            faults: Vec::new(),
-            all: CancellationToken::new(),
-            random,
-        }))
+        Self(Mutex::new(FaultList { faults: Vec::new(), all: CancellationToken::new(), random }))
     }
 
     pub fn inject(&self, fault: Fault) -> Injected {
         let mut list = self.0.lock();
-        let injected = Injected {
-            hits: Arc::default(),
-            cleared: list.all.child_token(),
-        };
+        let injected = Injected { hits: Arc::default(), cleared: list.all.child_token() };
         list.faults.push((fault, injected.clone()));
         injected
     }

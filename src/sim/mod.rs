@@ -100,12 +100,7 @@ impl Sim {
         for index in 1..options.agents.max(options.tokens.len()) {
             backend.add_agent(options.tokens.get(index).cloned(), None);
         }
-        Self {
-            server: Arc::new(HttpServer::new(backend.clone())),
-            backend,
-            first,
-            port,
-        }
+        Self { server: Arc::new(HttpServer::new(backend.clone())), backend, first, port }
     }
 
     /// A function that opens an in-memory HTTP connection to the simulator. It fails while the
@@ -144,8 +139,7 @@ impl Sim {
 
     /// Adds an agent. The token and the id are made up unless given.
     pub fn add_agent(&self, token: Option<&str>, id: Option<&str>) -> Agent {
-        self.backend
-            .add_agent(token.map(Into::into), id.map(Into::into))
+        self.backend.add_agent(token.map(Into::into), id.map(Into::into))
     }
 
     /// Everything that happens from now on. A slow reader skips ahead.

@@ -70,19 +70,12 @@ pub struct Options {
 
 impl Options {
     pub fn new(generation: Generation) -> Self {
-        Self {
-            generation,
-            ..Self::default()
-        }
+        Self { generation, ..Self::default() }
     }
 
     /// Without rate limits and `message.sent` echoes, as most tests and all benchmarks want it.
     pub fn quiet(generation: Generation) -> Self {
-        Self {
-            rate_limits: false,
-            echo_sends: false,
-            ..Self::new(generation)
-        }
+        Self { rate_limits: false, echo_sends: false, ..Self::new(generation) }
     }
 
     /// Whether routes and fields say `chat`, and not `conversation`.
@@ -96,11 +89,7 @@ impl Options {
 
     /// The field that holds a conversation's id.
     pub(super) fn id_field(&self) -> &'static str {
-        if self.says_chat() {
-            "chat_id"
-        } else {
-            "conversation_id"
-        }
+        if self.says_chat() { "chat_id" } else { "conversation_id" }
     }
 }
 

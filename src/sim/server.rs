@@ -30,11 +30,7 @@ pub struct HttpServer {
 impl HttpServer {
     pub fn new(backend: Arc<SimBackend>) -> Self {
         let routes = control::routes().fallback(dispatch::handle);
-        Self {
-            router: routes.with_state(backend.clone()),
-            backend,
-            connections: Mutex::default(),
-        }
+        Self { router: routes.with_state(backend.clone()), backend, connections: Mutex::default() }
     }
 
     /// Serves the connection in a task of its own, or refuses it during an outage.

@@ -26,13 +26,8 @@ impl SigningSecret {
     }
 
     pub fn parse(text: &str) -> Result<Self, WebhookError> {
-        let key = text
-            .trim()
-            .strip_prefix("whsec_")
-            .and_then(|key| STANDARD.decode(key).ok());
-        key.filter(|key| !key.is_empty())
-            .map(|key| Self::new(&key))
-            .ok_or(WebhookError::Secret)
+        let key = text.trim().strip_prefix("whsec_").and_then(|key| STANDARD.decode(key).ok());
+        key.filter(|key| !key.is_empty()).map(|key| Self::new(&key)).ok_or(WebhookError::Secret)
     }
 
     fn new(key: &[u8]) -> Self {

@@ -46,11 +46,7 @@ impl AgentState {
         }
         self.sockets.last_socket += 1;
         let id = self.sockets.last_socket;
-        self.sockets.open.push(OpenSocket {
-            id,
-            commands,
-            requested,
-        });
+        self.sockets.open.push(OpenSocket { id, commands, requested });
         id
     }
 
@@ -67,11 +63,7 @@ impl AgentState {
             }
         }
         // Past every sequence ever sent, so that it cannot be mistaken for a client's own ack.
-        let shift = if self.disruptions.renumber && queued > 0 {
-            queued as u64 + 1000
-        } else {
-            0
-        };
+        let shift = if self.disruptions.renumber && queued > 0 { queued as u64 + 1000 } else { 0 };
         self.sockets.acked_through += shift;
         shift > 0 || self.sockets.queue.len() < queued
     }
@@ -95,10 +87,7 @@ impl AgentState {
     }
 
     pub fn fail_sockets(&mut self, code: &str) {
-        self.sockets.broadcast(&SocketCommand::Frame(error_frame(
-            code,
-            "A scripted fault.",
-        )));
+        self.sockets.broadcast(&SocketCommand::Frame(error_frame(code, "A scripted fault.")));
         if let (true, _) = severity(code) {
             self.close_all_sockets(&SocketCommand::Close(1011));
         }
@@ -113,9 +102,7 @@ impl AgentState {
     }
 
     pub fn complete_full_sync(&mut self, through: u64) {
-        self.sockets
-            .queue
-            .drain(..(through - self.sockets.acked_through) as usize);
+        self.sockets.queue.drain(..(through - self.sockets.acked_through) as usize);
         self.sockets.acked_through = through;
         self.sockets.full_sync_through = None;
         self.resynced();

@@ -55,11 +55,7 @@ impl Agent {
             path: path.into(),
             handler: Arc::new(move |request| handler(request).boxed()),
         };
-        self.subscribe(
-            &format!("http://bridge.invalid{path}"),
-            vec![target],
-            secret,
-        )
+        self.subscribe(&format!("http://bridge.invalid{path}"), vec![target], secret)
     }
 
     fn subscribe(
@@ -70,10 +66,7 @@ impl Agent {
     ) -> Result<Webhook, WebhookError> {
         let (url, secret) = (parse_url(url)?.into(), SigningSecret::parse(secret)?);
         let id = self.update(|state| state.subscribe(url, targets, secret, None));
-        Ok(Webhook {
-            agent: self.clone(),
-            id,
-        })
+        Ok(Webhook { agent: self.clone(), id })
     }
 }
 
@@ -83,9 +76,7 @@ fn parse_url(url: &str) -> Result<Url, WebhookError> {
 }
 
 fn parse_targets(urls: &[impl AsRef<str>]) -> Result<Vec<DeliveryTarget>, WebhookError> {
-    urls.iter()
-        .map(|url| parse_url(url.as_ref()).map(DeliveryTarget::Http))
-        .collect()
+    urls.iter().map(|url| parse_url(url.as_ref()).map(DeliveryTarget::Http)).collect()
 }
 
 impl Webhook {
@@ -144,9 +135,7 @@ impl AgentState {
 
     pub fn unsubscribe(&mut self, id: &str) {
         if self.webhooks.find(id).is_some() {
-            self.webhooks
-                .subscriptions
-                .retain(|subscription| &*subscription.id != id);
+            self.webhooks.subscriptions.retain(|subscription| &*subscription.id != id);
             self.reroute();
         }
     }

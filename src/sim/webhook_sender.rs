@@ -37,14 +37,12 @@ impl AgentState {
                 && types.is_none_or(|types| types.iter().any(|wanted| wanted == event_type))
         });
         let before = webhooks.queue.len();
-        webhooks
-            .queue
-            .extend(subscribed.map(|subscription| WebhookAttempt {
-                event,
-                subscription: subscription.id.clone(),
-                number: 1,
-                epoch: webhooks.epoch,
-            }));
+        webhooks.queue.extend(subscribed.map(|subscription| WebhookAttempt {
+            event,
+            subscription: subscription.id.clone(),
+            number: 1,
+            epoch: webhooks.epoch,
+        }));
         if webhooks.queue.len() > before {
             webhooks.trying.insert(event, webhooks.queue.len() - before);
         } else if webhooks.enabled() > 0 {
@@ -166,10 +164,7 @@ async fn post(shared: &SharedState, webhook: &WebhookRequest) -> Option<u16> {
         .header("webhook-signature", signatures.join(" "));
     if shared.options.generation == Generation::After {
         request = request
-            .header(
-                "webhook-delivery-id",
-                &*ids::new_id(Generation::After, "dlv"),
-            )
+            .header("webhook-delivery-id", &*ids::new_id(Generation::After, "dlv"))
             .header("relay-webhook-version", "2026-08-27");
     }
     let status = match webhook.target.as_ref()? {
@@ -207,9 +202,7 @@ mod tests {
     #[test]
     fn each_api_version_retries_by_its_own_rules() {
         let gaps = |generation, status| {
-            (1..)
-                .map_while(|attempt| retry_gap(generation, attempt, status))
-                .collect::<Vec<_>>()
+            (1..).map_while(|attempt| retry_gap(generation, attempt, status)).collect::<Vec<_>>()
         };
         assert_eq!(
             gaps(Generation::Current, Some(503)),

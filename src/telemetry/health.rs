@@ -170,10 +170,7 @@ impl Health {
             dead_letters: None,
             agents: Vec::new(),
         };
-        Self(Arc::new(Mutex::new(IndexedStatus {
-            status,
-            agent_index: HashMap::new(),
-        })))
+        Self(Arc::new(Mutex::new(IndexedStatus { status, agent_index: HashMap::new() })))
     }
 
     /// The handle of the agent called `name`. A name that is already listed keeps its entry.
@@ -183,14 +180,8 @@ impl Health {
         api: Option<ApiVersion>,
         transport: Option<Transport>,
     ) -> AgentHealth {
-        let handle = AgentHealth {
-            health: self.clone(),
-            name: name.into(),
-        };
-        let IndexedStatus {
-            status,
-            agent_index,
-        } = &mut *self.0.lock();
+        let handle = AgentHealth { health: self.clone(), name: name.into() };
+        let IndexedStatus { status, agent_index } = &mut *self.0.lock();
         agent_index.entry(handle.name.clone()).or_insert_with(|| {
             status.agents.push(AgentStatus {
                 name: name.to_owned(),

@@ -28,28 +28,16 @@ pub enum LogFormat {
 /// Starts logging at `level`, which `RUST_LOG` overrides. Only the first call counts.
 pub fn init(format: LogFormat, level: Level) {
     let terminal = stderr().is_terminal();
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(|| Stderr)
-        .log_internal_errors(false);
+    let lines = tracing_subscriber::fmt::layer().with_writer(|| Stderr).log_internal_errors(false);
     let lines = if format == LogFormat::Json || (format == LogFormat::Auto && !terminal) {
-        lines
-            .json()
-            .flatten_event(true)
-            .with_span_list(false)
-            .boxed()
+        lines.json().flatten_event(true).with_span_list(false).boxed()
     } else {
-        let fields = debug_fn(
-            |line, field, value| match (field.name(), format!("{value:?}")) {
-                ("message", text) => write!(line, "{}", OneLine(&text)),
-                (name, text) => write!(line, "{name}={}", OneLine(&text)),
-            },
-        );
+        let fields = debug_fn(|line, field, value| match (field.name(), format!("{value:?}")) {
+            ("message", text) => write!(line, "{}", OneLine(&text)),
+            (name, text) => write!(line, "{name}={}", OneLine(&text)),
+        });
         let colour = anstream::AutoStream::choice(&stderr()) != anstream::ColorChoice::Never;
-        lines
-            .with_ansi(colour)
-            .with_target(false)
-            .fmt_fields(fields.delimited(" "))
-            .boxed()
+        lines.with_ansi(colour).with_target(false).fmt_fields(fields.delimited(" ")).boxed()
     };
     let wanted = std::env::var("RUST_LOG").unwrap_or_default();
     // Libraries log frames, headers and URLs, so no setting lets them through. For the same

@@ -68,9 +68,7 @@ impl Metrics {
     /// How long the oldest unfinished command has waited, or zero.
     pub fn oldest_command_seconds(&self, now: jiff::Timestamp) -> f64 {
         let published = Some(self.oldest_command_at.get()).filter(|&time| time > 0.0);
-        published.map_or(0.0, |time| {
-            (now.as_duration().as_secs_f64() - time).max(0.0)
-        })
+        published.map_or(0.0, |time| (now.as_duration().as_secs_f64() - time).max(0.0))
     }
 }
 
@@ -125,9 +123,6 @@ impl DurationHistogram {
     }
 
     pub fn observed(&self) -> Observed {
-        Observed {
-            count: self.count.get(),
-            sum: self.sum.get(),
-        }
+        Observed { count: self.count.get(), sum: self.sum.get() }
     }
 }

@@ -13,11 +13,8 @@ use parking_lot::{Condvar, Mutex};
 
 const QUEUE_BYTES: usize = 1 << 20;
 
-static QUEUE: Mutex<LineQueue> = Mutex::new(LineQueue {
-    lines: VecDeque::new(),
-    bytes: 0,
-    dropped: 0,
-});
+static QUEUE: Mutex<LineQueue> =
+    Mutex::new(LineQueue { lines: VecDeque::new(), bytes: 0, dropped: 0 });
 static NOT_EMPTY: Condvar = Condvar::new();
 static EMPTY: Condvar = Condvar::new();
 

@@ -18,10 +18,7 @@ impl Backoff {
             .with_max_delay(cap)
             .with_jitter()
             .without_max_times();
-        Self {
-            builder,
-            waits: builder.build(),
-        }
+        Self { builder, waits: builder.build() }
     }
 
     pub fn next_wait(&mut self) -> Duration {

@@ -13,9 +13,7 @@ thread_local! {
 
 pub fn now() -> Timestamp {
     match ORIGIN.get() {
-        Some((start, instant)) => start
-            .checked_add(instant.elapsed())
-            .unwrap_or(Timestamp::MAX),
+        Some((start, instant)) => start.checked_add(instant.elapsed()).unwrap_or(Timestamp::MAX),
         None => Timestamp::now(),
     }
 }

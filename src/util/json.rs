@@ -36,7 +36,7 @@ impl<'a> Loose<'a> {
 
     /// Text, or a whole number written as text.
     pub fn scalar(self) -> Option<String> {
-        (self.text()).or_else(|| self.read().map(|number: u64| number.to_string()))
+        self.text().or_else(|| self.read().map(|number: u64| number.to_string()))
     }
 }
 

@@ -42,9 +42,7 @@ impl<K: Hash + Eq, T> KeyedQueue<K, T> {
 
 impl<K, T> Default for KeyedQueue<K, T> {
     fn default() -> Self {
-        Self {
-            waiting: HashMap::default(),
-        }
+        Self { waiting: HashMap::default() }
     }
 }
 

@@ -14,10 +14,7 @@ pub struct Problem {
 
 impl Problem {
     pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self {
-            cause: cause.into(),
-            fix: fix.into(),
-        }
+        Self { cause: cause.into(), fix: fix.into() }
     }
 }
 

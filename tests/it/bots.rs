@@ -3,7 +3,9 @@
 use relay_bridge::sim::{Generation, Options, Sim};
 
 use crate::support::bots::Bot;
-use crate::support::{Kind, PATIENCE, Setup, TestBroker, Topic, on_every_server, texts_sent_to};
+use crate::support::{
+    BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, Topic, on_every_server, texts_sent_to,
+};
 
 on_every_server!(python_answers_200_conversations);
 
@@ -31,26 +33,22 @@ async fn typescript_answers_on_rabbitmq() {
 
 async fn answers_each_message_once(bot: Bot, kind: Kind, conversations: usize) {
     // Each answer comes back as `message.sent`, which a bot must leave alone.
-    let sim = Sim::start(Options {
-        echo_sends: true,
-        ..Options::quiet(Generation::Current)
-    });
+    let sim = Sim::start(Options { echo_sends: true, ..Options::quiet(Generation::Current) });
     let (sim, broker) = (sim.unwrap(), TestBroker::shared(kind).await);
-    let setup = Setup::new(&sim, &broker).set("outbound.pace", false);
+    let setup = BridgeSetup::new(&sim, &broker).set("outbound.pace", false);
     let (_bridge, agent) = (setup.lead().await, sim.agent());
     let _bot = bot.start(&broker).await;
 
-    let people: Vec<_> = (0..conversations)
-        .map(|n| agent.conversation(&format!("person-{n}")))
-        .collect();
+    let people: Vec<_> =
+        (0..conversations).map(|n| agent.conversation(&format!("person-{n}"))).collect();
     let texts = |n: usize| [format!("é \"{n}\" 👋"), format!("and\n{n}")];
     for round in 0..2 {
         for (n, person) in people.iter().enumerate() {
             person.say(&texts(n)[round]);
         }
         let answers = conversations * (round + 1);
-        agent.wait_sent(answers, PATIENCE).await.unwrap();
-        agent.wait_acknowledged(PATIENCE).await.unwrap();
+        agent.wait_sent(answers, TEST_TIMEOUT).await.unwrap();
+        agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap();
     }
 
     for (n, person) in people.iter().enumerate() {

@@ -6,15 +6,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use clap::Subcommand;
-use relay_bridge::cli;
-use relay_bridge::config::Config;
-use relay_bridge::model::command;
+use relay_bridge::internals::CliCommand;
+use relay_bridge::internals::config::Config;
+use relay_bridge::internals::model::parse_command;
 use serde_json::{Deserializer, Value};
 
 use crate::support::ports::free_port;
 use crate::support::process::Process;
 use crate::support::tools::in_checkout;
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TEST_TIMEOUT, eventually};
 
 /// The `./my-bot` of the simulator's page.
 const BOT: &str = r#"#!/bin/sh
@@ -39,11 +39,7 @@ impl Page {
                 blocks.push((language.to_owned(), text.to_owned()));
             }
         }
-        Self {
-            path,
-            prose,
-            blocks,
-        }
+        Self { path, prose, blocks }
     }
 
     fn blocks_in(&self, languages: &[&str]) -> Vec<&str> {
@@ -139,7 +135,7 @@ fn every_json_snippet_is_an_event_a_result_or_a_valid_command() {
             for value in Deserializer::from_str(snippet).into_iter::<Value>() {
                 let value = value.unwrap_or_else(|error| panic!("{snippet}\n{error}"));
                 if value.get("event_id").is_none() && value.get("status").is_none() {
-                    let (_, parsed) = command::parse(value.to_string().as_bytes());
+                    let (_, parsed) = parse_command(value.to_string().as_bytes());
                     assert!(parsed.is_ok(), "{value}\n{parsed:?}");
                     checked += 1;
                 }
@@ -170,13 +166,11 @@ fn calls(line: &str) -> Vec<Vec<String>> {
 
 #[test]
 fn the_argument_parser_accepts_every_command_line() {
-    let parser = cli::Command::augment_subcommands(clap::Command::new("relay-bridge").version("0"));
+    let parser = CliCommand::augment_subcommands(clap::Command::new("relay-bridge").version("0"));
     let mut checked = 0;
     for page in pages() {
         for block in page.blocks_in(&["sh", "console"]) {
-            let block = block
-                .replace("\\\n", " ")
-                .replace("cargo run --", "relay-bridge");
+            let block = block.replace("\\\n", " ").replace("cargo run --", "relay-bridge");
             let lines = block.lines().filter(|line| line.contains("relay-bridge"));
             for call in lines.flat_map(calls) {
                 // `--help` and `--version` are errors too, but ones that go to stdout.
@@ -213,15 +207,12 @@ async fn the_simulators_page_runs_from_top_to_bottom() {
     shell
         .current_dir(folder.path())
         .arg("-i")
-        .arg(format!(
-            "PATH={}:{path}",
-            binary.parent().unwrap().display()
-        ))
+        .arg(format!("PATH={}:{path}", binary.parent().unwrap().display()))
         .arg(format!("RELAY_BRIDGE_RELAY__URL=http://{sim}"))
         .arg(format!("RELAY_SIM_URL=http://{sim}"))
         .arg(format!("RELAY_BRIDGE_ADMIN__LISTEN={admin}"))
         .args(["bash", "-euxo", "pipefail", "-c", script.as_str()]);
     let mut shell = Process::spawn(&shell, &folder.path().join("log"));
-    let status = eventually("the page's end", PATIENCE, async || shell.exit_status()).await;
+    let status = eventually("the page's end", TEST_TIMEOUT, async || shell.exit_status()).await;
     assert!(status.success(), "{}", shell.log());
 }

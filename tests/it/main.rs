@@ -4,13 +4,14 @@
 
 mod admin;
 mod bots;
+mod commands;
 mod config;
 mod contract;
 mod deploy;
 mod docs;
+mod end_to_end;
 mod faults;
 mod inbound;
-mod journey;
 mod kafka;
 mod leadership;
 mod nats;
@@ -21,5 +22,4 @@ mod sim;
 mod simulation;
 mod sqlite;
 pub mod support;
-mod tools;
 mod upgrade;

@@ -10,8 +10,10 @@ use tokio_util::sync::CancellationToken;
 
 use crate::faults::deployment::{Deployment, leader_of};
 use crate::faults::traffic::Transport;
-use crate::support::tools::{installed, unblocked};
-use crate::support::{Bridge, Kind, PATIENCE, Setup, TestBroker, eventually, on_every_broker};
+use crate::support::tools::{installed, run_blocking};
+use crate::support::{
+    Bridge, BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, eventually, on_every_broker,
+};
 
 /// People whom the steady load does not answer. Relay refuses the commands to the first, is
 /// unavailable for the second, and performs those to the third but loses its answer.
@@ -25,7 +27,7 @@ on_every_broker!(a_rolling_upgrade_loses_and_doubles_nothing);
 async fn a_rolling_upgrade_loses_and_doubles_nothing(kind: Kind) {
     let released = match std::env::var_os("TEST_RELEASED_BINARY") {
         Some(path) => PathBuf::from(path),
-        None => unblocked(|| installed("released").join("relay-bridge")).await,
+        None => run_blocking(|| installed("released").join("relay-bridge")).await,
     };
     join_all(Transport::ALL.map(|transport| upgrade(kind, transport, &released))).await;
 }
@@ -34,10 +36,7 @@ async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
     let mut deployment = Deployment::new(TestBroker::shared(kind).await, transport);
     // The release sends a command once on RabbitMQ only if it has an id.
     deployment.traffic.anonymous_commands = kind != Kind::RabbitMq;
-    let (old, new) = (
-        deployment.setup().binary(released),
-        deployment.current_setup(),
-    );
+    let (old, new) = (deployment.setup().binary(released), deployment.current_setup());
     let mut replicas = [old.lead().await, old.start()];
     deployment.deliver_to(&replicas);
 
@@ -74,12 +73,12 @@ async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
 }
 
 /// Stops a replica with SIGTERM, starts `setup` in its place, and lets the two work for a while.
-async fn replace(replicas: &mut [Bridge; 2], replica: usize, setup: &Setup) {
+async fn replace(replicas: &mut [Bridge; 2], replica: usize, setup: &BridgeSetup) {
     assert!(replicas[replica].terminate().await.success());
     replicas[1 - replica].wait_role("leader").await;
     replicas[replica].restart_with(setup);
     let ready = async || leader_of(replicas).await;
-    eventually("both replicas", PATIENCE, ready).await;
+    eventually("both replicas", TEST_TIMEOUT, ready).await;
     sleep(Duration::from_secs(2)).await;
 }
 
@@ -94,16 +93,16 @@ async fn fail_commands_to(
     let fault = deployment.traffic.sim.inject(fault);
     let commands = std::iter::repeat_n(person, COMMANDS_EACH);
     let numbers = deployment.command_to(commands).await;
-    eventually("a failed send", PATIENCE, async || fault.hits() > 0).await;
+    eventually("a failed send", TEST_TIMEOUT, async || fault.hits() > 0).await;
     numbers
 }
 
 /// Returns their ids.
-async fn leave_dead_letters(deployment: &mut Deployment, setup: &Setup) -> Vec<String> {
+async fn leave_dead_letters(deployment: &mut Deployment, setup: &BridgeSetup) -> Vec<String> {
     for command in fail_commands_to(REFUSED, Effect::status(403), deployment).await {
         deployment.traffic.checker.refused(command);
     }
-    eventually("the dead letters", PATIENCE, async || {
+    eventually("the dead letters", TEST_TIMEOUT, async || {
         Some(setup.dead_letter_ids().await).filter(|ids| ids.len() == deployment.traffic.commands())
     })
     .await

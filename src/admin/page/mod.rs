@@ -12,9 +12,7 @@ const STYLE: &str = include_str!("style.css");
 const SCRIPT: &str = concat!(include_str!("chart.js"), include_str!("status.js"));
 
 static PAGE: LazyLock<String> = LazyLock::new(|| {
-    include_str!("index.html")
-        .replace("/*style*/", STYLE)
-        .replace("/*script*/", SCRIPT)
+    include_str!("index.html").replace("/*style*/", STYLE).replace("/*script*/", SCRIPT)
 });
 
 static SECURITY_POLICY: LazyLock<String> = LazyLock::new(|| {
@@ -30,8 +28,5 @@ static SECURITY_POLICY: LazyLock<String> = LazyLock::new(|| {
 });
 
 pub(super) fn response() -> impl IntoResponse {
-    (
-        [(CONTENT_SECURITY_POLICY, SECURITY_POLICY.as_str())],
-        Html(PAGE.as_str()),
-    )
+    ([(CONTENT_SECURITY_POLICY, SECURITY_POLICY.as_str())], Html(PAGE.as_str()))
 }

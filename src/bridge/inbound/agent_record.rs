@@ -38,17 +38,14 @@ impl RecentEvent {
         let created_ms = event.time().map(Timestamp::as_millisecond);
         Self {
             event: Fingerprint::of(&event.source, &event.id),
-            message: (event.message_id.as_deref()).map_or(Fingerprint(0), Fingerprint::of_message),
+            message: event.message_id.as_deref().map_or(Fingerprint(0), Fingerprint::of_message),
             created_ms: created_ms.and_then(|ms| ms.try_into().ok()).unwrap_or(0),
         }
     }
 
     /// For an event whose time says nothing about how far Relay's stream has come.
     pub fn without_time(self) -> Self {
-        Self {
-            created_ms: 0,
-            ..self
-        }
+        Self { created_ms: 0, ..self }
     }
 
     pub fn created_at(&self) -> Option<Timestamp> {
@@ -86,11 +83,7 @@ pub struct AgentRecord {
 
 impl AgentRecord {
     pub fn new(source: &str) -> Self {
-        Self {
-            source: source.to_owned(),
-            coverage: Some(Coverage::default()),
-            ..Self::default()
-        }
+        Self { source: source.to_owned(), coverage: Some(Coverage::default()), ..Self::default() }
     }
 
     /// Derives the coverage of a record that has none from its watermark, and returns its message ids.
@@ -102,15 +95,11 @@ impl AgentRecord {
         let is_ahead = |watermark| elapsed(now, watermark) > CLOCK_MARGIN;
         let since = if !by_webhook {
             // A socket or poll has no holes, so what it has passed is not owed.
-            let passed = (self.stream_time()).and_then(|time| time.checked_sub(CLOCK_MARGIN).ok());
+            let passed = self.stream_time().and_then(|time| time.checked_sub(CLOCK_MARGIN).ok());
             self.watermark.max(passed)
         } else if self.watermark.is_some_and(is_ahead) {
             // It came from a wrong clock. Only the list is known to be right.
-            self.watermark = self
-                .entries
-                .iter()
-                .filter_map(RecentEvent::created_at)
-                .min();
+            self.watermark = self.entries.iter().filter_map(RecentEvent::created_at).min();
             self.watermark
         } else {
             self.watermark
@@ -132,7 +121,7 @@ impl AgentRecord {
     /// Returns the previous transport, if it differs.
     pub fn set_agent(&mut self, agent: &str, transport: Transport) -> Option<Transport> {
         self.agent = Some(agent.to_owned());
-        (self.transport.replace(transport)).filter(|&before| before != transport)
+        self.transport.replace(transport).filter(|&before| before != transport)
     }
 
     pub fn set_window(&mut self, window: usize) {
@@ -150,16 +139,12 @@ impl AgentRecord {
 
     /// The time that Relay's stream has reached. A few events with wild times do not move it.
     pub fn stream_time(&self) -> Option<Timestamp> {
-        let newest = self
-            .entries
-            .iter()
-            .rev()
-            .filter_map(RecentEvent::created_at);
+        let newest = self.entries.iter().rev().filter_map(RecentEvent::created_at);
         newest.take(8).min()
     }
 
     pub fn remember(&mut self, entry: RecentEvent, now: Timestamp) {
-        (self.old_events_since).take_if(|since| elapsed(*since, now) > OLD_EVENTS_FOR);
+        self.old_events_since.take_if(|since| elapsed(*since, now) > OLD_EVENTS_FOR);
         self.watermark = self.watermark.or(entry.created_at());
         self.entries.push_back(entry);
         let kept = self.window.saturating_mul(2).clamp(LEAST_KEPT, MOST_KEPT);
@@ -237,10 +222,7 @@ mod tests {
 
     #[test]
     fn a_wild_time_does_not_move_the_stream() {
-        assert_eq!(
-            after((1..=20).chain([9999])).stream_time(),
-            Some(second(14))
-        );
+        assert_eq!(after((1..=20).chain([9999])).stream_time(), Some(second(14)));
     }
 
     #[test]

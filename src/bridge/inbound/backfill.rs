@@ -48,7 +48,7 @@ pub async fn received(
     while found.len() < enough
         && let Some(page) = pages.next().await?
     {
-        found.extend((page.into_iter()).filter(|message| message.direction == Direction::Received));
+        found.extend(page.into_iter().filter(|message| message.direction == Direction::Received));
     }
     found.reverse();
     Ok(found)
@@ -68,10 +68,7 @@ pub fn backfilled(agent: &Agent, chat: &str, message: &HistoryMessage) -> Bytes 
         event_type: BACKFILLED,
         agent_id: &agent.id,
         created_at: message.created_at,
-        data: Data {
-            conversation_id: chat,
-            message: &message.json,
-        },
+        data: Data { conversation_id: chat, message: &message.json },
     };
     event.into_body()
 }

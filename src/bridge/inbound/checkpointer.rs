@@ -77,14 +77,8 @@ impl Checkpointer {
                 _ => drop(checkpointer.ids_loaded.set(())),
             }
         }
-        events += checkpointer
-            .read_since_checkpoint(&checkpoint, &end)
-            .await?;
-        info!(
-            events,
-            ms = started.elapsed().as_millis() as u64,
-            "read the broker back"
-        );
+        events += checkpointer.read_since_checkpoint(&checkpoint, &end).await?;
+        info!(events, ms = started.elapsed().as_millis() as u64, "read the broker back");
         checkpointer.note_change();
         Ok(checkpointer)
     }
@@ -102,14 +96,8 @@ impl Checkpointer {
     fn oldest_possible_original(&self) -> Option<SeekPosition> {
         let (registry, now) = (&self.term.registry, clock::now());
         let mut position = None;
-        if registry
-            .agents()
-            .any(|registered| registered.config.webhook_secrets.is_some())
-        {
-            position = now
-                .checked_sub(WEBHOOK_REPEATS_WITHIN)
-                .ok()
-                .map(SeekPosition::At);
+        if registry.agents().any(|registered| registered.config.webhook_secrets.is_some()) {
+            position = now.checked_sub(WEBHOOK_REPEATS_WITHIN).ok().map(SeekPosition::At);
         }
         for record in self.cache().records() {
             let Some(registered) = record.agent.as_ref().and_then(|name| registry.find(name))
@@ -146,7 +134,7 @@ impl Checkpointer {
         self.cache().fingerprints.widen();
         let from = self.seek_capped(position, until).await?;
         let read =
-            (self.term.session).read(self.events(), (&from, until), Detail::Headers, |stored| {
+            self.term.session.read(self.events(), (&from, until), Detail::Headers, |stored| {
                 if let Some(attributes) = stored.message.attributes {
                     let fingerprint = Fingerprint::of(&attributes.source, &attributes.id);
                     self.cache().fingerprints.insert(fingerprint);
@@ -159,7 +147,7 @@ impl Checkpointer {
     async fn read_since_checkpoint(&self, checkpoint: &Offsets, end: &Offsets) -> Result<u64> {
         let mut newest: BTreeMap<Arc<str>, Vec<(Timestamp, RecentEvent)>> = BTreeMap::new();
         let read =
-            (self.term.session).read(self.events(), (checkpoint, end), Detail::Whole, |stored| {
+            self.term.session.read(self.events(), (checkpoint, end), Detail::Whole, |stored| {
                 let Ok(event) = Event::parse(stored.message.body) else {
                     return;
                 };
@@ -183,9 +171,7 @@ impl Checkpointer {
             let record = &mut cache.change(&source).record;
             // A checkpoint's records are newer than its offsets, so the two overlap.
             entries.retain(|(_, entry)| !record.contains(entry.event));
-            entries
-                .into_iter()
-                .for_each(|(time, entry)| record.remember(entry, time));
+            entries.into_iter().for_each(|(time, entry)| record.remember(entry, time));
         }
         Ok(count)
     }
@@ -220,7 +206,7 @@ impl Checkpointer {
         begun.close();
         // The next caller waits for these too.
         let earlier = begun.clone();
-        (self.cache().writes).spawn(async move { earlier.wait().await });
+        self.cache().writes.spawn(async move { earlier.wait().await });
         begun.wait().await;
     }
 
@@ -290,7 +276,7 @@ impl Checkpointer {
             let agent = cache.agent(source);
             (state::encode(&agent.record), agent.coverage().since)
         };
-        (self.term.state.save(&agent_key(RECENT, source), record)).await?;
+        self.term.state.save(&agent_key(RECENT, source), record).await?;
         if let Some(since) = since {
             let mut cache = self.cache();
             let agent = cache.agent(source);

@@ -141,11 +141,7 @@ impl Coverage {
 
     /// Moves the gap on to `next`, unless it has been reopened since it was at `from`.
     pub fn advance_gap(&mut self, from: CheckStage, next: CheckStage) {
-        if let Some(open_gap) = self
-            .open_gap
-            .as_mut()
-            .filter(|open_gap| open_gap.stage == from)
-        {
+        if let Some(open_gap) = self.open_gap.as_mut().filter(|open_gap| open_gap.stage == from) {
             open_gap.stage = next;
         }
     }
@@ -167,10 +163,7 @@ mod tests {
 
     fn with_open_gap(stage: CheckStage) -> Coverage {
         let open_gap = OpenGap::new(GapReason::FullSync, "first".into(), true);
-        Coverage {
-            open_gap: Some(OpenGap { stage, ..open_gap }),
-            ..Coverage::default()
-        }
+        Coverage { open_gap: Some(OpenGap { stage, ..open_gap }), ..Coverage::default() }
     }
 
     #[test]

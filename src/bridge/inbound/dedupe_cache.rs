@@ -138,7 +138,7 @@ impl DedupeCache {
                 Some(_) => cache.change(&source),
                 None => cache.agent(&source),
             };
-            (migrated.iter().flatten()).for_each(|&id| agent.ids.insert(id));
+            migrated.iter().flatten().for_each(|&id| agent.ids.insert(id));
             (agent.record, agent.migrated) = (record, migrated.is_some());
             if let Some(since) = agent.coverage().since {
                 agent.ids.remove_before(since);
@@ -180,7 +180,7 @@ impl DedupeCache {
     }
 
     fn is_listed(&self, key: &DedupeKey) -> bool {
-        (self.record(key)).is_some_and(|record| record.contains(key.entry.event))
+        self.record(key).is_some_and(|record| record.contains(key.entry.event))
     }
 
     /// `Some` if the event is a repeat.
@@ -192,7 +192,7 @@ impl DedupeCache {
     /// Whether the event is too old for the cache, so that only the log can tell if it is a repeat.
     pub fn may_have_forgotten(&self, key: &DedupeKey) -> bool {
         let too_old = |created| {
-            (self.record(key)).is_some_and(|record| record.may_have_dropped(created))
+            self.record(key).is_some_and(|record| record.may_have_dropped(created))
                 && self.complete_since.is_none_or(|since| created < since)
         };
         !key.late && key.entry.created_at().is_some_and(too_old) && self.receipt_for(key).is_none()
@@ -235,7 +235,7 @@ impl DedupeCache {
     pub fn agent(&mut self, source: &str) -> &mut AgentCache {
         let known = self.agents.get_key_value(source);
         let key = known.map_or_else(|| source.into(), |(source, _)| source.clone());
-        (self.agents.entry(key)).or_insert_with(|| AgentCache::new(source))
+        self.agents.entry(key).or_insert_with(|| AgentCache::new(source))
     }
 
     pub fn records(&mut self) -> impl Iterator<Item = &mut AgentRecord> {

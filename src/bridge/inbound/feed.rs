@@ -75,17 +75,13 @@ impl Feed {
 
     /// This agent's part of the dedupe cache. Do not hold it across an `await`.
     pub fn cache(&self) -> MappedMutexGuard<'_, AgentCache> {
-        MutexGuard::map(self.inbound.checkpointer.cache(), |all| {
-            all.agent(&self.source)
-        })
+        MutexGuard::map(self.inbound.checkpointer.cache(), |all| all.agent(&self.source))
     }
 
     /// Like [`Self::cache`], for a change that the next checkpoint will save.
     pub fn change(&self) -> MappedMutexGuard<'_, AgentCache> {
         self.inbound.checkpointer.note_change();
-        MutexGuard::map(self.inbound.checkpointer.cache(), |all| {
-            all.change(&self.source)
-        })
+        MutexGuard::map(self.inbound.checkpointer.cache(), |all| all.change(&self.source))
     }
 
     pub fn add_gap(&self, open_gap: OpenGap) {
@@ -167,20 +163,12 @@ impl Sink for Feed {
             Gap::FullSync { through } => {
                 (GapReason::FullSync, format!("full_sync:{through}"), true)
             }
-            Gap::CursorExpired { cursor } => (
-                GapReason::CursorExpired,
-                format!("cursor_expired:{cursor}"),
-                true,
-            ),
-            Gap::Missing {
-                after,
-                through,
-                certain,
-            } => (
-                GapReason::SequenceHole,
-                format!("sequence_hole:{after}-{through}"),
-                certain,
-            ),
+            Gap::CursorExpired { cursor } => {
+                (GapReason::CursorExpired, format!("cursor_expired:{cursor}"), true)
+            }
+            Gap::Missing { after, through, certain } => {
+                (GapReason::SequenceHole, format!("sequence_hole:{after}-{through}"), certain)
+            }
         };
         if !certain && self.cache().is_new() {
             return Ok(());

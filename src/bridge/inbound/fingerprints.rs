@@ -35,10 +35,7 @@ pub struct FingerprintSet {
 
 impl Default for FingerprintSet {
     fn default() -> Self {
-        Self {
-            generations: VecDeque::from([HashSet::default()]),
-            most_generations: 2,
-        }
+        Self { generations: VecDeque::from([HashSet::default()]), most_generations: 2 }
     }
 }
 
@@ -49,9 +46,7 @@ impl FingerprintSet {
     }
 
     pub fn contains(&self, fingerprint: Fingerprint) -> bool {
-        self.generations
-            .iter()
-            .any(|generation| generation.contains(&fingerprint))
+        self.generations.iter().any(|generation| generation.contains(&fingerprint))
     }
 
     pub fn insert(&mut self, fingerprint: Fingerprint) {
@@ -75,10 +70,7 @@ mod tests {
 
     #[test]
     fn the_fingerprint_is_the_one_that_stored_state_was_made_with() {
-        assert_eq!(
-            Fingerprint::of("/relay/agents/a", "e"),
-            Fingerprint(1_976_596_098_409_251_777)
-        );
+        assert_eq!(Fingerprint::of("/relay/agents/a", "e"), Fingerprint(1_976_596_098_409_251_777));
     }
 
     #[test]

@@ -60,7 +60,7 @@ impl HistoryLimits {
     }
 
     pub fn inbox_is_drained(&self) -> bool {
-        (self.old_inbox_event_at.lock()).is_some_and(|at| at.elapsed() >= INBOX_IDLE_AFTER)
+        self.old_inbox_event_at.lock().is_some_and(|at| at.elapsed() >= INBOX_IDLE_AFTER)
     }
 }
 
@@ -74,18 +74,11 @@ pub struct HistoryThrottle<'a> {
 
 impl<'a> HistoryThrottle<'a> {
     pub fn paced(limits: &'a HistoryLimits, requests: &'a Counter) -> Self {
-        Self {
-            pacer: Some(Pacer::new(PER_SECOND_PER_AGENT)),
-            ..Self::urgent(limits, requests)
-        }
+        Self { pacer: Some(Pacer::new(PER_SECOND_PER_AGENT)), ..Self::urgent(limits, requests) }
     }
 
     pub fn urgent(limits: &'a HistoryLimits, requests: &'a Counter) -> Self {
-        Self {
-            limits,
-            pacer: None,
-            requests,
-        }
+        Self { limits, pacer: None, requests }
     }
 }
 

@@ -24,11 +24,7 @@ pub struct IdSaver {
 
 impl IdSaver {
     pub fn new(checkpointer: Arc<Checkpointer>) -> Self {
-        Self {
-            checkpointer,
-            waiting: Arc::default(),
-            saves: FuturesUnordered::new(),
-        }
+        Self { checkpointer, waiting: Arc::default(), saves: FuturesUnordered::new() }
     }
 
     /// The message's id must be in the dedupe cache already.
@@ -36,11 +32,8 @@ impl IdSaver {
         let mut waiting = self.waiting.lock();
         let entry = waiting.entry(source.clone());
         if let Entry::Vacant(_) = entry {
-            let saves = keep_saving(
-                self.checkpointer.clone(),
-                self.waiting.clone(),
-                source.clone(),
-            );
+            let saves =
+                keep_saving(self.checkpointer.clone(), self.waiting.clone(), source.clone());
             self.saves.push(Box::pin(saves));
         }
         entry.or_default().push((ack, settlement));
@@ -64,6 +57,6 @@ async fn keep_saving(
             return Ok(());
         };
         checkpointer.save_before_acknowledging(&source).await?;
-        (acks.into_iter()).for_each(|(ack, settlement)| ack.settle(settlement));
+        acks.into_iter().for_each(|(ack, settlement)| ack.settle(settlement));
     }
 }

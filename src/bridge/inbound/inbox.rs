@@ -59,13 +59,7 @@ pub async fn dead_letter_if_refused(
     match published {
         Err(BrokerError::Refused(reason)) => {
             recipient
-                .dead_letter(
-                    session,
-                    &destinations.dead_letters,
-                    REFUSED_BY_BROKER,
-                    reason,
-                    body,
-                )
+                .dead_letter(session, &destinations.dead_letters, REFUSED_BY_BROKER, reason, body)
                 .await
         }
         published => published,

@@ -84,9 +84,7 @@ async fn offer<'a>(
             let event = offer.event.as_ref().ok();
             offer.manual = offer.recipient.redrive.is_some()
                 || event.is_some_and(|event| event.event_type == BACKFILLED);
-            inbound
-                .history_limits
-                .note_inbox_event(event.and_then(Event::time));
+            inbound.history_limits.note_inbox_event(event.and_then(Event::time));
             inbound.submit(offer);
         }
     }

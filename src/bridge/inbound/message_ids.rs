@@ -24,11 +24,7 @@ pub struct MessageId {
 
 impl MessageId {
     pub fn new(message: Fingerprint, chat: Option<&str>, time: Timestamp) -> Self {
-        Self {
-            message,
-            chat: chat.map_or(0, chat_hash),
-            second: second_of(time),
-        }
+        Self { message, chat: chat.map_or(0, chat_hash), second: second_of(time) }
     }
 }
 
@@ -133,10 +129,7 @@ impl MessageIds {
         messages.sort_unstable();
         let first = second_of(active_since);
         let active = self.ids().filter(|id| id.second >= first);
-        IdSnapshot {
-            messages,
-            active_chats: active.map(|id| id.chat).collect(),
-        }
+        IdSnapshot { messages, active_chats: active.map(|id| id.chat).collect() }
     }
 
     fn ids(&self) -> impl Iterator<Item = &MessageId> {
@@ -162,12 +155,7 @@ impl IdSnapshot {
 }
 
 fn pack<S: Serializer>(ids: &[MessageId], serializer: S) -> Result<S::Ok, S::Error> {
-    let numbers = |id: &MessageId| {
-        [
-            id.message.0,
-            u64::from(id.chat) << 32 | u64::from(id.second),
-        ]
-    };
+    let numbers = |id: &MessageId| [id.message.0, u64::from(id.chat) << 32 | u64::from(id.second)];
     packed_numbers::serialize(ids.iter().map(numbers), serializer)
 }
 
@@ -198,7 +186,7 @@ mod tests {
 
     fn load(broker: &HashMap<usize, String>) -> MessageIds {
         let mut ids = MessageIds::default();
-        (broker.values()).for_each(|page| ids.load(serde_json::from_str(page).unwrap()));
+        broker.values().for_each(|page| ids.load(serde_json::from_str(page).unwrap()));
         ids
     }
 

@@ -38,9 +38,7 @@ use crate::relay::source::Capacity;
 /// until the term is stopped.
 pub async fn run(term: Arc<Term>, on_ready: impl FnOnce(InboundContext)) -> Result<()> {
     let began = tokio::time::Instant::now();
-    let taking_over = term
-        .stop
-        .run_until_cancelled(Checkpointer::take_over(term.clone()));
+    let taking_over = term.stop.run_until_cancelled(Checkpointer::take_over(term.clone()));
     let Some(checkpointer) = taking_over.await.transpose()?.map(Arc::new) else {
         return Ok(());
     };

@@ -19,7 +19,5 @@ pub fn deserialize<'de, const N: usize, T, C: FromIterator<T>, D: Deserializer<'
     let bytes = STANDARD.decode(String::deserialize(deserializer)?);
     let bytes = bytes.map_err(de::Error::custom)?;
     let records = bytes.as_chunks::<8>().0.as_chunks::<N>().0.iter();
-    Ok(records
-        .map(|numbers| record(numbers.map(u64::from_be_bytes)))
-        .collect())
+    Ok(records.map(|numbers| record(numbers.map(u64::from_be_bytes))).collect())
 }

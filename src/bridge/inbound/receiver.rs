@@ -80,9 +80,7 @@ async fn keep_receiving(feed: &Feed) -> Result<(), Halted> {
             _ => retries.after(&error),
         };
         if !wait.is_zero() {
-            feed.registered
-                .health
-                .set_receiving(condition_after(&error));
+            feed.registered.health.set_receiving(condition_after(&error));
         }
         if stop.run_until_cancelled(sleep(wait)).await.is_none() {
             return Ok(());

@@ -56,12 +56,7 @@ impl Recipient {
         };
         let receipt = dead_letters::publish(session, destination, &letter).await?;
         self.metrics.events_dead_lettered.inc();
-        warn!(
-            agent = self.agent,
-            code,
-            id = letter.id,
-            "an event became a dead letter"
-        );
+        warn!(agent = self.agent, code, id = letter.id, "an event became a dead letter");
         Ok(receipt)
     }
 }

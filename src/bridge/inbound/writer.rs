@@ -22,7 +22,7 @@ use crate::broker::{BrokerError, OrderedPublisher, Published, Receipt, Result, S
 use crate::model::event::{Event, NotAnEvent};
 use crate::model::message::{Attributes, Message};
 use crate::relay::source::{Ack, Capacity};
-use crate::telemetry::traces::{SpanKind, Parent, Span};
+use crate::telemetry::traces::{Parent, Span, SpanKind};
 use crate::util::clock;
 
 /// A body that a source has received, and the means to acknowledge it.
@@ -37,12 +37,7 @@ pub struct Offer {
 impl Offer {
     pub fn new(body: Bytes, recipient: Arc<Recipient>, ack: Ack) -> Self {
         let event = Event::parse(body.clone()).map_err(|why| (why, body));
-        Self {
-            event,
-            recipient,
-            ack,
-            manual: false,
-        }
+        Self { event, recipient, ack, manual: false }
     }
 }
 
@@ -151,7 +146,7 @@ impl Writer {
             !self.parked.is_empty() && self.parked_conversations.contains(&conversation());
         if needs_ids || follows_parked {
             // A manual event is out of order anyway, so no live event waits behind it.
-            (self.parked_conversations).extend((!manual).then(conversation));
+            self.parked_conversations.extend((!manual).then(conversation));
             cache.agent(&key.source).parked += 1;
             return self.parked.push(candidate);
         }
@@ -162,10 +157,7 @@ impl Writer {
     fn unpark(&mut self) {
         self.parked_conversations = HashSet::default();
         for candidate in std::mem::take(&mut self.parked) {
-            self.checkpointer
-                .cache()
-                .agent(&candidate.key.source)
-                .parked -= 1;
+            self.checkpointer.cache().agent(&candidate.key.source).parked -= 1;
             self.skip_or_publish(candidate);
         }
     }
@@ -201,24 +193,17 @@ impl Writer {
     }
 
     fn excludes(&self, event_type: &str) -> bool {
-        let (patterns, events) = (
-            &self.term.config.events.exclude,
-            &self.term.destinations().events,
-        );
+        let (patterns, events) =
+            (&self.term.config.events.exclude, &self.term.destinations().events);
         patterns.iter().any(|pattern| pattern.matches(event_type))
             || !self.term.session.publisher().routes(events, event_type)
     }
 
     fn publish(&mut self, candidate: Candidate, open_write: TaskTrackerToken) {
-        let Candidate {
-            event,
-            key,
-            recipient,
-            ack,
-        } = candidate;
+        let Candidate { event, key, recipient, ack } = candidate;
         self.repeats.insert(key.entry.event, Vec::new());
         let events = &self.term.destinations().events;
-        let parent = (event.trace_id.as_deref()).map_or(Parent::None, Parent::TraceId);
+        let parent = event.trace_id.as_deref().map_or(Parent::None, Parent::TraceId);
         let mut span = self.term.span(SpanKind::Producer, events, parent);
         span.set("messaging.message.id", &event.id);
         if let Some(conversation) = &event.conversation {
@@ -244,7 +229,7 @@ impl Writer {
             Ok(receipt) => {
                 let now = clock::now();
                 self.capacity.record_write(published.took);
-                (metrics.broker_ack_seconds).observe(published.took.as_secs_f64());
+                metrics.broker_ack_seconds.observe(published.took.as_secs_f64());
                 if let Some(created_at) = write.created_at {
                     let age = now.duration_since(created_at).as_secs_f64();
                     metrics.event_age_seconds.observe(age);

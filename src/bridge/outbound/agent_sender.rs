@@ -17,8 +17,8 @@ use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::term::Term;
 use crate::config::AllowedRoute;
 use crate::model::command::{Action, Failure, Request};
-use crate::relay::{Agent, Call, ErrorKind, CommandResponse, RelayError, RetryDelays};
-use crate::telemetry::traces::{SpanKind, Parent, Span};
+use crate::relay::{Agent, Call, CommandResponse, ErrorKind, RelayError, RetryDelays};
+use crate::telemetry::traces::{Parent, Span, SpanKind};
 
 /// After this long a blocked agent's commands fail, or they would fill the window for other agents.
 const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
@@ -50,7 +50,11 @@ impl AgentSender {
     }
 
     /// Adds to `outcome` as it goes, so that a failure half way still lists what was sent.
-    pub async fn perform(&self, task: &SendTask<'_>, outcome: &mut CommandResponse) -> Result<(), Unsent> {
+    pub async fn perform(
+        &self,
+        task: &SendTask<'_>,
+        outcome: &mut CommandResponse,
+    ) -> Result<(), Unsent> {
         let (term, action) = (task.term, &task.command.action);
         check_allowed(action, &term.config.outbound.allow)?;
         let is_request = matches!(action, Action::Request(_));
@@ -65,10 +69,7 @@ impl AgentSender {
                 let Some(call) = plan.get(done) else {
                     return Ok(());
                 };
-                match self
-                    .attempt(task, &agent, call, task.deadline(done))
-                    .await?
-                {
+                match self.attempt(task, &agent, call, task.deadline(done)).await? {
                     Ok(answer) => outcome.add(answer),
                     Err(error) => break error,
                 }
@@ -91,7 +92,7 @@ impl AgentSender {
             if let Some(indicator) = &task.job.indicator {
                 indicator.retry_after(wait)?;
             } else {
-                (reported.get_or_insert_with(|| self.health.retrying())).note_failure(&error);
+                reported.get_or_insert_with(|| self.health.retrying()).note_failure(&error);
             }
             if error.kind() == ErrorKind::Configuration {
                 self.check_blocked(term)?;
@@ -146,19 +147,14 @@ impl AgentSender {
         let admitted = async {
             // First, so that requests that wait for room hold nothing that a send needs.
             let room = matches!(action, Action::Request(_)).then(|| {
-                let largest = term
-                    .session
-                    .publisher()
-                    .size_limit(&term.destinations().results);
+                let largest = term.session.publisher().size_limit(&term.destinations().results);
                 task.responses.room(largest.unwrap_or_default())
             });
             let room = OptionFuture::from(room).await;
             let permits = match term.config.outbound.pace {
-                true => Some(
-                    self.rate_limiter
-                        .acquire(agent.rates(action), task.conversation)
-                        .await,
-                ),
+                true => {
+                    Some(self.rate_limiter.acquire(agent.rates(action), task.conversation).await)
+                }
                 false => None,
             };
             let request = self.requests.acquire().await;
@@ -176,13 +172,10 @@ impl AgentSender {
         let parent = task.traceparent.map_or(Parent::None, Parent::Traceparent);
         let mut span = Span::start(SpanKind::Client, &[method], parent);
         span.set("http.request.method", method);
-        span.set(
-            "server.address",
-            term.config.relay.url.host_str().unwrap_or_default(),
-        );
+        span.set("server.address", term.config.relay.url.host_str().unwrap_or_default());
         let started = Instant::now();
         // Not cut short by a stop: the answer is worth the wait.
-        let stale = (job.indicator.as_ref()).map(|indicator| Box::pin(indicator.stale()));
+        let stale = job.indicator.as_ref().map(|indicator| Box::pin(indicator.stale()));
         let answer = tokio::select! {
             biased;
             answer = agent.perform(action, call, room) => answer,
@@ -191,14 +184,12 @@ impl AgentSender {
                 return Err(failure.into());
             }
         };
-        term.metrics
-            .relay_request_seconds
-            .observe(started.elapsed().as_secs_f64());
+        term.metrics.relay_request_seconds.observe(started.elapsed().as_secs_f64());
         match &answer {
             Ok(_) => self.note_success(action),
             Err(error) => {
                 job.note_stall(started);
-                span.fail((error.status().as_ref()).map_or("connection", StatusCode::as_str));
+                span.fail(error.status().as_ref().map_or("connection", StatusCode::as_str));
             }
         }
         match answer {
@@ -245,5 +236,5 @@ fn check_allowed(action: &Action, allowed: &[AllowedRoute]) -> Result<(), Failur
             && segments.all(|(pattern, segment)| pattern == "*" || pattern == segment.as_str())
     };
     let message = "this method and path match no entry of `outbound.allow`";
-    (allowed.iter().any(fits).then_some(())).ok_or_else(|| Failure::new("not_allowed", message))
+    allowed.iter().any(fits).then_some(()).ok_or_else(|| Failure::new("not_allowed", message))
 }

@@ -16,7 +16,7 @@ impl CommandIdentity {
     pub fn of(delivery: &Delivery) -> Option<Self> {
         let message = &delivery.stored.message;
         let log_position = LogPosition::of(delivery).map(LogPosition::to_header);
-        let name = (log_position.as_ref()).or(message.id.as_ref().filter(|id| !id.is_empty()))?;
+        let name = log_position.as_ref().or(message.id.as_ref().filter(|id| !id.is_empty()))?;
         Some(Self(digest(&[name.as_bytes(), &message.body])))
     }
 
@@ -65,10 +65,7 @@ impl LogPosition {
     }
 
     pub fn to_header(self) -> String {
-        format!(
-            "{}:{}:{}",
-            self.position.partition, self.position.offset, self.unix_ms
-        )
+        format!("{}:{}:{}", self.position.partition, self.position.offset, self.unix_ms)
     }
 
     pub fn from_header(text: &str) -> Option<Self> {
@@ -92,15 +89,8 @@ mod tests {
         let at = |offset, key: &str| {
             let mut stored = Stored::default();
             stored.message.id = Some(key.into());
-            stored.position = Some(Position {
-                partition: 0,
-                offset,
-            });
-            CommandIdentity::of(&Delivery {
-                stored,
-                tag: DeliveryTag(0),
-                redelivered: false,
-            })
+            stored.position = Some(Position { partition: 0, offset });
+            CommandIdentity::of(&Delivery { stored, tag: DeliveryTag(0), redelivered: false })
         };
         assert_eq!(at(1, "a"), at(1, "b"));
         assert_ne!(at(1, "a"), at(2, "a"));

@@ -63,10 +63,7 @@ pub fn open<'a>(
             }
             std::future::pending().await
         };
-        (
-            arrivals.boxed(),
-            Some(reader.read_ahead(deliveries, sender)),
-        )
+        (arrivals.boxed(), Some(reader.read_ahead(deliveries, sender)))
     };
     let reading = async move {
         if let Some(reading) = reading {
@@ -92,10 +89,7 @@ impl<'a> CommandReader<'a> {
         let rows = in_order(journal);
         let mut expected: HashMap<_, VecDeque<_>> = HashMap::new();
         for &(slot, entry) in &rows {
-            expected
-                .entry(entry.body)
-                .or_default()
-                .push_back((slot, entry));
+            expected.entry(entry.body).or_default().push_back((slot, entry));
         }
         Self {
             journal,
@@ -146,10 +140,7 @@ impl<'a> CommandReader<'a> {
     /// Reads the redeliveries into `burst`, and removes the entries that they show to be gone.
     async fn recover(&mut self, burst: &mut Vec<Delivery>, rest: &mut Deliveries) -> Result<()> {
         let rows = in_order(self.journal);
-        if !rows
-            .iter()
-            .any(|(_, entry)| entry.stage == EntryStage::Acknowledged)
-        {
+        if !rows.iter().any(|(_, entry)| entry.stage == EntryStage::Acknowledged) {
             return Ok(());
         }
         let mut bodies = Vec::new();
@@ -182,9 +173,7 @@ impl<'a> CommandReader<'a> {
         let named = CommandIdentity::of(&delivery);
         let body = named.map_or_else(|| fingerprint(&delivery), |_| None);
         let row = body.map(|body| {
-            let known = delivery
-                .redelivered
-                .then(|| self.take_expected(body, |_| true));
+            let known = delivery.redelivered.then(|| self.take_expected(body, |_| true));
             known.flatten().unwrap_or_else(|| self.enter(body))
         });
         let saved = row.map(|(_, entry)| entry.identity);

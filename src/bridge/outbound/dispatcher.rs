@@ -124,10 +124,7 @@ impl<'a> Dispatcher<'a> {
         let (delivery, handle) = (&arrival.delivery, arrival.handle);
         let log_position = LogPosition::of(delivery);
         let stored_result = |position| self.finished.result_of(position, arrival.identity);
-        if let Some(receipt) = arrival
-            .result
-            .or_else(|| log_position.and_then(stored_result))
-        {
+        if let Some(receipt) = arrival.result.or_else(|| log_position.and_then(stored_result)) {
             return self.journal.finish(self.commits, handle, receipt);
         }
         let since = delivery.stored.time.unwrap_or_else(clock::now);
@@ -135,7 +132,9 @@ impl<'a> Dispatcher<'a> {
         let may_be_repeat = delivery.redelivered || log_position.is_some();
         let (labels, command) = command::parse(&delivery.stored.message.body);
         let queue = self.queue_of(labels, command.as_ref().ok());
-        let indicator = (queue.as_ref().zip(command.ok()))
+        let indicator = queue
+            .as_ref()
+            .zip(command.ok())
             .and_then(|(queue, command)| self.indicators.admit(queue, &command.action, &arrival));
 
         let mut job = Box::new(Job::new(arrival, indicator));
@@ -149,10 +148,8 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn queue_of(&self, labels: Labels, command: Option<&Command>) -> Option<QueueKey> {
-        let (registry, conversation) = (
-            &self.term.registry,
-            command::conversation(&labels, command)?,
-        );
+        let (registry, conversation) =
+            (&self.term.registry, command::conversation(&labels, command)?);
         let written = labels.agent.filter(|_| registry.default_agent().is_none());
         let registered = written.as_ref().and_then(|agent| registry.find(agent));
         let mut queue = Arc::new((written.unwrap_or_default(), conversation));
@@ -161,9 +158,7 @@ impl<'a> Dispatcher<'a> {
             && !self.performing.is_busy(&queue)
             && !self.storing.is_busy(&queue)
         {
-            Arc::make_mut(&mut queue)
-                .0
-                .clone_from(&registered.config.name);
+            Arc::make_mut(&mut queue).0.clone_from(&registered.config.name);
         }
         Some(queue)
     }
@@ -174,7 +169,7 @@ impl<'a> Dispatcher<'a> {
                 let queue = performed.queue.clone();
                 if let Some(queue) = &queue {
                     let status = performed.outcome.result.status;
-                    (self.indicators).note_performed(queue, &performed.job, status);
+                    self.indicators.note_performed(queue, &performed.job, status);
                 }
                 match enter(&mut self.storing, queue.as_ref(), performed) {
                     Some(performed) => self.store_or_batch(performed),
@@ -183,12 +178,7 @@ impl<'a> Dispatcher<'a> {
                 }
             }
             Step::Interrupted => {}
-            Step::Stored {
-                queue,
-                job,
-                receipt,
-                may_be_overtaken,
-            } => {
+            Step::Stored { queue, job, receipt, may_be_overtaken } => {
                 self.acknowledge(&job, receipt?);
                 if !may_be_overtaken {
                     self.perform_next(queue.as_ref());
@@ -209,11 +199,7 @@ impl<'a> Dispatcher<'a> {
         let executor = self.executor.clone();
         self.running.spawn(async move {
             match executor.perform(&job).await {
-                Some(outcome) => Step::Performed(Performed {
-                    queue,
-                    job,
-                    outcome,
-                }),
+                Some(outcome) => Step::Performed(Performed { queue, job, outcome }),
                 None => Step::Interrupted,
             }
         });
@@ -248,14 +234,7 @@ impl<'a> Dispatcher<'a> {
         }
     }
 
-    fn store(
-        &mut self,
-        Performed {
-            queue,
-            job,
-            outcome,
-        }: Performed,
-    ) {
+    fn store(&mut self, Performed { queue, job, outcome }: Performed) {
         let term = self.executor.term.clone();
         self.running.spawn(async move {
             Step::Stored {
@@ -278,15 +257,10 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn report(&self) {
-        let oldest = self
-            .open
-            .first_key_value()
-            .map(|(_, since)| since.as_duration());
+        let oldest = self.open.first_key_value().map(|(_, since)| since.as_duration());
         let metrics = &self.term.metrics;
         metrics.commands_waiting.set(self.open.len() as i64);
-        metrics
-            .oldest_command_at
-            .set(oldest.unwrap_or_default().as_secs_f64());
+        metrics.oldest_command_at.set(oldest.unwrap_or_default().as_secs_f64());
     }
 }
 

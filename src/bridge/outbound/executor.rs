@@ -16,8 +16,8 @@ use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::term::Term;
 use crate::model::command::{self, Action, CommandResult, Failure, Labels, Status};
 use crate::model::dead_letter::KEY_HEADER;
-use crate::relay::{ResponseBudget, CommandResponse};
-use crate::telemetry::traces::{SpanKind, Parent};
+use crate::relay::{CommandResponse, ResponseBudget};
+use crate::telemetry::traces::{Parent, SpanKind};
 use crate::util::clock;
 
 /// Each agent's sender. They outlast a term, as Relay's count of their requests does.
@@ -46,14 +46,12 @@ impl Executor {
     pub async fn perform(&self, job: &Job) -> Option<Box<CommandOutcome>> {
         let term = &*self.term;
         let (labels, command) = command::parse(&job.body);
-        let parent = job
-            .header("traceparent")
-            .map_or(Parent::None, Parent::Traceparent);
+        let parent = job.header("traceparent").map_or(Parent::None, Parent::Traceparent);
         let mut span = term.span(SpanKind::Consumer, &term.destinations().commands, parent);
         if let Some(conversation) = &labels.conversation_id {
             span.set("messaging.message.conversation_id", conversation);
         }
-        let given_key = (labels.idempotency_key.as_deref()).or_else(|| job.header(KEY_HEADER));
+        let given_key = labels.idempotency_key.as_deref().or_else(|| job.header(KEY_HEADER));
         let key = given_key.map_or_else(|| job.identity.key(), str::to_owned);
 
         let asked_at = Instant::now();
@@ -79,10 +77,7 @@ impl Executor {
                         .unwrap_or_default(),
                     traceparent: traceparent.as_deref(),
                 };
-                self.senders
-                    .of(registered)
-                    .perform(&task, &mut progress)
-                    .await
+                self.senders.of(registered).perform(&task, &mut progress).await
             }
         };
         let error = match performed {
@@ -102,10 +97,10 @@ impl Executor {
             result: CommandResult {
                 status: error.as_ref().map_or(Status::Sent, |_| Status::Failed),
                 labels: Labels {
-                    agent: (registered
+                    agent: registered
                         .as_ref()
-                        .map(|registered| registered.config.name.clone()))
-                    .or(labels.agent),
+                        .map(|registered| registered.config.name.clone())
+                        .or(labels.agent),
                     conversation_id: labels.conversation_id.or(progress.conversation_id),
                     idempotency_key: Some(key),
                     ..labels
@@ -143,9 +138,7 @@ async fn find_agent(term: &Term, name: Option<&str>) -> Result<Arc<RegisteredAge
             let message = format!("no agent of this bridge has the name or id `{name}`");
             return Err(Failure::new("unknown_agent", message).into());
         }
-        let pause = term
-            .stop
-            .run_until_cancelled(sleep(Duration::from_millis(250)));
+        let pause = term.stop.run_until_cancelled(sleep(Duration::from_millis(250)));
         pause.await.ok_or(Unsent::Interrupted)?;
     }
 }

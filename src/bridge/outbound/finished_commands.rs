@@ -73,15 +73,13 @@ impl FinishedCommands {
             warn!("the commands' log has gone back; reading all results to see what is finished");
             session.offsets(results, SeekPosition::Start).await?
         } else {
-            (checkpoint.results.locate(session, results, &end.offsets)).await?
+            checkpoint.results.locate(session, results, &end.offsets).await?
         };
 
         let (mut known, mut oldest) = (Known::default(), checkpoint.results.time);
         let read = session.read(results, (&from, &end.offsets), Detail::Headers, |result| {
-            let Some(log_position) = result
-                .message
-                .header(POSITION_HEADER)
-                .and_then(LogPosition::from_header)
+            let Some(log_position) =
+                result.message.header(POSITION_HEADER).and_then(LogPosition::from_header)
             else {
                 return;
             };
@@ -91,10 +89,7 @@ impl FinishedCommands {
                 .contains(&log_position.position.offset)
             {
                 known.results_until.pass(log_position.position);
-                let identity = result
-                    .message
-                    .id
-                    .and_then(|id| CommandIdentity::try_from(id).ok());
+                let identity = result.message.id.and_then(|id| CommandIdentity::try_from(id).ok());
                 known.inherited.extend(identity);
             }
         });
@@ -105,11 +100,7 @@ impl FinishedCommands {
             // The old checkpoint stays until all of these are past, for a successor's sake.
             for (&partition, &end) in &commands_end.0 {
                 let results_until = known.results_until.0.entry(partition).or_default();
-                *results_until = checkpoint
-                    .commands
-                    .offset(partition)
-                    .min(end)
-                    .max(*results_until);
+                *results_until = checkpoint.commands.offset(partition).min(end).max(*results_until);
             }
             let some_expired = from.0.values().any(|&start| start > 1);
             known.expired = some_expired.then_some((checkpoint.commands, oldest));
@@ -137,14 +128,10 @@ impl FinishedCommands {
     /// Whether the command may be one whose result has expired. A new command can look the same, so
     /// this is no reason to skip it.
     pub fn may_have_had_result(&self, log_position: LogPosition) -> bool {
-        self.known
-            .lock()
-            .expired
-            .as_ref()
-            .is_some_and(|(committed, time)| {
-                log_position.position.offset < committed.offset(log_position.position.partition)
-                    && (1..time.as_millisecond()).contains(&log_position.unix_ms)
-            })
+        self.known.lock().expired.as_ref().is_some_and(|(committed, time)| {
+            log_position.position.offset < committed.offset(log_position.position.partition)
+                && (1..time.as_millisecond()).contains(&log_position.unix_ms)
+        })
     }
 }
 
@@ -193,9 +180,8 @@ impl ResultsCheckpointer {
         finished: &FinishedCommands,
         committed: &Offsets,
     ) -> Result<()> {
-        let Some((results, _)) = self
-            .candidate
-            .take_if(|(_, results_until)| committed.reaches(results_until))
+        let Some((results, _)) =
+            self.candidate.take_if(|(_, results_until)| committed.reaches(results_until))
         else {
             return Ok(());
         };

@@ -44,31 +44,19 @@ struct Slots {
 
 impl InFlightRequests {
     pub fn load(state: &State) -> Result<Self> {
-        let (table, mut slots) = (
-            PagedTable::<InFlightRequest>::load(state, KIND)?,
-            Slots::default(),
-        );
+        let (table, mut slots) =
+            (PagedTable::<InFlightRequest>::load(state, KIND)?, Slots::default());
         for row @ (_, attempt) in table.rows() {
-            slots
-                .inherited
-                .entry(attempt.identity)
-                .or_default()
-                .push(row);
+            slots.inherited.entry(attempt.identity).or_default().push(row);
         }
-        Ok(Self {
-            table,
-            slots: Mutex::new(slots),
-            loaded_at: Instant::now(),
-        })
+        Ok(Self { table, slots: Mutex::new(slots), loaded_at: Instant::now() })
     }
 
     /// Says whether an earlier leader began this command's request.
     pub fn inherit(&self, job: &Job) -> bool {
         let mut slots = self.slots.lock();
         let found = slots.inherited.get_mut(&job.identity).and_then(Vec::pop);
-        slots
-            .open
-            .extend(found.map(|(slot, _)| (job.handle.number, slot)));
+        slots.open.extend(found.map(|(slot, _)| (job.handle.number, slot)));
         found.is_some()
     }
 

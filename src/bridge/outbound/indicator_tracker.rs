@@ -46,9 +46,7 @@ impl IndicatorTracker {
         Ok(Self {
             newest: HashMap::new(),
             queues: HashMap::new(),
-            backlog_count: session
-                .call(session.consumer().count_waiting(commands))
-                .await?,
+            backlog_count: session.call(session.consumer().count_waiting(commands)).await?,
             backlog_end: session.offsets(commands, SeekPosition::End).await?,
             window_full_at: None,
         })
@@ -108,7 +106,7 @@ impl IndicatorTracker {
         if indicator.may_queue
             && let Some(progress) = self.queues.get(&indicator.key.0)
             && let Some(moved_at) = progress.moved_at
-            && (progress.outage_ended_at).is_none_or(|at| at < indicator.fresh_until)
+            && progress.outage_ended_at.is_none_or(|at| at < indicator.fresh_until)
         {
             indicator.fresh_until = indicator.fresh_until.max(moved_at + FRESH_FOR);
         }
@@ -128,13 +126,8 @@ impl IndicatorTracker {
     }
 
     /// The broker's time is from another clock, so it counts only if the command may have waited.
-    fn age(
-        &self,
-        Arrival {
-            delivery, handle, ..
-        }: &Arrival,
-    ) -> Duration {
-        let refills = (self.window_full_at).is_some_and(|at| at.elapsed() < REFILLED_WITHIN);
+    fn age(&self, Arrival { delivery, handle, .. }: &Arrival) -> Duration {
+        let refills = self.window_full_at.is_some_and(|at| at.elapsed() < REFILLED_WITHIN);
         match delivery.stored.position.zip(delivery.stored.time) {
             Some((position, time)) => {
                 let is_backlog = position.offset < self.backlog_end.offset(position.partition);

@@ -111,15 +111,11 @@ impl Journal {
         let Some(slot) = handle.entry else {
             return commits.ack(handle.tag, Settlement::Stored(receipt));
         };
-        self.table
-            .update(slot, |entry| entry.stage = EntryStage::Finished);
+        self.table.update(slot, |entry| entry.stage = EntryStage::Finished);
         let mut batch = self.batch.lock();
         let batch = batch.get_or_insert_with(|| {
             self.due_changed.notify_one();
-            Batch {
-                commands: Vec::new(),
-                due_at: Instant::now() + BATCH_FOR,
-            }
+            Batch { commands: Vec::new(), due_at: Instant::now() + BATCH_FOR }
         });
         batch.commands.push((handle, receipt));
         // They take up the window, and must not slow a small one down.
@@ -150,8 +146,7 @@ impl Journal {
         commands.sort_by_key(|(handle, _)| handle.number);
         let slots = || commands.iter().filter_map(|(handle, _)| handle.entry);
         for slot in slots() {
-            self.table
-                .update(slot, |entry| entry.stage = EntryStage::Acknowledged);
+            self.table.update(slot, |entry| entry.stage = EntryStage::Acknowledged);
         }
         self.table.flush().await;
         for &(handle, receipt) in &commands {

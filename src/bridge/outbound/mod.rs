@@ -69,7 +69,7 @@ async fn consume(executor: &Arc<Executor>, journal: &Journal) -> Result<()> {
             journal.table.flush().await;
         }
         in_flight.remove(requests, &committed);
-        (checkpointer.advance(term, &finished, &committed, is_last)).await
+        checkpointer.advance(term, &finished, &committed, is_last).await
     };
     let drained = CancellationToken::new();
     let keep_committing = async {

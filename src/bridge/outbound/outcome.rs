@@ -33,9 +33,9 @@ impl CommandOutcome {
     pub async fn store(mut self: Box<Self>, term: &Term, job: &Job) -> Result<Receipt> {
         let registered = self.registered.take();
         let metrics =
-            (registered.as_ref()).map_or(&term.metrics.no_agent, |registered| &registered.metrics);
+            registered.as_ref().map_or(&term.metrics.no_agent, |registered| &registered.metrics);
         let action = self.result.labels.action.as_deref();
-        let is_dropped = (self.result.error.as_ref()).is_some_and(|it| it.is_dropped(action));
+        let is_dropped = self.result.error.as_ref().is_some_and(|it| it.is_dropped(action));
         let is_kept = !is_dropped && !matches!(action, Some("typing" | "stop_typing"));
         let (receipt, copy) = loop {
             if let Some(failure) = self.result.error.as_ref().filter(|_| is_kept) {
@@ -45,11 +45,7 @@ impl CommandOutcome {
             let message = self.message(job);
             let had_response = self.result.response.take().is_some();
             let copy = job.reply_to.clone().map(|to| (to, message.clone()));
-            match term
-                .session
-                .publish(&term.destinations().results, message)
-                .await
-            {
+            match term.session.publish(&term.destinations().results, message).await {
                 Ok(receipt) => break (receipt, copy),
                 Err(BrokerError::Refused(reason)) if had_response => {
                     let message = format!("Relay's answer does not fit in a result: {reason}");
@@ -82,10 +78,7 @@ impl CommandOutcome {
             body: self.result.to_bytes(),
             ..Message::default()
         }
-        .with(
-            POSITION_HEADER,
-            job.log_position.map(LogPosition::to_header),
-        )
+        .with(POSITION_HEADER, job.log_position.map(LogPosition::to_header))
         .with(TICKET_HEADER, job.header(TICKET_HEADER).map(str::to_owned))
         .with("traceparent", self.span.traceparent())
     }
@@ -104,11 +97,7 @@ impl CommandOutcome {
         let receipt =
             dead_letters::publish(&term.session, &term.destinations().dead_letters, &letter)
                 .await?;
-        warn!(
-            code = brief(&letter.code),
-            id = letter.id,
-            "a command became a dead letter"
-        );
+        warn!(code = brief(&letter.code), id = letter.id, "a command became a dead letter");
         Ok(receipt)
     }
 }

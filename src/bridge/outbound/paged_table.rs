@@ -71,9 +71,7 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
     pub fn rows(&self) -> Vec<(Slot, T)> {
         let rows = self.rows.lock();
         let slots = rows.slots.iter().enumerate();
-        slots
-            .filter_map(|(at, row)| Some((Slot(at), (*row)?)))
-            .collect()
+        slots.filter_map(|(at, row)| Some((Slot(at), (*row)?))).collect()
     }
 
     pub fn insert(&self, row: T) -> Slot {
@@ -128,9 +126,7 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
         loop {
             self.changed.notified().await;
             let (revision, pages) = self.take_unsaved();
-            let writes = pages
-                .iter()
-                .map(|(key, page)| state.save(key, page.clone()));
+            let writes = pages.iter().map(|(key, page)| state.save(key, page.clone()));
             if let Err(error) = try_join_all(writes).await {
                 return error;
             }
@@ -140,24 +136,12 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
 
     fn take_unsaved(&self) -> (TableRevision, Vec<(String, Bytes)>) {
         let mut rows = self.rows.lock();
-        let pages = std::mem::take(&mut rows.unsaved_pages)
-            .into_iter()
-            .map(|page| {
-                let slots = rows
-                    .slots
-                    .chunks(ROWS_PER_PAGE)
-                    .nth(page)
-                    .unwrap_or_default();
-                let used = slots
-                    .iter()
-                    .rposition(Option::is_some)
-                    .map_or(0, |last| last + 1);
-                let value = TablePage {
-                    page: page as u16,
-                    rows: &slots[..used],
-                };
-                (format!("{}.{page}", self.kind), state::encode(&value))
-            });
+        let pages = std::mem::take(&mut rows.unsaved_pages).into_iter().map(|page| {
+            let slots = rows.slots.chunks(ROWS_PER_PAGE).nth(page).unwrap_or_default();
+            let used = slots.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+            let value = TablePage { page: page as u16, rows: &slots[..used] };
+            (format!("{}.{page}", self.kind), state::encode(&value))
+        });
         (rows.revision, pages.collect())
     }
 }

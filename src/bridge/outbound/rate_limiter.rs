@@ -37,9 +37,8 @@ struct Permit {
 impl RateLimiter {
     /// The conversation's budget comes first, so that a busy one holds none of the agent's.
     pub async fn acquire(&self, rates: Rates, conversation: &str) -> RatePermits {
-        let per_conversation = rates
-            .per_conversation
-            .map(|rate| (rate, Some(conversation.to_owned())));
+        let per_conversation =
+            rates.per_conversation.map(|rate| (rate, Some(conversation.to_owned())));
         let per_agent = rates.per_agent.map(|rate| (rate, None));
         let mut permits = Vec::new();
         for scope in per_conversation.into_iter().chain(per_agent) {
@@ -53,24 +52,13 @@ impl RateLimiter {
                 drop(permits);
             });
         }
-        RatePermits {
-            _answered: answered,
-        }
+        RatePermits { _answered: answered }
     }
 
     async fn permit(&self, scope: Scope) -> Permit {
         let budget = || Arc::new(Semaphore::new(scope.0.count));
-        let budget = self
-            .0
-            .lock()
-            .entry(scope.clone())
-            .or_insert_with(budget)
-            .clone();
-        Permit {
-            limiter: self.clone(),
-            held: budget.acquire_owned().await.ok(),
-            scope,
-        }
+        let budget = self.0.lock().entry(scope.clone()).or_insert_with(budget).clone();
+        Permit { limiter: self.clone(), held: budget.acquire_owned().await.ok(), scope }
     }
 }
 
@@ -78,10 +66,7 @@ impl Drop for Permit {
     fn drop(&mut self) {
         self.held = None;
         let mut budgets = self.limiter.0.lock();
-        if budgets
-            .get(&self.scope)
-            .is_some_and(|budget| Arc::strong_count(budget) == 1)
-        {
+        if budgets.get(&self.scope).is_some_and(|budget| Arc::strong_count(budget) == 1) {
             budgets.remove(&self.scope);
         }
     }
@@ -96,19 +81,12 @@ mod tests {
 
     fn rate(count: usize) -> Option<Rate> {
         let per = Duration::from_secs(10);
-        Some(Rate {
-            name: "send",
-            count,
-            per,
-        })
+        Some(Rate { name: "send", count, per })
     }
 
     /// The second in which each conversation's request may start.
     async fn starts(limiter: &RateLimiter, conversations: &[&str]) -> Vec<u64> {
-        let rates = Rates {
-            per_conversation: rate(2),
-            per_agent: rate(3),
-        };
+        let rates = Rates { per_conversation: rate(2), per_agent: rate(3) };
         let begun = Instant::now();
         let waits = conversations.iter().map(|conversation| async move {
             limiter.acquire(rates, conversation).await;

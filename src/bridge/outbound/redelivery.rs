@@ -17,9 +17,7 @@ pub struct Expected {
 /// The indexes of the entries that will not come again. Where that cannot be told, an entry counts
 /// as delivered again. `is_whole` is false if the window has no room for all of them.
 pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) -> Vec<usize> {
-    let in_doubt: Vec<usize> = (0..expected.len())
-        .filter(|&at| expected[at].in_doubt)
-        .collect();
+    let in_doubt: Vec<usize> = (0..expected.len()).filter(|&at| expected[at].in_doubt).collect();
     // For each body: how many are expected, and how many came.
     let mut counts: HashMap<u64, (usize, usize)> = HashMap::new();
     for entry in expected {
@@ -50,10 +48,12 @@ pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) 
 fn arrived(expected: &[Expected], in_doubt: &[usize], redelivered: &[u64]) -> Option<usize> {
     let fits = |&count: &usize| {
         let length = expected.len() - count;
-        let left = (expected.iter().enumerate())
+        let left = expected
+            .iter()
+            .enumerate()
             .filter(|(at, entry)| !entry.in_doubt || *at > in_doubt[count - 1])
             .map(|(_, entry)| &entry.body);
-        (redelivered.get(..length)).is_some_and(|start| left.eq(start))
+        redelivered.get(..length).is_some_and(|start| left.eq(start))
     };
     // A batch nearly always arrives whole. If it can end inside a run of equal commands, more of
     // them were on their way.

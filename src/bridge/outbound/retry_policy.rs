@@ -70,10 +70,7 @@ mod tests {
     async fn gives_up(status: StatusCode, successes_by: impl Fn(u64) -> u64) -> Option<u64> {
         let (mut policy, retry_after) = (RetryPolicy::default(), None);
         for minute in 0..60 {
-            let error = RelayError::NotRelay {
-                status,
-                retry_after,
-            };
+            let error = RelayError::NotRelay { status, retry_after };
             if policy.check(&error, successes_by(minute)).is_err() {
                 return Some(minute);
             }
@@ -107,18 +104,9 @@ mod tests {
             }
             None
         };
-        let answer = |status| RelayError::NotRelay {
-            status,
-            retry_after: None,
-        };
-        assert_eq!(
-            retries(answer(StatusCode::SERVICE_UNAVAILABLE)).await,
-            Some(3)
-        );
-        assert_eq!(
-            retries(RelayError::Connection(String::new())).await,
-            Some(3)
-        );
+        let answer = |status| RelayError::NotRelay { status, retry_after: None };
+        assert_eq!(retries(answer(StatusCode::SERVICE_UNAVAILABLE)).await, Some(3));
+        assert_eq!(retries(RelayError::Connection(String::new())).await, Some(3));
         assert_eq!(retries(answer(StatusCode::UNAUTHORIZED)).await, None);
         assert_eq!(retries(RelayError::Unreachable(String::new())).await, None);
     }

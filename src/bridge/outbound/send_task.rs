@@ -75,10 +75,7 @@ impl Deadline<'_> {
             if let Ok(left) = expires_at.duration_since(clock::now()).try_into() {
                 sleep(left).await;
             }
-            Failure::new(
-                Failure::EXPIRED,
-                format!("Relay had not confirmed it by {expires_at}"),
-            )
+            Failure::new(Failure::EXPIRED, format!("Relay had not confirmed it by {expires_at}"))
         }));
         let obsolete = OptionFuture::from(self.indicator.map(Indicator::obsolete));
         tokio::select! {

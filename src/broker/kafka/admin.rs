@@ -136,7 +136,7 @@ impl KafkaAdmin {
                 if entry.source == ConfigSource::DynamicTopic {
                     topic.own_settings.insert(entry.name.clone());
                 }
-                (topic.settings).extend(entry.value.map(|value| (entry.name, value)));
+                topic.settings.extend(entry.value.map(|value| (entry.name, value)));
             }
             if !topic.settings.is_empty() {
                 return Ok(());

@@ -78,7 +78,8 @@ async fn send_rounds(
         round.sort_by_key(|(record, _)| record.partition);
         // With one timestamp for all, the fence cannot accept a record after one that it refused.
         let timestamp = producer.renewal.lock().map(|renewal| renewal.timestamp());
-        let (writes, confirms): (Vec<_>, Vec<_>) = (round.drain(..))
+        let (writes, confirms): (Vec<_>, Vec<_>) = round
+            .drain(..)
             .map(|(record, confirm)| (producer.send(topic, record, timestamp), confirm))
             .unzip();
         // When the last write is confirmed the others usually are too, so this wakes only once.

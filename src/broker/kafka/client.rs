@@ -23,7 +23,9 @@ pub fn group_id(config: &BrokerConfig) -> String {
 
 pub fn sasl_mechanism(config: &BrokerConfig) -> Option<SaslMechanism> {
     let token = config.kafka.oauth_token.as_ref();
-    (config.kafka.sasl_mechanism)
+    config
+        .kafka
+        .sasl_mechanism
         .or(token.map(|_| SaslMechanism::OauthBearer))
         .or(config.username.as_ref().map(|_| SaslMechanism::Plain))
 }

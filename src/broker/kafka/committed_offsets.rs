@@ -49,8 +49,7 @@ impl PartitionCommit {
     /// The offset after the last finished record. Transaction markers and aborted records may lie
     /// between it and `offset`. They are read again, because no fingerprint shows that they remain.
     pub fn resume_at(&self) -> u64 {
-        self.last_finished()
-            .map_or(self.offset, |last| last.offset + 1)
+        self.last_finished().map_or(self.offset, |last| last.offset + 1)
     }
 
     pub fn advance(
@@ -71,11 +70,7 @@ impl PartitionCommit {
     /// Takes over the group's offset, in a partition that has lost nothing from its end.
     fn adopt_group_offset(&mut self, group_offset: u64, range: &Range<u64>) {
         if self.fingerprints.is_empty() {
-            self.offset = if group_offset > range.end {
-                0
-            } else {
-                group_offset
-            };
+            self.offset = if group_offset > range.end { 0 } else { group_offset };
         } else if group_offset > self.offset {
             self.fingerprints.truncate(1);
             (self.offset, self.is_exact) = (group_offset, false);
@@ -123,7 +118,7 @@ impl CommittedOffsets {
                 saved.oldest_fingerprints.insert(partition, *oldest);
             }
             if committed.last_finished().is_some() {
-                let pairs = (committed.fingerprints.iter()).map(|one| (one.offset, one.hash));
+                let pairs = committed.fingerprints.iter().map(|one| (one.offset, one.hash));
                 saved.finished.insert(partition, pairs.collect());
             }
         }
@@ -147,16 +142,13 @@ impl CommittedOffsets {
             let finished = saved.finished.remove(&partition);
             let is_exact = finished.is_some();
             let fingerprints = match finished {
-                Some(pairs) => (pairs.into_iter())
+                Some(pairs) => pairs
+                    .into_iter()
                     .map(|(offset, hash)| RecordFingerprint { offset, hash })
                     .collect(),
                 None => Vec::from_iter(saved.oldest_fingerprints.remove(&partition)),
             };
-            let committed = PartitionCommit {
-                offset,
-                fingerprints,
-                is_exact,
-            };
+            let committed = PartitionCommit { offset, fingerprints, is_exact };
             (partition, committed)
         });
         Ok(Self(partitions.collect()))
@@ -188,7 +180,7 @@ impl CommittedOffsets {
         }
 
         let before = self.0.clone();
-        let lists = (self.0.iter_mut()).map(|(at, each)| (*at, &mut each.fingerprints));
+        let lists = self.0.iter_mut().map(|(at, each)| (*at, &mut each.fingerprints));
         fingerprint::drop_lost(context, topic, ranges, lists.collect()).await?;
 
         let mut removed = 0;
@@ -197,7 +189,7 @@ impl CommittedOffsets {
             if committed.fingerprints == before.fingerprints {
                 let group_offset = group.get(partition).map_or(0, |group| group.offset);
                 committed.adopt_group_offset(group_offset, range);
-                removed += (range.start).saturating_sub(committed.offset.max(before.offset));
+                removed += range.start.saturating_sub(committed.offset.max(before.offset));
             } else {
                 let newest_left = committed.fingerprints.last();
                 committed.offset = newest_left.map_or(0, |record| record.offset + 1);

@@ -42,14 +42,10 @@ impl Connection for KafkaConnection {
         let mut topics = provision(&self.metadata, destinations).await?;
         fence_upgrade::begin(&self.metadata, &mut topics).await;
         let config = &self.metadata.context().config;
-        let warnings = (topics.iter())
-            .flat_map(|topic| topic_warnings::warnings(topic, config))
-            .collect();
+        let warnings =
+            topics.iter().flat_map(|topic| topic_warnings::warnings(topic, config)).collect();
         let broker = KafkaBroker::start(self.metadata, destinations, topics, self.close_on_drop);
-        Ok(Prepared {
-            broker: broker.await?,
-            warnings,
-        })
+        Ok(Prepared { broker: broker.await?, warnings })
     }
 }
 
@@ -62,8 +58,5 @@ async fn provision(metadata: &MetadataClient, destinations: &[Destination]) -> R
         provide(TopicSpec::state(&context.config)),
     );
     let (destinations, state) = context.with_timeout(FAILOVER_TIMEOUT, all).await?;
-    Ok(Topics {
-        destinations,
-        state,
-    })
+    Ok(Topics { destinations, state })
 }

@@ -86,24 +86,19 @@ impl AssignedConsumer {
         // The first event is the request for an OAuth token, without which nothing connects.
         consumer.client.recv().now_or_never();
         // Finding the partitions' leaders now spares the first fetch a wait for librdkafka's timers.
-        let find_leaders = consumer.request(|client, topic| {
-            client
-                .fetch_metadata(Some(topic), ATTEMPT_TIMEOUT)
-                .map(drop)
-        });
+        let find_leaders = consumer
+            .request(|client, topic| client.fetch_metadata(Some(topic), ATTEMPT_TIMEOUT).map(drop));
         find_leaders.await?;
         Ok(consumer)
     }
 
     pub async fn assign(&self, from: Offsets) -> Result<()> {
-        self.request(move |client, topic| client.assign(&to_list(topic, &from)?))
-            .await
+        self.request(move |client, topic| client.assign(&to_list(topic, &from)?)).await
     }
 
     pub async fn pause(&self, partition: u32) -> Result<()> {
         let one = Offsets([(partition, 0)].into());
-        self.request(move |client, topic| client.pause(&to_list(topic, &one)?))
-            .await
+        self.request(move |client, topic| client.pause(&to_list(topic, &one)?)).await
     }
 
     /// The offset after the last record or transaction marker that was read.

@@ -48,11 +48,7 @@ impl KafkaContext {
         limit: Duration,
         work: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        let limited = async {
-            timeout(limit, work)
-                .await
-                .map_err(|_| self.timeout_error())?
-        };
+        let limited = async { timeout(limit, work).await.map_err(|_| self.timeout_error())? };
         self.latch.guard(limited).await
     }
 

@@ -43,7 +43,7 @@ impl DeadLetterIndex {
     pub async fn refresh(&mut self, metadata: &MetadataClient, topic: &Topic) -> Result<()> {
         let ranges = metadata.offset_ranges(topic).await?;
         let was_truncated =
-            (ranges.iter()).any(|(at, range)| range.end < self.read_until.offset(*at));
+            ranges.iter().any(|(at, range)| range.end < self.read_until.offset(*at));
         if was_truncated {
             *self = Self::default();
         }
@@ -63,7 +63,7 @@ impl DeadLetterIndex {
         }
         self.read_until = ends(&ranges);
         self.letters.retain(|_, at| {
-            (ranges.get(&at.partition)).is_some_and(|range| range.contains(&at.offset))
+            ranges.get(&at.partition).is_some_and(|range| range.contains(&at.offset))
         });
         Ok(())
     }

@@ -43,7 +43,7 @@ impl LeaseRenewal {
     pub fn timestamp(&self) -> i64 {
         let elapsed = self.confirmed_at.elapsed();
         let ahead = elapsed.min(EXACT_FOR) + elapsed.saturating_sub(EXACT_FOR) / SLOWDOWN;
-        (self.time).saturating_add(ahead.min(MAX_AHEAD).as_millis() as i64)
+        self.time.saturating_add(ahead.min(MAX_AHEAD).as_millis() as i64)
     }
 
     /// How much longer Kafka may take records that were stamped before this renewal.
@@ -60,12 +60,7 @@ mod tests {
     use super::*;
 
     fn renewal(previous_time: i64, time: i64) -> LeaseRenewal {
-        LeaseRenewal {
-            offset: 0,
-            time,
-            previous_time,
-            confirmed_at: Instant::now(),
-        }
+        LeaseRenewal { offset: 0, time, previous_time, confirmed_at: Instant::now() }
     }
 
     #[tokio::test(start_paused = true)]

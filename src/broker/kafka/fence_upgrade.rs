@@ -35,7 +35,7 @@ pub async fn begin(metadata: &MetadataClient, topics: &mut Topics) {
 
 /// Adds the age limits. The process that has just acquired the lease calls it.
 pub async fn finish(metadata: &MetadataClient, topics: &Topics, has_log_append_time: bool) {
-    let left = (topics.iter()).filter(|topic| topic.upgradable && topic.kind.is_fenced());
+    let left = topics.iter().filter(|topic| topic.upgradable && topic.kind.is_fenced());
     join_all(left.map(|topic| upgrade(metadata, topic))).await;
 
     // If settings cannot be read, the lease records' timestamps are the only sign of missing ones.
@@ -50,7 +50,7 @@ pub async fn finish(metadata: &MetadataClient, topics: &Topics, has_log_append_t
 /// Whether `topic` lacks settings, and the bridge may add them. Changes nothing.
 pub async fn may_upgrade(metadata: &MetadataClient, topic: &Topic) -> bool {
     let missing = topic.missing_fence_settings();
-    let overrules = (missing.iter()).any(|(name, _)| topic.own_settings.contains(*name));
+    let overrules = missing.iter().any(|(name, _)| topic.own_settings.contains(*name));
     if !metadata.context().config.create || missing.is_empty() || overrules {
         return false;
     }
@@ -73,14 +73,8 @@ async fn add_settings(metadata: &MetadataClient, topic: &Topic, validate_only: b
     let (client, name) = (metadata.0.clone(), topic.name.clone());
     let settings = topic.missing_fence_settings();
     let request = run_blocking(move || {
-        set_topic_settings(
-            client.client(),
-            &name,
-            &settings,
-            validate_only,
-            ATTEMPT_TIMEOUT,
-        )
-        .map_err(|error| classify(&error, &format!("alter topic {name} (AlterConfigs)")))
+        set_topic_settings(client.client(), &name, &settings, validate_only, ATTEMPT_TIMEOUT)
+            .map_err(|error| classify(&error, &format!("alter topic {name} (AlterConfigs)")))
     });
     metadata.context().latch.guard(request).await?
 }

@@ -96,11 +96,7 @@ impl TopicInspector<'_> {
 
     /// Also fills in the settings of `topic`.
     async fn describe(&self, topic: &mut Topic) -> Result<String> {
-        let TopicLayout {
-            partitions,
-            replicas,
-            ..
-        } = topic.layout;
+        let TopicLayout { partitions, replicas, .. } = topic.layout;
         let layout = format!("partitions: {partitions}, replicas: {replicas}");
         let Some(admin) = &self.admin else {
             return Ok(format!(
@@ -144,7 +140,7 @@ impl TopicInspector<'_> {
 
     /// Sends a record that is too large to be stored. Kafka checks the permission before the size.
     async fn try_write(&self, topic: &Topic) -> Result<String> {
-        let Some(limit) = (topic.stated_batch_limit()).filter(|limit| *limit <= MAX_TRIAL_BYTES)
+        let Some(limit) = topic.stated_batch_limit().filter(|limit| *limit <= MAX_TRIAL_BYTES)
         else {
             return Ok("not tried: only a real write would tell".into());
         };

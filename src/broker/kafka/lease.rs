@@ -40,12 +40,7 @@ impl Lease for FencedLease {
     async fn acquire(&mut self) -> Result<Duration> {
         let wait = self.lease.acquire().await?;
         let claim = self.state.begin_term()?;
-        fence_upgrade::finish(
-            &self.metadata,
-            &self.topics,
-            self.state.has_log_append_time(),
-        )
-        .await;
+        fence_upgrade::finish(&self.metadata, &self.topics, self.state.has_log_append_time()).await;
         // The fence makes the wait longer only if this same process has just held the lease.
         Ok(match wait {
             Duration::ZERO => wait,

@@ -108,20 +108,10 @@ mod tests {
         fn append(&mut self, after: Option<Option<u64>>) {
             let offset = self.0.len() as u64;
             let before = self.0.last().and_then(|record| record.holder);
-            let holder = if after == Some(self.last_lease_offset()) {
-                Some(offset)
-            } else {
-                before
-            };
-            let lease = after.map(|after| LeaseRecord {
-                after,
-                value: offset.to_string().into(),
-            });
-            self.0.push(LoggedRecord {
-                lease,
-                kept: true,
-                holder,
-            });
+            let holder =
+                if after == Some(self.last_lease_offset()) { Some(offset) } else { before };
+            let lease = after.map(|after| LeaseRecord { after, value: offset.to_string().into() });
+            self.0.push(LoggedRecord { lease, kept: true, holder });
         }
 
         fn compact(&mut self, spared: usize) {
@@ -189,16 +179,7 @@ mod tests {
     #[test]
     fn a_claim_made_for_an_earlier_topic_of_the_same_name_is_void() {
         let mut register = LeaseRegister::default();
-        register.read_lease_record(
-            0,
-            Some(LeaseRecord {
-                after: Some(41),
-                value: "old".into(),
-            }),
-        );
-        assert_eq!(
-            (register.revision, register.last_lease_offset),
-            (0, Some(0))
-        );
+        register.read_lease_record(0, Some(LeaseRecord { after: Some(41), value: "old".into() }));
+        assert_eq!((register.revision, register.last_lease_offset), (0, Some(0)));
     }
 }

@@ -31,12 +31,7 @@ impl MetadataClient {
     pub async fn ping(&self, timeout: Duration) -> Result<()> {
         // Any answer will do. Asking about one topic keeps it short.
         let (client, topic) = (self.0.clone(), self.context().config.state_name.clone());
-        let call = move || {
-            client
-                .client()
-                .fetch_metadata(Some(&topic), ATTEMPT_TIMEOUT)
-                .map(drop)
-        };
+        let call = move || client.client().fetch_metadata(Some(&topic), ATTEMPT_TIMEOUT).map(drop);
         self.context().request("connect", timeout, call).await
     }
 
@@ -45,9 +40,7 @@ impl MetadataClient {
         let action = format!("describe topic {name}");
         let (client, name) = (self.0.clone(), name.to_owned());
         let call = move || {
-            let metadata = client
-                .client()
-                .fetch_metadata(Some(&name), ATTEMPT_TIMEOUT)?;
+            let metadata = client.client().fetch_metadata(Some(&name), ATTEMPT_TIMEOUT)?;
             let Some(topic) = metadata.topics().first() else {
                 return Ok(None);
             };
@@ -60,9 +53,9 @@ impl MetadataClient {
                     replicas,
                     cluster_nodes: metadata.brokers().len(),
                 })),
-                (code, _) => Err(KafkaError::MetadataFetch(
-                    code.unwrap_or(Code::LeaderNotAvailable),
-                )),
+                (code, _) => {
+                    Err(KafkaError::MetadataFetch(code.unwrap_or(Code::LeaderNotAvailable)))
+                }
             }
         };
         self.context().request(&action, timeout, call).await
@@ -73,7 +66,7 @@ impl MetadataClient {
         let action = format!("read the offsets of topic {}", topic.name);
         let (client, name) = (self.0.clone(), topic.name.clone());
         let of_partition = move |partition: u32| {
-            let (low, high) = (client.client()).fetch_watermarks(
+            let (low, high) = client.client().fetch_watermarks(
                 &name,
                 partition.cast_signed(),
                 ATTEMPT_TIMEOUT,
@@ -84,6 +77,6 @@ impl MetadataClient {
         };
         let partitions = topic.layout.partitions;
         let call = move || (0..partitions).map(&of_partition).collect();
-        (self.context().request(&action, FAILOVER_TIMEOUT, call)).await
+        self.context().request(&action, FAILOVER_TIMEOUT, call).await
     }
 }

@@ -65,16 +65,9 @@ pub fn set_topic_settings(
         }
         let options = rd_kafka_AdminOptions_new(kafka, ALTER);
         let options = NativePtr::new(options, rd_kafka_AdminOptions_destroy)?;
-        check_code(rd_kafka_AdminOptions_set_request_timeout(
-            options.0, timeout, text, room,
-        ))?;
+        check_code(rd_kafka_AdminOptions_set_request_timeout(options.0, timeout, text, room))?;
         let validate_only = validate_only.into();
-        check_code(rd_kafka_AdminOptions_set_validate_only(
-            options.0,
-            validate_only,
-            text,
-            room,
-        ))?;
+        check_code(rd_kafka_AdminOptions_set_validate_only(options.0, validate_only, text, room))?;
 
         let queue = NativePtr::new(rd_kafka_queue_new(kafka), rd_kafka_queue_destroy)?;
         rd_kafka_IncrementalAlterConfigs(kafka, &raw mut resource.0, 1, options.0, queue.0);

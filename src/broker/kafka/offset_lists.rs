@@ -12,12 +12,7 @@ use crate::broker::Offsets;
 pub type OffsetRanges = BTreeMap<u32, Range<u64>>;
 
 pub fn starts(ranges: &OffsetRanges) -> Offsets {
-    Offsets(
-        ranges
-            .iter()
-            .map(|(at, range)| (*at, range.start))
-            .collect(),
-    )
+    Offsets(ranges.iter().map(|(at, range)| (*at, range.start)).collect())
 }
 
 pub fn ends(ranges: &OffsetRanges) -> Offsets {

@@ -61,11 +61,7 @@ impl KafkaBroker {
         let topics = Arc::new(topics);
         let producer = KafkaProducer::open(metadata.context(), &topics).await?;
         let monitor = TaskTracker::new();
-        monitor.spawn(monitor::run(
-            metadata.clone(),
-            producer.clone(),
-            topics.clone(),
-        ));
+        monitor.spawn(monitor::run(metadata.clone(), producer.clone(), topics.clone()));
         monitor.close();
         let prepared = topics.destinations.iter().map(|topic| {
             let topic = Arc::new(topic.clone());
@@ -100,7 +96,8 @@ impl KafkaBroker {
 
 impl Publisher for KafkaBroker {
     fn publish(&self, destination: &Destination, message: Message) -> Pending {
-        (self.destinations.get(destination))
+        self.destinations
+            .get(destination)
             .and_then(|prepared| prepared.batcher.publish(&message))
             .unwrap_or_else(|error| Box::pin(ready(Err(error))))
     }

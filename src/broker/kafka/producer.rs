@@ -51,7 +51,8 @@ impl KafkaProducer {
     ) -> impl Future<Output = Result<u64>> + use<> {
         let latch = self.context.latch.clone();
         let clients = self.clients.lock();
-        let outcome = (clients.get(record.partition as usize % CLIENTS))
+        let outcome = clients
+            .get(record.partition as usize % CLIENTS)
             .filter(|_| latch.check().is_ok())
             .map(|client| enqueue(client, topic, record, timestamp));
         async move {
@@ -66,7 +67,7 @@ impl KafkaProducer {
 
     /// Fails if librdkafka has stopped a client because it could no longer keep the order.
     pub fn check_fatal_error(&self) -> Result<()> {
-        let fatal = (self.clients.lock().iter()).find_map(|client| client.client().fatal_error());
+        let fatal = self.clients.lock().iter().find_map(|client| client.client().fatal_error());
         fatal.map_or(Ok(()), |(code, reason)| {
             let action = format!("write ({reason})");
             Err(classify(&KafkaError::Global(code), &action))
@@ -86,11 +87,7 @@ impl KafkaProducer {
 }
 
 async fn open_client(context: &KafkaContext, topics: &Topics) -> Result<ProducerClient> {
-    let limits = Vec::from_iter(
-        topics
-            .iter()
-            .map(|topic| topic.batch_limit(&context.config)),
-    );
+    let limits = Vec::from_iter(topics.iter().map(|topic| topic.batch_limit(&context.config)));
     let batch_bytes = limits.iter().copied().fold(MAX_BATCH_BYTES, usize::min);
     let request_bytes = limits.iter().copied().fold(MAX_BATCH_BYTES, usize::max);
     let defaults = [("linger.ms", "0"), ("queue.buffering.max.messages", "0")];
@@ -131,7 +128,7 @@ pub fn enqueue(
         }),
     };
     if let Err((error, record)) = client.send(record) {
-        (record.delivery_opaque).fail(client.context(), &error, &topic.name);
+        record.delivery_opaque.fail(client.context(), &error, &topic.name);
     }
     receiver
 }

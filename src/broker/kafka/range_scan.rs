@@ -33,12 +33,7 @@ impl RangeScan {
             opened.assign(starts(&ranges)).await?;
             consumer = Some(opened);
         }
-        Ok(Self {
-            context: context.clone(),
-            consumer,
-            until: ends(&ranges),
-            kind: topic.kind,
-        })
+        Ok(Self { context: context.clone(), consumer, until: ends(&ranges), kind: topic.kind })
     }
 
     pub async fn next(&mut self) -> Result<Option<BorrowedMessage<'_>>> {
@@ -47,7 +42,7 @@ impl RangeScan {
             // A record that has already been fetched needs no timer.
             let fetched = match consumer.next().now_or_never() {
                 Some(fetched) => fetched?,
-                None => (self.context.with_timeout(FAILOVER_TIMEOUT, consumer.next())).await?,
+                None => self.context.with_timeout(FAILOVER_TIMEOUT, consumer.next()).await?,
             };
             match fetched {
                 Fetched::Record(record) => {

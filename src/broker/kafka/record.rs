@@ -85,10 +85,7 @@ pub fn encode(
         partition: match topic.kind {
             // Dead letters are listed oldest first, which takes a single partition.
             TopicKind::DeadLetters => 0,
-            _ => partition(
-                order_key.unwrap_or_default().as_bytes(),
-                topic.layout.partitions,
-            ),
+            _ => partition(order_key.unwrap_or_default().as_bytes(), topic.layout.partitions),
         },
         key: key.map(|key| Bytes::copy_from_slice(key.as_bytes())),
         value: Some(message.body.clone()),
@@ -113,19 +110,13 @@ struct HeaderWriter {
 
 impl HeaderWriter {
     fn new(capacity: usize) -> Self {
-        Self {
-            headers: OwnedHeaders::new_with_capacity(capacity),
-            bytes: 0,
-        }
+        Self { headers: OwnedHeaders::new_with_capacity(capacity), bytes: 0 }
     }
 
     fn add(self, key: &str, value: &str) -> Self {
         Self {
             bytes: self.bytes + HEADER_FRAMING + key.len() + value.len(),
-            headers: self.headers.insert(Header {
-                key,
-                value: Some(value),
-            }),
+            headers: self.headers.insert(Header { key, value: Some(value) }),
         }
     }
 }
@@ -142,10 +133,7 @@ pub fn delivery_tag(position: Position) -> DeliveryTag {
 }
 
 pub fn tagged_position(DeliveryTag(tag): DeliveryTag) -> Position {
-    Position {
-        partition: (tag >> OFFSET_BITS) as u32,
-        offset: tag % (1 << OFFSET_BITS),
-    }
+    Position { partition: (tag >> OFFSET_BITS) as u32, offset: tag % (1 << OFFSET_BITS) }
 }
 
 pub fn decode(record: &BorrowedMessage<'_>, kind: TopicKind, detail: Detail) -> Stored {
@@ -153,15 +141,12 @@ pub fn decode(record: &BorrowedMessage<'_>, kind: TopicKind, detail: Detail) -> 
     for (name, value) in record.headers().into_iter().flat_map(text_headers) {
         match name.strip_prefix(ATTRIBUTE_PREFIX) {
             Some("specversion") => {}
-            Some(attribute) => message
-                .attributes
-                .get_or_insert_default()
-                .set(attribute, value.into()),
+            Some(attribute) => {
+                message.attributes.get_or_insert_default().set(attribute, value.into())
+            }
             None if name == ID_HEADER => message.id = Some(value.into()),
             None if name.eq_ignore_ascii_case(CONTENT_TYPE) => {}
-            None => message
-                .headers
-                .push((Cow::Owned(name.to_ascii_lowercase()), value.into())),
+            None => message.headers.push((Cow::Owned(name.to_ascii_lowercase()), value.into())),
         }
     }
     if message.id.is_none() {

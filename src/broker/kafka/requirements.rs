@@ -16,7 +16,10 @@ pub fn requirements(config: &BrokerConfig, destinations: &[Destination]) -> Stri
     let mut topics = String::new();
     for spec in &specs {
         let topic = format!(" --topic {}", quoted(&spec.name));
-        let settings: String = (spec.kind.settings(REPLICAS).iter())
+        let settings: String = spec
+            .kind
+            .settings(REPLICAS)
+            .iter()
             .map(|(name, value)| format!(" --config {name}={value}"))
             .collect();
         lines.push(format!(

@@ -49,8 +49,7 @@ impl StateView {
         let key = String::from_utf8_lossy(record.key().unwrap_or_default());
         let message = decode(record, TopicKind::State, Detail::Whole).message;
         if key == LEASE_KEY {
-            self.register
-                .read_lease_record(offset, parse_lease_record(message));
+            self.register.read_lease_record(offset, parse_lease_record(message));
             if self.register.revision == offset + 1 {
                 let time = record.timestamp();
                 self.lease_times = [self.lease_times[1], time.to_millis().unwrap_or_default()];
@@ -59,9 +58,7 @@ impl StateView {
             return;
         }
         self.register.read_other_record(offset);
-        let term = message
-            .header(TERM_HEADER)
-            .and_then(|term| term.parse().ok());
+        let term = message.header(TERM_HEADER).and_then(|term| term.parse().ok());
         let value = record.payload().map(|_| message.body);
         self.values.read(key.into(), term, value);
     }
@@ -150,9 +147,7 @@ impl StateTopic {
         }
         let _saving = self.saving.read().await;
         let term = *self.term.lock();
-        self.write(key, Some(value), (TERM_HEADER, term))
-            .await
-            .map(drop)
+        self.write(key, Some(value), (TERM_HEADER, term)).await.map(drop)
     }
 
     /// Whether the lease records carry Kafka's time, rather than their writer's.
@@ -184,7 +179,9 @@ impl StateTopic {
         self.catch_up().await?;
         let writes: Vec<_> = {
             let values = &self.view.borrow().values;
-            (values.overwritten.iter())
+            values
+                .overwritten
+                .iter()
                 .map(|key| self.write(key, values.current.get(key).cloned(), (TERM_HEADER, term)))
                 .collect()
         };
@@ -203,10 +200,7 @@ impl StateTopic {
             partition: 0,
             key: Some(key.to_owned().into()),
             value,
-            headers: Some(OwnedHeaders::new().insert(Header {
-                key: header,
-                value: Some(&number),
-            })),
+            headers: Some(OwnedHeaders::new().insert(Header { key: header, value: Some(&number) })),
         };
         self.producer.send(&self.topic, record, None)
     }
@@ -219,12 +213,8 @@ impl StateTopic {
             (view.lease_times, view.register.is_current(offset))
         };
         if has_won {
-            *self.producer.renewal.lock() = Some(LeaseRenewal {
-                offset,
-                time,
-                previous_time,
-                confirmed_at: Instant::now(),
-            });
+            *self.producer.renewal.lock() =
+                Some(LeaseRenewal { offset, time, previous_time, confirmed_at: Instant::now() });
         }
         Ok(has_won)
     }
@@ -255,9 +245,7 @@ impl Register for Arc<StateTopic> {
                 return Ok(None);
             }
             let after = (AFTER_HEADER, seen.last_lease_offset);
-            let offset = self
-                .write(LEASE_KEY, Some(value.clone().into()), after)
-                .await?;
+            let offset = self.write(LEASE_KEY, Some(value.clone().into()), after).await?;
             if offset < seen.next_offset {
                 let cause = BrokerError::unavailable("the state topic was recreated or truncated");
                 return Err(self.producer.context.latch.fail(cause));

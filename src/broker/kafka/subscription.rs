@@ -42,7 +42,7 @@ pub async fn consume(
     // A group offset left from lost records must be reset before new records get fingerprints.
     // Otherwise the next leader would take it for an operator's skip.
     let start = committed.offsets();
-    if (group.iter()).any(|(partition, group)| group.offset > start.offset(*partition)) {
+    if group.iter().any(|(partition, group)| group.offset > start.offset(*partition)) {
         commit_to_group(&consumer, committed.clone()).await?;
     }
     // Saved now, so that the next leader can tell what is removed later, and reports nothing twice.
@@ -58,7 +58,7 @@ pub async fn consume(
         };
         // One record early: librdkafka notices a truncation only by the epoch of one that it read.
         let early = progress.next_delivery.saturating_sub(1);
-        (from.0).insert(partition, early.max(ranges[&partition].start));
+        from.0.insert(partition, early.max(ranges[&partition].start));
         partitions.insert(partition, progress);
     }
     consumer.assign(from).await?;

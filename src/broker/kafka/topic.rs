@@ -16,10 +16,8 @@ const MAX_READABLE_BYTES: usize = 64 << 20;
 
 const TIMESTAMP_TYPE: &str = "message.timestamp.type";
 /// The setting that limits a record's age: its name since Kafka 3.6, and its name before Kafka 4.
-pub const AGE_LIMIT_NAMES: [&str; 2] = [
-    "message.timestamp.before.max.ms",
-    "message.timestamp.difference.max.ms",
-];
+pub const AGE_LIMIT_NAMES: [&str; 2] =
+    ["message.timestamp.before.max.ms", "message.timestamp.difference.max.ms"];
 
 /// The kinds of destination, and the state topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,11 +40,7 @@ impl TopicKind {
         const DAYS_35: &str = "3024000000";
         const DAYS_7: &str = "604800000";
         let retained_for = |ms| {
-            vec![
-                ("cleanup.policy", "delete"),
-                ("retention.ms", ms),
-                ("retention.bytes", "-1"),
-            ]
+            vec![("cleanup.policy", "delete"), ("retention.ms", ms), ("retention.bytes", "-1")]
         };
         let mut settings = match self {
             Self::Events => retained_for(DAYS_35),
@@ -157,7 +151,7 @@ impl Topic {
     }
 
     pub fn setting_contains(&self, name: &str, word: &str) -> bool {
-        (self.settings.get(name)).is_some_and(|value| value.contains(word))
+        self.settings.get(name).is_some_and(|value| value.contains(word))
     }
 
     pub fn is_compacted(&self) -> bool {
@@ -175,19 +169,15 @@ impl Topic {
     pub fn batch_limit(&self, config: &BrokerConfig) -> usize {
         let configured = config.kafka.properties.get("message.max.bytes");
         let configured = configured.and_then(|bytes| bytes.current().expose_secret().parse().ok());
-        let lowest = self
-            .stated_batch_limit()
-            .into_iter()
-            .chain(configured)
-            .min();
-        (lowest.unwrap_or(DEFAULT_MAX_MESSAGE_BYTES)).min(MAX_READABLE_BYTES)
+        let lowest = self.stated_batch_limit().into_iter().chain(configured).min();
+        lowest.unwrap_or(DEFAULT_MAX_MESSAGE_BYTES).min(MAX_READABLE_BYTES)
     }
 
     /// Empty if the topic's settings cannot be read.
     pub fn missing_fence_settings(&self) -> Vec<(&'static str, String)> {
         // If a cluster knows both names, the newer one applies once it has a value.
         let has_value =
-            |name: &&str| (self.numeric_setting(name)).is_some_and(|ms| ms < i64::MAX as u64);
+            |name: &&str| self.numeric_setting(name).is_some_and(|ms| ms < i64::MAX as u64);
         let is_known = |name: &&str| self.settings.contains_key(*name);
         let age_limit_name = (AGE_LIMIT_NAMES.into_iter().find(has_value))
             .or(AGE_LIMIT_NAMES.into_iter().find(is_known))
@@ -215,6 +205,6 @@ impl Topics {
 
 /// The argument of `kafka-configs.sh --add-config`.
 pub fn add_config_argument(settings: &[(&str, String)]) -> String {
-    let pairs = (settings.iter()).map(|(name, value)| format!("{name}={value}"));
+    let pairs = settings.iter().map(|(name, value)| format!("{name}={value}"));
     Vec::from_iter(pairs).join(",")
 }

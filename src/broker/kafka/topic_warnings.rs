@@ -21,7 +21,7 @@ pub fn warnings(topic: &Topic, config: &BrokerConfig) -> Vec<Problem> {
 
     let deletes = topic.setting_contains("cleanup.policy", "delete");
     if let Some((harm, needed_ms)) = needed_retention(topic.kind).filter(|_| deletes) {
-        if (topic.numeric_setting("retention.ms")).is_some_and(|ms| ms < needed_ms) {
+        if topic.numeric_setting("retention.ms").is_some_and(|ms| ms < needed_ms) {
             let finite = (needed_ms < u64::MAX).then(|| needed_ms.to_string());
             warn("retention.ms", harm, finite.as_deref().unwrap_or("-1"));
         }
@@ -44,7 +44,7 @@ pub fn warnings(topic: &Topic, config: &BrokerConfig) -> Vec<Problem> {
             let harm = "every start takes longer than the last";
             warn("cleanup.policy", harm, "compact");
         }
-        if (topic.stated_batch_limit()).is_some_and(|limit| limit < MAX_STATE_RECORD_BYTES) {
+        if topic.stated_batch_limit().is_some_and(|limit| limit < MAX_STATE_RECORD_BYTES) {
             let harm = "the bridge's state may not fit";
             warn("max.message.bytes", harm, "1048588");
         }
@@ -117,16 +117,10 @@ mod tests {
             .into_iter()
             .chain(fence.iter().map(|(name, value)| (*name, value.as_str())))
             .chain(changed.iter().copied());
-        let layout = TopicLayout {
-            partitions: 1,
-            replicas: 3,
-            cluster_nodes: 3,
-        };
+        let layout = TopicLayout { partitions: 1, replicas: 3, cluster_nodes: 3 };
         let name = "p.topic".into();
         Topic {
-            settings: settings
-                .map(|(name, value)| (name.into(), value.into()))
-                .collect(),
+            settings: settings.map(|(name, value)| (name.into(), value.into())).collect(),
             ..Topic::new(TopicSpec { kind, name }, layout)
         }
     }
@@ -158,9 +152,7 @@ mod tests {
         ] {
             let mut topic = topic(TopicKind::Events, &[]);
             topic.settings.remove(new);
-            topic
-                .settings
-                .extend(limits.iter().map(|&(name, ms)| (name.into(), ms.into())));
+            topic.settings.extend(limits.iter().map(|&(name, ms)| (name.into(), ms.into())));
             let wanted = Vec::from_iter(missing.map(|name| (name, "6000".to_owned())));
             assert_eq!(topic.missing_fence_settings(), wanted, "{limits:?}");
         }

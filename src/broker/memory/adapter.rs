@@ -118,7 +118,7 @@ impl Publisher for MemoryAdapter {
 fn size_with_headers(message: &Message) -> usize {
     let attributes = message.attributes.iter().flat_map(|all| all.pairs());
     let attributes = attributes.map(|(name, value)| name.len() + value.len());
-    let headers = (message.headers.iter()).map(|(name, value)| name.len() + value.len());
+    let headers = message.headers.iter().map(|(name, value)| name.len() + value.len());
     let id = message.id.iter().map(String::len);
     message.body.len() + attributes.chain(headers).chain(id).sum::<usize>()
 }
@@ -163,7 +163,7 @@ impl MemoryAcknowledger {
         let (state, topic) = (self.state.clone(), self.topic.clone());
         let sequence = WriteSequence::Acknowledgements(self.destination.clone());
         let apply = move || state.as_leader().map(|_| apply(&topic));
-        (self.session).write(WriteKind::Acknowledge, Some(sequence), apply)
+        self.session.write(WriteKind::Acknowledge, Some(sequence), apply)
     }
 }
 
@@ -183,13 +183,11 @@ impl Acknowledger for MemoryAcknowledger {
 impl Observer for MemoryAdapter {
     async fn watch(&self, destination: &Destination) -> Result<Messages> {
         let mut seen = self.query(destination, MemoryTopic::appended).await?;
-        Ok(
-            self.follow(self.topics.get(destination)?.clone(), move |topic| {
-                let new = topic.messages(seen);
-                seen += new.len();
-                Ok(new)
-            }),
-        )
+        Ok(self.follow(self.topics.get(destination)?.clone(), move |topic| {
+            let new = topic.messages(seen);
+            seen += new.len();
+            Ok(new)
+        }))
     }
 
     fn log(&self) -> Option<&dyn Log> {
@@ -200,8 +198,7 @@ impl Observer for MemoryAdapter {
 #[async_trait]
 impl Log for MemoryAdapter {
     async fn offsets(&self, destination: &Destination, position: SeekPosition) -> Result<Offsets> {
-        self.query(destination, |topic| topic.offsets(position))
-            .await
+        self.query(destination, |topic| topic.offsets(position)).await
     }
 
     /// Gives the least that the contract allows: no common order of partitions, and no body
@@ -220,7 +217,7 @@ impl Log for MemoryAdapter {
         found.retain(|stored| stored.position.is_some_and(in_range));
         found.sort_by_key(|stored| stored.position);
         if detail == Detail::Headers {
-            (found.iter_mut()).for_each(|stored| stored.message.body.clear());
+            found.iter_mut().for_each(|stored| stored.message.body.clear());
         }
         let found = stream::iter(found.into_iter().map(Ok));
         Ok(self.session.latch.guard_stream(found))
@@ -261,19 +258,14 @@ impl Browser for MemoryBrowser {
             tags.into_iter().for_each(|tag| topic.acknowledge(tag));
             Ok(())
         };
-        self.session
-            .write(WriteKind::Acknowledge, None, remove)
-            .await
+        self.session.write(WriteKind::Acknowledge, None, remove).await
     }
 }
 
 #[async_trait]
 impl Election for MemoryAdapter {
     async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
-        let register = MemoryRegister {
-            session: self.session.clone(),
-            state: self.state.clone(),
-        };
+        let register = MemoryRegister { session: self.session.clone(), state: self.state.clone() };
         Ok(Box::new(RegisterLease::new(register, holder)))
     }
 }

@@ -28,11 +28,7 @@ pub struct MemoryBroker {
 
 impl MemoryBroker {
     pub fn new(flavor: Flavor) -> Self {
-        Self {
-            flavor,
-            topics: Arc::default(),
-            states: Arc::default(),
-        }
+        Self { flavor, topics: Arc::default(), states: Arc::default() }
     }
 
     /// A client with a new link.
@@ -111,7 +107,9 @@ impl Connection for MemoryConnection {
     async fn inspect(&self, destinations: &[Destination]) -> Result<Vec<Check>> {
         let check = |destination: &Destination| Check {
             subject: destination.to_string(),
-            outcome: (self.client.check(destination))
+            outcome: self
+                .client
+                .check(destination)
                 .map(str::to_owned)
                 .map_err(|error| error.problem()),
         };
@@ -135,9 +133,6 @@ impl Connection for MemoryConnection {
             state: StateHandle::new(state.clone()),
             topics,
         };
-        Ok(Prepared {
-            broker: Arc::new(adapter),
-            warnings: Vec::new(),
-        })
+        Ok(Prepared { broker: Arc::new(adapter), warnings: Vec::new() })
     }
 }

@@ -67,7 +67,7 @@ impl LinkSession {
                 return future::err(BrokerError::Refused("an injected fault".into())).boxed();
             }
             Some(WriteFault::Fail | WriteFault::LandLate(_)) => {
-                (self.latch).fail(BrokerError::unavailable("an injected fault"));
+                self.latch.fail(BrokerError::unavailable("an injected fault"));
             }
             _ => {}
         }

@@ -45,10 +45,7 @@ impl MemoryTopic {
         let end = Offsets((0..flavor.partitions()).map(|number| (number, 0)).collect());
         Self {
             flavor,
-            contents: Mutex::new(TopicContents {
-                end,
-                ..TopicContents::default()
-            }),
+            contents: Mutex::new(TopicContents { end, ..TopicContents::default() }),
             changed: Notify::new(),
         }
     }
@@ -95,7 +92,8 @@ impl MemoryTopic {
     pub fn unacknowledged(&self) -> Vec<(DeliveryTag, Stored)> {
         let contents = self.contents.lock();
         let records = (0..).map(DeliveryTag).zip(&contents.records);
-        (records.filter(|(_, record)| !record.acknowledged))
+        records
+            .filter(|(_, record)| !record.acknowledged)
             .map(|(tag, record)| (tag, self.stored(record)))
             .collect()
     }
@@ -173,7 +171,7 @@ impl TopicContents {
     fn first(&self, matches: impl Fn(&TopicRecord) -> bool) -> Offsets {
         let mut offsets = self.end.clone();
         for record in self.records.iter().rev().filter(|record| matches(record)) {
-            (offsets.0).insert(record.position.partition, record.position.offset);
+            offsets.0.insert(record.position.partition, record.position.offset);
         }
         offsets
     }

@@ -100,7 +100,7 @@ impl Nats {
             _ => stream.subject.clone(),
         };
         let headers = wire::headers(&message, &stream.id_scope, stream.size_limit)?;
-        let reply = (self.client.writes).write(subject, Some(headers), message.body);
+        let reply = self.client.writes.write(subject, Some(headers), message.body);
         let receipt = |reply| stored_sequence(reply).map(|_| Receipt::confirmed());
         Ok(reply.map(move |reply| reply.and_then(receipt)).boxed())
     }
@@ -109,8 +109,7 @@ impl Nats {
 #[async_trait]
 impl Publisher for Nats {
     fn publish(&self, destination: &Destination, message: Message) -> Pending {
-        self.start_publish(destination, message)
-            .unwrap_or_else(|error| future::err(error).boxed())
+        self.start_publish(destination, message).unwrap_or_else(|error| future::err(error).boxed())
     }
 
     fn pipelines_in_order(&self) -> bool {

@@ -89,8 +89,7 @@ impl JetStreamApi {
             request["action"] = "create".into();
         }
         let name = config.name.as_deref().unwrap_or_default();
-        self.try_request(&format!("CONSUMER.CREATE.{stream}.{name}"), request)
-            .await
+        self.try_request(&format!("CONSUMER.CREATE.{stream}.{name}"), request).await
     }
 
     /// Succeeds also if there is no such consumer.

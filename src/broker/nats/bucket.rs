@@ -42,11 +42,7 @@ struct LastSeen {
 
 impl Bucket {
     pub fn new(client: NatsClient, stream: ResolvedStream) -> Self {
-        Self {
-            client,
-            stream,
-            last_seen: Arc::default(),
-        }
+        Self { client, stream, last_seen: Arc::default() }
     }
 
     fn subject(&self, key: &str) -> String {
@@ -67,9 +63,7 @@ impl Bucket {
     async fn fetch(&self, key: &str) -> Result<Option<(Revision, Vec<u8>)>> {
         let (api, subject) = (&self.client.api, self.subject(key));
         let newest = api.last_message(&self.stream.name, &subject).await?;
-        newest
-            .map(|entry| Ok((entry.sequence, decode(&entry.payload)?)))
-            .transpose()
+        newest.map(|entry| Ok((entry.sequence, decode(&entry.payload)?))).transpose()
     }
 
     pub async fn put(&self, key: &str, value: Bytes) -> Result<()> {
@@ -92,9 +86,7 @@ impl Bucket {
                 expected = revision_of(&self.fetch(key).await?);
                 let claim = self.fetch(LEASE_KEY).await?.map(|(_, claim)| claim.into());
                 if claim.is_none() || claim != self.last_seen.lock().claim {
-                    return Err(BrokerError::unavailable(
-                        "this replica does not hold the lease",
-                    ));
+                    return Err(BrokerError::unavailable("this replica does not hold the lease"));
                 }
             }
         };
@@ -109,18 +101,11 @@ impl Bucket {
         expected: Revision,
         value: Bytes,
     ) -> Result<Option<Revision>> {
-        const CONFLICTS: [ErrorCode; 2] = [
-            ErrorCode::STREAM_WRONG_LAST_SEQUENCE,
-            ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT,
-        ];
+        const CONFLICTS: [ErrorCode; 2] =
+            [ErrorCode::STREAM_WRONG_LAST_SEQUENCE, ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT];
         let condition = (header::NATS_EXPECTED_LAST_SUBJECT_SEQUENCE, expected.into());
         let headers = Some(HeaderMap::from_iter([condition]));
-        match self
-            .client
-            .writes
-            .write(self.subject(key), headers, value)
-            .await?
-        {
+        match self.client.writes.write(self.subject(key), headers, value).await? {
             Err(rejection) if CONFLICTS.contains(&rejection.kind()) => Ok(None),
             reply => stored_sequence(reply).map(Some),
         }
@@ -128,16 +113,12 @@ impl Bucket {
 
     /// Dots become underscores, which no key has, so that the key is one token of its subject.
     pub async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {
-        self.put(&format!("state.{}", key.replace('.', "_")), value)
-            .await
+        self.put(&format!("state.{}", key.replace('.', "_")), value).await
     }
 
     pub async fn load_state(&self) -> Result<HashMap<String, Bytes>> {
         let start = self.subject("state.");
-        let values = ResolvedStream {
-            filter: format!("{start}*"),
-            ..self.stream.clone()
-        };
+        let values = ResolvedStream { filter: format!("{start}*"), ..self.stream.clone() };
         let mut found = log::read_all(&self.client, &values).await?;
         let mut state = HashMap::new();
         while let Some(pulled) = found.try_next().await? {

@@ -67,10 +67,7 @@ impl NatsClient {
     }
 
     pub async fn subscribe(&self, subject: String) -> Result<Subscriber> {
-        let subscribed = self
-            .core
-            .subscribe(subject)
-            .map_err(BrokerError::unavailable);
+        let subscribed = self.core.subscribe(subject).map_err(BrokerError::unavailable);
         self.latch.guard(subscribed).await
     }
 }

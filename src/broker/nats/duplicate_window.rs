@@ -48,18 +48,11 @@ async fn update(config: &BrokerConfig, spec: &StreamSpec) -> Result<()> {
     // A permission violation closes the connection, so this has its own.
     let (client, stream) = (NatsClient::connect(config).await?, &spec.name);
     // Untyped, because the library's `update_stream` would reset the settings that it does not know.
-    let (read, write) = (
-        format!("STREAM.INFO.{stream}"),
-        format!("STREAM.UPDATE.{stream}"),
-    );
+    let (read, write) = (format!("STREAM.INFO.{stream}"), format!("STREAM.UPDATE.{stream}"));
     let mut info: Value = client.api.request(&read, json!({})).await?;
     let mut settings = info.get_mut("config").map(Value::take).unwrap_or_default();
     if let Some(window) = settings.get_mut("duplicate_window") {
         *window = json!(spec.duplicate_window().as_nanos());
     }
-    client
-        .api
-        .request::<IgnoredAny>(&write, settings)
-        .await
-        .map(drop)
+    client.api.request::<IgnoredAny>(&write, settings).await.map(drop)
 }

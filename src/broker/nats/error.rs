@@ -54,7 +54,8 @@ pub fn jetstream_disabled() -> BrokerError {
 
 pub fn connect_failed(server: &str, error: &ConnectError) -> BrokerError {
     let cause = error.source();
-    let from_tls = (cause.and_then(|cause| cause.downcast_ref::<io::Error>()?.get_ref()))
+    let from_tls = cause
+        .and_then(|cause| cause.downcast_ref::<io::Error>()?.get_ref())
         .is_some_and(|cause| cause.is::<rustls::Error>());
     match error.kind() {
         ConnectErrorKind::AuthorizationViolation => BrokerError::setup(
@@ -67,10 +68,7 @@ pub fn connect_failed(server: &str, error: &ConnectError) -> BrokerError {
             "Set `nats.nkey` to a user's seed, which starts with `SU`.",
         ),
         kind if from_tls || kind == ConnectErrorKind::Tls => BrokerError::setup(
-            format!(
-                "TLS with NATS at {server} failed: {}",
-                cause.unwrap_or(error)
-            ),
+            format!("TLS with NATS at {server} failed: {}", cause.unwrap_or(error)),
             "Use `tls://` if, and only if, the server has TLS. Set `broker.tls.ca_file` to the \
              authority of its certificate, and `broker.tls.cert_file` and `broker.tls.key_file` \
              if it asks for a client's.",
@@ -101,8 +99,5 @@ fn permission_violation(text: &str) -> Option<BrokerError> {
         tracing::debug!("NATS does not permit a reply to a sender's inbox");
         return None;
     }
-    Some(BrokerError::setup(
-        format!("NATS reports a {text}"),
-        GRANT_PERMISSIONS,
-    ))
+    Some(BrokerError::setup(format!("NATS reports a {text}"), GRANT_PERMISSIONS))
 }

@@ -39,16 +39,15 @@ pub async fn inspect(
             Err(BrokerError::Setup(problem)) if client.latch.check().is_ok() => vec![Err(problem)],
             Err(error) => return Err(error),
         };
-        checks.extend(outcomes.into_iter().map(|outcome| Check {
-            subject: format!("subject {}", spec.filter),
-            outcome,
-        }));
+        checks.extend(
+            outcomes
+                .into_iter()
+                .map(|outcome| Check { subject: format!("subject {}", spec.filter), outcome }),
+        );
     }
     checks.push(Check {
         subject: "permissions".into(),
-        outcome: RequiredSubjects::new(&specs, must_create)
-            .check(config)
-            .await,
+        outcome: RequiredSubjects::new(&specs, must_create).check(config).await,
     });
     Ok(checks)
 }

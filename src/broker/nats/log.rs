@@ -32,10 +32,7 @@ async fn ephemeral_consumer(
     detail: Detail,
 ) -> Result<PullConsumer> {
     let config = consumer::Config {
-        name: Some(format!(
-            "relay-bridge-reader-{}",
-            uuid::Uuid::new_v4().simple()
-        )),
+        name: Some(format!("relay-bridge-reader-{}", uuid::Uuid::new_v4().simple())),
         filter_subject: stream.filter.clone(),
         deliver_policy,
         headers_only: detail == Detail::Headers,
@@ -84,9 +81,7 @@ async fn holds_any(
     if range.is_empty() {
         return Ok(false);
     }
-    let first = client
-        .api
-        .first_message(&stream.name, &stream.filter, range.start);
+    let first = client.api.first_message(&stream.name, &stream.filter, range.start);
     Ok(first.await?.is_some_and(|first| first.sequence < range.end))
 }
 
@@ -164,7 +159,6 @@ impl Browser for StreamBrowser {
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
         let delete = |DeliveryTag(sequence)| self.client.api.delete_message(&self.stream, sequence);
         let tags = stream::iter(tags.to_vec()).map(Ok);
-        tags.try_for_each_concurrent(CONCURRENT_DELETES, delete)
-            .await
+        tags.try_for_each_concurrent(CONCURRENT_DELETES, delete).await
     }
 }

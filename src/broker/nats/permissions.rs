@@ -39,10 +39,7 @@ impl RequiredSubjects {
                 format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.*"),
             ]);
             if spec.is_queue() {
-                publish.extend([
-                    format!("$JS.ACK.{stream}.>"),
-                    format!("$JS.ACK.*.*.{stream}.>"),
-                ]);
+                publish.extend([format!("$JS.ACK.{stream}.>"), format!("$JS.ACK.*.*.{stream}.>")]);
             }
             if spec.is_queue() || spec.kind == Some(DestinationKind::DeadLetters) {
                 publish.push(format!("$JS.API.STREAM.MSG.DELETE.{stream}"));
@@ -117,9 +114,7 @@ async fn user_permissions(config: &BrokerConfig) -> Option<UserPermissions> {
     // A permission violation closes the connection, so this has its own.
     let client = NatsClient::connect(config).await.ok()?;
     let request = client.core.request(USER_INFO, "{}".into());
-    let reply = client
-        .latch
-        .guard(request.map_err(BrokerError::unavailable));
+    let reply = client.latch.guard(request.map_err(BrokerError::unavailable));
     let UserInfoReply { data } = serde_json::from_slice(&reply.await.ok()?.payload).ok()?;
     Some(data.permissions.unwrap_or_default())
 }

@@ -95,9 +95,7 @@ async fn wait_for_leader(client: &NatsClient, stream: &str) -> Result<Info> {
         }
         client.latch.check()?;
     }
-    Err(BrokerError::Unavailable(format!(
-        "stream {stream} has no leader"
-    )))
+    Err(BrokerError::Unavailable(format!("stream {stream} has no leader")))
 }
 
 pub fn missing(config: &BrokerConfig, spec: &StreamSpec) -> BrokerError {

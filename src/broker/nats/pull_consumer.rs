@@ -63,17 +63,10 @@ impl PullConsumer {
         stream: &ResolvedStream,
         config: consumer::Config,
     ) -> Result<Self> {
-        let path = format!(
-            "{}.{}",
-            stream.name,
-            config.name.as_deref().unwrap_or_default()
-        );
+        let path = format!("{}.{}", stream.name, config.name.as_deref().unwrap_or_default());
         let inbox = client.core.new_inbox();
         let messages = client.subscribe(format!("{inbox}.*")).await?;
-        let created = client
-            .api
-            .create_consumer(&stream.name, &config, false)
-            .await?;
+        let created = client.api.create_consumer(&stream.name, &config, false).await?;
         let info = created.map_err(|cause| rejected(&format!("CONSUMER.CREATE.{path}"), &cause))?;
         Ok(Self {
             client: client.clone(),
@@ -132,10 +125,7 @@ impl PullConsumer {
             ..BatchConfig::default()
         });
         let batch = batch.map_err(BrokerError::unavailable)?.into();
-        let sent = self
-            .client
-            .core
-            .publish_with_reply(subject, self.reply_subject(), batch);
+        let sent = self.client.core.publish_with_reply(subject, self.reply_subject(), batch);
         sent.await.map_err(|_| connection_lost())
     }
 
@@ -154,20 +144,11 @@ impl PullConsumer {
         self.deduct_from_batch(1, message.length);
         let subject = message.subject.clone();
         let stored = Stored {
-            position: Some(Position {
-                partition: 0,
-                offset: sequence,
-            }),
+            position: Some(Position { partition: 0, offset: sequence }),
             time: Timestamp::from_nanosecond(nanoseconds.into()).ok(),
             ..wire::stored(message, &self.stream.id_scope)
         };
-        Ok(PulledMessage {
-            stored,
-            subject,
-            sequence,
-            ack_subject,
-            is_last: pending == 0,
-        })
+        Ok(PulledMessage { stored, subject, sequence, ack_subject, is_last: pending == 0 })
     }
 
     /// Handles a status message about the open pull request, and returns whether it is a heartbeat.
@@ -202,13 +183,9 @@ impl PullConsumer {
     }
 
     fn deduct_from_batch(&mut self, messages: usize, bytes: usize) {
-        self.batch_left = (self.batch_left)
-            .map(|left| {
-                (
-                    left.0.saturating_sub(messages),
-                    left.1.saturating_sub(bytes),
-                )
-            })
+        self.batch_left = self
+            .batch_left
+            .map(|left| (left.0.saturating_sub(messages), left.1.saturating_sub(bytes)))
             .filter(|&(messages, bytes)| messages > 0 && bytes > 0);
     }
 
@@ -257,10 +234,7 @@ mod tests {
     #[test]
     fn both_forms_of_an_ack_subject_are_read() {
         for start in ["$JS.ACK.S.C", "$JS.ACK._.hash.S.C"] {
-            assert_eq!(
-                parse_ack_subject(&format!("{start}.1.2.3.4.5")),
-                Some([2, 3, 4, 5])
-            );
+            assert_eq!(parse_ack_subject(&format!("{start}.1.2.3.4.5")), Some([2, 3, 4, 5]));
         }
         assert_eq!(parse_ack_subject("_INBOX.x"), None);
     }

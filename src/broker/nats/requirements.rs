@@ -13,16 +13,9 @@ pub fn requirements(config: &BrokerConfig, destinations: &[Destination]) -> Stri
 
     let required = RequiredSubjects::new(&specs, config.create);
     lines.push("\n# The bridge's user, in the server's configuration:\n#   permissions {".into());
-    for (action, subjects) in [
-        ("publish", required.publish),
-        ("subscribe", required.subscribe),
-    ] {
+    for (action, subjects) in [("publish", required.publish), ("subscribe", required.subscribe)] {
         lines.push(format!("#     {action}: ["));
-        lines.extend(
-            subjects
-                .iter()
-                .map(|subject| format!("#       {subject:?}")),
-        );
+        lines.extend(subjects.iter().map(|subject| format!("#       {subject:?}")));
         lines.push("#     ]".into());
     }
     lines.push("#   }\n".into());

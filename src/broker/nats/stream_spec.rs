@@ -33,7 +33,7 @@ pub struct StreamSpec {
 
 /// A subject as a name for a stream, a consumer or a key: `relay.events` gives `RELAY_EVENTS`.
 pub fn resource_name(subject: &str) -> String {
-    (subject.to_ascii_uppercase()).replace(|c: char| !c.is_ascii_alphanumeric(), "_")
+    subject.to_ascii_uppercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
 
 /// The subject on which the server announces that the stream was deleted.
@@ -71,18 +71,11 @@ impl StreamSpec {
 
     /// One for each destination, and then the bucket's.
     pub fn all(config: &BrokerConfig, destinations: &[Destination]) -> Vec<Self> {
-        destinations
-            .iter()
-            .map(Self::of)
-            .chain([Self::bucket(config)])
-            .collect()
+        destinations.iter().map(Self::of).chain([Self::bucket(config)]).collect()
     }
 
     pub fn is_queue(&self) -> bool {
-        matches!(
-            self.kind,
-            Some(DestinationKind::Commands | DestinationKind::Inbox)
-        )
+        matches!(self.kind, Some(DestinationKind::Commands | DestinationKind::Inbox))
     }
 
     /// Zero keeps messages for ever.
@@ -199,7 +192,9 @@ impl StreamSpec {
                 edit("--replicas=3"),
             ),
         ];
-        (rules.into_iter().filter(|(broken, ..)| *broken))
+        rules
+            .into_iter()
+            .filter(|(broken, ..)| *broken)
             .map(|(_, cause, fix)| Problem::new(format!("stream {name} {cause}"), fix))
             .collect()
     }

@@ -31,9 +31,7 @@ pub async fn move_to_end(client: &NatsClient, stream: &ResolvedStream) -> Result
     let Some(sequence) = STOPPED_AT.lock().get(&stream.subject).copied() else {
         return Ok(false);
     };
-    let next = client
-        .api
-        .first_message(&stream.name, &stream.filter, sequence);
+    let next = client.api.first_message(&stream.name, &stream.filter, sequence);
     let Some(message) = next.await? else {
         return Ok(false);
     };
@@ -46,14 +44,9 @@ pub async fn move_to_end(client: &NatsClient, stream: &ResolvedStream) -> Result
     headers.insert(header::NATS_MESSAGE_ID, id);
     let body = decode(&message.payload)?;
     let headers = (body.len() + ID_HEADER_SIZE <= stream.size_limit).then_some(headers);
-    let copy = client
-        .writes
-        .write(stream.subject.clone(), headers, body.into());
+    let copy = client.writes.write(stream.subject.clone(), headers, body.into());
     stored_sequence(with_write_timeout(copy).await?)?;
-    client
-        .api
-        .delete_message(&stream.name, message.sequence)
-        .await?;
+    client.api.delete_message(&stream.name, message.sequence).await?;
     tracing::warn!(
         stream = stream.name,
         sequence = message.sequence,
@@ -81,9 +74,7 @@ fn is_readable(headers: &[u8]) -> bool {
         && lines.all(|line| {
             let continues = may_continue && line.starts_with(char::is_whitespace);
             may_continue = !line.is_empty();
-            let name = line
-                .split_once(':')
-                .map(|(name, _)| name.parse::<HeaderName>());
+            let name = line.split_once(':').map(|(name, _)| name.parse::<HeaderName>());
             line.is_empty() || continues || matches!(name, Some(Ok(_)))
         })
 }

@@ -114,10 +114,7 @@ fn header_name(name: &str) -> Result<HeaderName> {
 
 /// The inverse of [`headers`], for a message that anyone may have written.
 pub fn stored(received: async_nats::Message, scope: &IdScope) -> Stored {
-    let mut message = Message {
-        body: received.payload,
-        ..Message::default()
-    };
+    let mut message = Message { body: received.payload, ..Message::default() };
     let (mut id, mut reply_to) = (None, None);
     for (name, values) in received.headers.iter().flat_map(HeaderMap::iter) {
         let name: &str = name.as_ref();
@@ -130,29 +127,21 @@ pub fn stored(received: async_nats::Message, scope: &IdScope) -> Stored {
         } else if name == "Nats-Msg-Id" {
             id = Some(value);
         } else if name.eq_ignore_ascii_case("Reply-To") {
-            reply_to = is_inbox(value).then(|| ReplyTo {
-                address: value.into(),
-                correlation_id: None,
-            });
+            reply_to =
+                is_inbox(value).then(|| ReplyTo { address: value.into(), correlation_id: None });
         } else if !name.starts_with("Nats-") && !name.eq_ignore_ascii_case("Content-Type") {
-            (message.headers).push((name.to_ascii_lowercase().into(), unescape(value)));
+            message.headers.push((name.to_ascii_lowercase().into(), unescape(value)));
         }
     }
     let agent = message.attributes.as_ref().map(|all| &all.agent);
     message.id = id.map(|mut id| {
         for part in scope.destination.iter().chain(agent) {
-            let scoped = id
-                .rsplit_once(' ')
-                .filter(|(_, last)| unescape(last) == *part);
+            let scoped = id.rsplit_once(' ').filter(|(_, last)| unescape(last) == *part);
             id = scoped.map_or(id, |(rest, _)| rest);
         }
         unescape(id)
     });
-    Stored {
-        message,
-        reply_to,
-        ..Stored::default()
-    }
+    Stored { message, reply_to, ..Stored::default() }
 }
 
 /// Whether `subject` is a literal subject under `_INBOX.`. A reply to any other subject would let
@@ -161,7 +150,7 @@ pub fn is_inbox(subject: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_graphic() && !matches!(byte, b'*' | b'>');
     subject.starts_with(INBOX_PREFIX)
         && subject.len() <= MAX_SUBJECT_SIZE
-        && (subject.split('.')).all(|token| !token.is_empty() && token.bytes().all(plain))
+        && subject.split('.').all(|token| !token.is_empty() && token.bytes().all(plain))
 }
 
 /// Whether every subject that `inner` matches is also matched by `outer`.

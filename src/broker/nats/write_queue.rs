@@ -74,12 +74,7 @@ impl WriteQueue {
         payload: Bytes,
         reply: Option<oneshot::Sender<Result<WriteReply>>>,
     ) {
-        let message = OutboundMessage {
-            subject: subject.into(),
-            reply: None,
-            payload,
-            headers,
-        };
+        let message = OutboundMessage { subject: subject.into(), reply: None, payload, headers };
         self.sender.send(QueuedWrite { message, reply }).ok();
     }
 }
@@ -88,9 +83,9 @@ impl WriteQueue {
 pub fn stored_sequence(reply: WriteReply) -> Result<u64> {
     match reply {
         // A replicated stream calls a message a duplicate as soon as it has seen its id.
-        Ok(0) => Err(BrokerError::unavailable(
-            "NATS has not yet stored an earlier copy of a message",
-        )),
+        Ok(0) => {
+            Err(BrokerError::unavailable("NATS has not yet stored an earlier copy of a message"))
+        }
         Ok(sequence) => Ok(sequence),
         Err(rejection) => Err(rejected("a publish", &rejection)),
     }
@@ -158,9 +153,7 @@ fn parse_reply(message: &async_nats::Message) -> Option<(u64, Result<WriteReply>
     let token = message.subject.rsplit('.').next()?;
     let number = token.trim_start_matches(ACK_MARKER).parse().ok()?;
     let reply = if message.status == Some(StatusCode::NO_RESPONDERS) {
-        Err(BrokerError::unavailable(
-            "a NATS stream or consumer is gone, or is choosing a leader",
-        ))
+        Err(BrokerError::unavailable("a NATS stream or consumer is gone, or is choosing a leader"))
     } else if token.starts_with(ACK_MARKER) {
         Ok(Ok(0))
     } else {

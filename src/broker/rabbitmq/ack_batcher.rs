@@ -33,10 +33,7 @@ impl AckBatcher {
     /// One ack for all that precede the oldest unfinished delivery, and one for each of the others.
     pub fn take_acks(&mut self) -> Vec<BasicAck> {
         let oldest_unfinished = self.unfinished.first().copied().unwrap_or(u64::MAX);
-        let prefix = self
-            .finished
-            .extract_if(.., |tag| *tag < oldest_unfinished)
-            .max();
+        let prefix = self.finished.extract_if(.., |tag| *tag < oldest_unfinished).max();
         let ack = |multiple| move |tag| BasicAck { tag, multiple };
         let others = self.finished.drain(..).map(ack(false));
         prefix.map(ack(true)).into_iter().chain(others).collect()

@@ -34,9 +34,7 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 const SERVER_COUNT_TIMEOUT: Duration = Duration::from_millis(250);
 
 pub async fn connect(config: &BrokerConfig) -> Result<Box<dyn Connection>> {
-    Ok(Box::new(RabbitMqConnection(
-        AmqpClient::connect(config).await?,
-    )))
+    Ok(Box::new(RabbitMqConnection(AmqpClient::connect(config).await?)))
 }
 
 /// Dropping it aborts the client, which background tasks would otherwise keep alive.
@@ -77,10 +75,7 @@ impl Connection for RabbitMqConnection {
                 Ok::<_, BrokerError>((destination.clone(), channel))
             });
             let channels = try_join_all(channels).await?;
-            let patterns = found
-                .direct_exchanges
-                .get(&client.config.state_name)
-                .cloned();
+            let patterns = found.direct_exchanges.get(&client.config.state_name).cloned();
             Ok((channels, StateQueue::open(client, patterns).await?, found))
         });
         let (channels, state, found) = match prepared.await {
@@ -91,11 +86,7 @@ impl Connection for RabbitMqConnection {
             }
         };
         let monitor = provision::monitor_topology;
-        client.spawn(monitor(
-            client.clone(),
-            topology.clone(),
-            found.command_exchanges,
-        ));
+        client.spawn(monitor(client.clone(), topology.clone(), found.command_exchanges));
         let broker = Arc::new(RabbitMq {
             client: client.clone(),
             topology,
@@ -134,10 +125,7 @@ impl RabbitMq {
             // A failure closes the channel, so each call has its own.
             let channel = self.client.consuming.channel().await?;
             let asked = Instant::now();
-            Ok((
-                queue_status(&channel, destination.name()).await?,
-                asked.elapsed(),
-            ))
+            Ok((queue_status(&channel, destination.name()).await?, asked.elapsed()))
         };
         self.client.run(status).await
     }

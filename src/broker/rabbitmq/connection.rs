@@ -48,10 +48,7 @@ impl Drop for SocketHandle {
 impl AmqpConnection {
     pub async fn open(config: &BrokerConfig, server: &str, purpose: &str) -> Result<Self> {
         let (host, port) = host_and_port(server).ok_or_else(|| {
-            BrokerError::setup(
-                format!("`{server}` is no host and port"),
-                "Correct `broker.url`.",
-            )
+            BrokerError::setup(format!("`{server}` is no host and port"), "Correct `broker.url`.")
         })?;
         let runtime = lapin::runtime::default_runtime()?;
         let address = runtime.to_socket_addrs((host.to_owned(), port));

@@ -84,8 +84,6 @@ pub async fn flush_acks(channel: &Channel, queue: &str) -> Result<bool> {
     let mut low_priority = FieldTable::default();
     low_priority.insert("x-priority".into(), AMQPValue::LongInt(-1));
     let mut consumer = consume(channel, queue, 1, low_priority).await?;
-    channel
-        .basic_cancel(consumer.tag(), BasicCancelOptions::default())
-        .await?;
+    channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
     Ok(matches!(consumer.next().now_or_never(), Some(Some(Ok(_)))))
 }

@@ -22,10 +22,7 @@ const MAX_DISCOVERY_ROUNDS: usize = 16;
 
 /// Counts a queue's ready messages and its consumers. A missing queue closes the channel.
 pub async fn queue_status(channel: &Channel, queue: &str) -> lapin::Result<lapin::Queue> {
-    let options = QueueDeclareOptions {
-        passive: true,
-        ..QueueDeclareOptions::default()
-    };
+    let options = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
     let (queue, arguments) = (ShortString::truncated(queue), FieldTable::default());
     channel.queue_declare(queue, options, arguments).await
 }
@@ -55,9 +52,7 @@ pub async fn bind(
     for pattern in patterns {
         let (to, from, key) = (name(queue)?, name(exchange)?, name(pattern)?);
         let (options, arguments) = (QueueBindOptions::default(), FieldTable::default());
-        channel
-            .queue_bind(to, from, key, options, arguments)
-            .await?;
+        channel.queue_bind(to, from, key, options, arguments).await?;
     }
     Ok(())
 }

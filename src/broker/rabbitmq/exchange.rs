@@ -58,7 +58,7 @@ impl ExchangeSettings {
         let arguments = declare::field_table(&self.0, &[TYPE, DURABLE, AUTO_DELETE, INTERNAL]);
         let kind = ExchangeKind::Custom(self.kind().to_owned());
         let exchange = ShortString::truncated(exchange);
-        (channel.exchange_declare(exchange, kind, options, arguments)).await
+        channel.exchange_declare(exchange, kind, options, arguments).await
     }
 
     pub fn kind(&self) -> &str {
@@ -125,13 +125,7 @@ impl ExchangeSettings {
 /// Saves the commands with the likeliest routing keys until a direct exchange has been replaced.
 pub async fn bind_usual_keys(client: &AmqpClient, commands: &str) -> Result<()> {
     let keys = [String::new(), commands.to_owned()];
-    bind(
-        &client.consuming.channel().await?,
-        commands,
-        commands,
-        &keys,
-    )
-    .await
+    bind(&client.consuming.channel().await?, commands, commands, &keys).await
 }
 
 /// Publishes a probe, for when the bridge cannot see the exchange's type or make the binding itself.
@@ -143,9 +137,8 @@ pub async fn probe_command_route(client: &AmqpClient, commands: &str) -> Result<
         return Ok(());
     }
     let key = format!("{ROUTE_PROBE_TYPE}.{}", Uuid::new_v4().simple());
-    let properties = BasicProperties::default()
-        .with_type(ROUTE_PROBE_TYPE.into())
-        .with_expiration("0".into());
+    let properties =
+        BasicProperties::default().with_type(ROUTE_PROBE_TYPE.into()).with_expiration("0".into());
     let sent = channel.basic_publish(name(commands)?, name(&key)?, MANDATORY, b"", properties);
     match sent.await?.await? {
         Confirmation::Ack(Some(_returned)) => Err(BrokerError::setup(

@@ -48,11 +48,7 @@ pub struct FrameSanitizer {
 
 impl FrameSanitizer {
     pub fn new(inner: impl ByteStream + 'static) -> Self {
-        Self {
-            inner: Box::new(inner),
-            received: BytesMut::new(),
-            sanitized: BytesMut::new(),
-        }
+        Self { inner: Box::new(inner), received: BytesMut::new(), sanitized: BytesMut::new() }
     }
 }
 

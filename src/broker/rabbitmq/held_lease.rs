@@ -92,7 +92,7 @@ impl HeldLease {
             records.insert(record, tag);
             let claim = records.table.get(CLAIM_KEY);
             if claim.is_some_and(|claim| claim.term == self.term) {
-                (records.obsolete.drain(..)).for_each(|tag| ack(&consumer.channel, tag));
+                records.obsolete.drain(..).for_each(|tag| ack(&consumer.channel, tag));
             }
             if let Some((_, done)) = written {
                 done.send(()).ok();
@@ -103,7 +103,9 @@ impl HeldLease {
 
     pub fn values(&self) -> HashMap<String, Bytes> {
         let records = self.records.lock();
-        (records.table.records())
+        records
+            .table
+            .records()
             .filter(|record| record.key != CLAIM_KEY)
             .map(|record| (record.key.clone(), record.value.clone()))
             .collect()
@@ -134,11 +136,7 @@ impl HeldLease {
         value: Bytes,
     ) -> impl Future<Output = Result<()>> + use<'a> {
         let (term, (done, came_back)) = (self.term, oneshot::channel());
-        let record = StateRecord {
-            key: key.clone(),
-            term,
-            value,
-        };
+        let record = StateRecord { key: key.clone(), term, value };
         let message = record.into_message();
         let id = message.id.clone().unwrap_or_default();
         let stored = (!self.is_released()).then(|| self.publisher.publish(message));

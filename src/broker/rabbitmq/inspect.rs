@@ -82,8 +82,7 @@ async fn inspect_queue(client: &AmqpClient, queue: &QueueSpec) -> Result<String>
     let Some(mut all) = problems.next() else {
         return Ok(state);
     };
-    all.cause
-        .extend(problems.map(|next| format!(". {}", next.cause)));
+    all.cause.extend(problems.map(|next| format!(". {}", next.cause)));
     Err(BrokerError::Setup(all))
 }
 

@@ -43,18 +43,12 @@ impl StateQueue {
     /// Empty for all but the holder: reading the queue would take its records away.
     pub fn load(&self) -> Result<HashMap<String, Bytes>> {
         self.client.latch.check()?;
-        Ok(self
-            .held_lease()
-            .map(|held| held.values())
-            .unwrap_or_default())
+        Ok(self.held_lease().map(|held| held.values()).unwrap_or_default())
     }
 
     pub async fn save(&self, key: &str, value: Bytes) -> Result<()> {
         self.client.latch.check()?;
-        self.held_lease()
-            .ok_or_else(not_holder)?
-            .save(key, value)
-            .await
+        self.held_lease().ok_or_else(not_holder)?.save(key, value).await
     }
 
     pub fn is_idle(&self) -> bool {
@@ -62,10 +56,7 @@ impl StateQueue {
     }
 
     fn held_lease(&self) -> Option<Arc<HeldLease>> {
-        self.held
-            .lock()
-            .upgrade()
-            .filter(|held| !held.is_released())
+        self.held.lock().upgrade().filter(|held| !held.is_released())
     }
 }
 

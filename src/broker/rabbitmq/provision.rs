@@ -53,13 +53,9 @@ pub async fn provision(client: &AmqpClient, topology: &Topology) -> Result<Found
                 if is_direct && config.create {
                     exchange::bind_usual_keys(client, name).await?;
                 }
-                found
-                    .command_exchanges
-                    .insert(name.clone(), settings.clone());
+                found.command_exchanges.insert(name.clone(), settings.clone());
             }
-            found
-                .warnings
-                .extend(settings.check(config, topology, name)?);
+            found.warnings.extend(settings.check(config, topology, name)?);
         }
         if takes_commands && (settings.is_none() || !config.create) {
             exchange::probe_command_route(client, name).await?;
@@ -85,10 +81,7 @@ async fn provide_exchange(client: &AmqpClient, exchange: &str) -> Result<Option<
     if exchange_exists(client, exchange).await? {
         return ExchangeSettings::discover(client, exchange).await;
     }
-    let (channel, settings) = (
-        client.consuming.channel().await?,
-        ExchangeSettings::default(),
-    );
+    let (channel, settings) = (client.consuming.channel().await?, ExchangeSettings::default());
     settings.declare(&channel, exchange, false).await?;
     Ok(Some(settings))
 }
@@ -111,10 +104,7 @@ async fn provide_queue(client: &AmqpClient, queue: &QueueSpec) -> Result<Option<
 /// Fails if the exchange is missing and may not be created.
 pub async fn exchange_exists(client: &AmqpClient, exchange: &str) -> Result<bool> {
     name(exchange)?;
-    let (channel, any) = (
-        client.consuming.channel().await?,
-        ExchangeSettings::default(),
-    );
+    let (channel, any) = (client.consuming.channel().await?, ExchangeSettings::default());
     let found = if_found(any.declare(&channel, exchange, true).await)?;
     Ok(or_creatable(found, client, "Exchange", exchange)?.is_some())
 }
@@ -149,10 +139,7 @@ pub async fn monitor_topology(
     topology: Arc<Topology>,
     command_exchanges: HashMap<String, ExchangeSettings>,
 ) -> Result<()> {
-    let (channel, any) = (
-        client.consuming.channel().await?,
-        ExchangeSettings::default(),
-    );
+    let (channel, any) = (client.consuming.channel().await?, ExchangeSettings::default());
     loop {
         sleep(MONITOR_INTERVAL).await;
         for exchange in &topology.exchanges {

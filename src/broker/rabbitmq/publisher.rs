@@ -104,13 +104,10 @@ fn with_bcc_keys(
     key: &ShortString,
     properties: BasicProperties,
 ) -> BasicProperties {
-    let matching = (patterns.iter()).filter(|pattern| routing_key::matches(pattern, key.as_str()));
+    let matching = patterns.iter().filter(|pattern| routing_key::matches(pattern, key.as_str()));
     let keys = matching.map(|pattern| AMQPValue::LongString(pattern.as_str().into()));
     let mut headers = properties.headers().clone().unwrap_or_default();
-    headers.insert(
-        "BCC".into(),
-        AMQPValue::FieldArray(Vec::from_iter(keys).into()),
-    );
+    headers.insert("BCC".into(), AMQPValue::FieldArray(Vec::from_iter(keys).into()));
     properties.with_headers(headers)
 }
 
@@ -171,11 +168,7 @@ impl ExchangePublisher {
         self.client.latch.check()?;
         // The first poll hands the frames to lapin. A failure is kept for `process_confirms`.
         confirm.acked(Waker::noop()).ok();
-        in_flight.push_back(PendingPublish {
-            confirm,
-            message,
-            receipt,
-        });
+        in_flight.push_back(PendingPublish { confirm, message, receipt });
         if in_flight.len() == 1 {
             self.started.notify_one();
         }
@@ -221,11 +214,7 @@ impl ExchangePublisher {
             }
             write.receipt.send(Receipt::confirmed()).ok();
         }
-        if in_flight.is_empty() {
-            Poll::Ready(Ok(()))
-        } else {
-            Poll::Pending
-        }
+        if in_flight.is_empty() { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
     fn to_error(&self, failure: ConfirmFailure) -> BrokerError {
@@ -259,19 +248,13 @@ mod tests {
     #[test]
     fn receipts_stop_at_the_first_unconfirmed_publish() {
         let mut in_flight = [PublishConfirm::Acked, awaited(), PublishConfirm::Acked];
-        assert_eq!(
-            stored_prefix(in_flight.iter_mut(), Waker::noop()).unwrap(),
-            1
-        );
+        assert_eq!(stored_prefix(in_flight.iter_mut(), Waker::noop()).unwrap(), 1);
     }
 
     #[test]
     fn a_return_pinned_on_a_later_publish_voids_an_earlier_ack() {
-        let mut in_flight = [
-            PublishConfirm::Acked,
-            awaited(),
-            PublishConfirm::Failed(ConfirmFailure::Returned),
-        ];
+        let mut in_flight =
+            [PublishConfirm::Acked, awaited(), PublishConfirm::Failed(ConfirmFailure::Returned)];
         assert!(stored_prefix(in_flight.iter_mut(), Waker::noop()).is_err());
     }
 }

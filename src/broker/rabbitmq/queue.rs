@@ -36,17 +36,13 @@ impl QueueSpec {
     }
 
     pub fn arguments(&self) -> Arguments {
-        let mut arguments = vec![
-            (QUEUE_TYPE, json!("quorum")),
-            (DELIVERY_LIMIT, json!(MAX_DELIVERIES)),
-        ];
+        let mut arguments =
+            vec![(QUEUE_TYPE, json!("quorum")), (DELIVERY_LIMIT, json!(MAX_DELIVERIES))];
         match self.kind {
             Some(Events | DeadLetters) => {}
             Some(Results) => arguments.push((MESSAGE_TTL, json!(7 * DAY_MS))),
-            Some(Commands | Inbox) | None => arguments.extend([
-                (SINGLE_ACTIVE, json!(true)),
-                ("x-consumer-timeout", json!(DAY_MS)),
-            ]),
+            Some(Commands | Inbox) | None => arguments
+                .extend([(SINGLE_ACTIVE, json!(true)), ("x-consumer-timeout", json!(DAY_MS))]),
         }
         let owned = |(name, value): (&str, Value)| (name.to_owned(), value);
         arguments.into_iter().map(owned).collect()
@@ -78,9 +74,7 @@ impl QueueSpec {
         let is = |key: &str, value: Value| found.get(key) == Some(&value);
         let quorum = is(QUEUE_TYPE, json!("quorum"));
         let results = self.kind == Some(Results);
-        let rejects = found
-            .get("x-overflow")
-            .is_some_and(|way| way != "drop-head");
+        let rejects = found.get("x-overflow").is_some_and(|way| way != "drop-head");
         let deliveries = found.get(DELIVERY_LIMIT).and_then(Value::as_i64);
         let faults = [
             (
@@ -91,10 +85,7 @@ impl QueueSpec {
                 !quorum && self.read_by_bridge(),
                 "is not a quorum queue, so the loss of one node takes it away",
             ),
-            (
-                has(MESSAGE_TTL) && !results,
-                "has `x-message-ttl`, so waiting messages expire",
-            ),
+            (has(MESSAGE_TTL) && !results, "has `x-message-ttl`, so waiting messages expire"),
             (
                 (has("x-max-length") || has("x-max-length-bytes")) && !rejects && !results,
                 "has a length limit without `x-overflow = reject-publish`, so it drops its oldest messages",
@@ -110,11 +101,10 @@ impl QueueSpec {
                 "lacks `x-single-active-consumer`, so two replicas can read it at once",
             ),
         ];
-        let fix = format!(
-            "Drain it and declare it again, durable and with {}.",
-            json!(wanted)
-        );
-        (faults.into_iter().filter(|(applies, _)| *applies))
+        let fix = format!("Drain it and declare it again, durable and with {}.", json!(wanted));
+        faults
+            .into_iter()
+            .filter(|(applies, _)| *applies)
             .map(|(_, fault)| Problem::new(format!("Queue `{}` {fault}", self.name), &fix))
             .collect()
     }

@@ -27,9 +27,7 @@ impl ReplyPublisher {
         }
         let channel = self.channel(client).await?;
         let options = BasicPublishOptions::default();
-        channel
-            .basic_publish("".into(), queue, options, &message.body, properties)
-            .await?;
+        channel.basic_publish("".into(), queue, options, &message.body, properties).await?;
         Ok(())
     }
 

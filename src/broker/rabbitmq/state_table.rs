@@ -26,13 +26,10 @@ pub struct StateRecord {
 
 impl StateRecord {
     pub fn into_message(self) -> Message {
-        Message {
-            body: self.value,
-            ..probe()
-        }
-        .with("version", VERSION.to_owned())
-        .with("key", self.key)
-        .with("term", self.term.to_string())
+        Message { body: self.value, ..probe() }
+            .with("version", VERSION.to_owned())
+            .with("key", self.key)
+            .with("term", self.term.to_string())
     }
 
     /// `None` for a probe, and for whatever else has strayed into the queue.
@@ -47,20 +44,13 @@ impl StateRecord {
                 "Run that version or a later one.",
             ));
         }
-        Ok(Some(Self {
-            key: key.to_owned(),
-            term,
-            value: message.body.clone(),
-        }))
+        Ok(Some(Self { key: key.to_owned(), term, value: message.body.clone() }))
     }
 }
 
 /// An empty message. Whoever receives it knows that it is the active consumer.
 pub fn probe() -> Message {
-    Message {
-        id: Some(Uuid::new_v4().to_string()),
-        ..Message::default()
-    }
+    Message { id: Some(Uuid::new_v4().to_string()), ..Message::default() }
 }
 
 struct UnackedRecord {
@@ -132,14 +122,8 @@ mod tests {
     #[test]
     fn a_record_survives_the_queue_and_a_newer_format_is_refused() {
         let mut message = record("a", 7, "value").unwrap().into_message();
-        assert_eq!(
-            StateRecord::read(&message).unwrap(),
-            record("a", 7, "value")
-        );
+        assert_eq!(StateRecord::read(&message).unwrap(), record("a", 7, "value"));
         message.headers[0].1 = "2".into();
-        assert!(matches!(
-            StateRecord::read(&message),
-            Err(BrokerError::Setup(_))
-        ));
+        assert!(matches!(StateRecord::read(&message), Err(BrokerError::Setup(_))));
     }
 }

@@ -69,11 +69,8 @@ pub async fn subscribe(
     // Reading ahead, within the prefetch, notices a cancellation although nobody polls.
     let (sender, mut received) = mpsc::unbounded_channel();
     let dropped = CancellationToken::new();
-    let pending = Arc::new(PendingAcks {
-        channel,
-        batcher: Mutex::default(),
-        filled: Notify::new(),
-    });
+    let pending =
+        Arc::new(PendingAcks { channel, batcher: Mutex::default(), filled: Notify::new() });
     let acks = Arc::new(ChannelAcknowledger {
         client: Arc::clone(client),
         pending: Arc::clone(&pending),
@@ -103,7 +100,7 @@ pub async fn subscribe(
             }
         };
         let acknowledge = async {
-            while (dropped.run_until_cancelled(pending.filled.notified()).await).is_some() {
+            while dropped.run_until_cancelled(pending.filled.notified()).await.is_some() {
                 pending.send();
             }
             pending.send();

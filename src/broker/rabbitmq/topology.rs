@@ -21,9 +21,7 @@ pub struct Topology {
 
 impl Topology {
     pub fn new(config: &BrokerConfig, destinations: &[Destination]) -> Self {
-        let named = destinations
-            .iter()
-            .map(|each| (each.name(), Some(each.kind())));
+        let named = destinations.iter().map(|each| (each.name(), Some(each.kind())));
         let (mut exchanges, mut queues) = (Vec::new(), Vec::new());
         for (exchange, kind) in named.chain([(config.state_name.as_str(), None)]) {
             let queue = |name: &str, patterns: Vec<String>| QueueSpec {
@@ -55,7 +53,7 @@ impl Topology {
     /// adds a hash, since its name may be too long or hold a wildcard.
     pub fn qualify(&self, word: &str, destination: &Destination) -> String {
         let first = self.destinations.iter().find(|other| other.kind() == destination.kind());
-match first == Some(destination) {
+        match first == Some(destination) {
             true => word.to_owned(),
             false => format!("{word}.{:032x}", xxh3_128(destination.name().as_bytes())),
         }
@@ -76,7 +74,7 @@ match first == Some(destination) {
 
     /// The patterns of all the bindings to `exchange`.
     pub fn patterns(&self, exchange: &str) -> impl Iterator<Item = &String> {
-        let bound = (self.queues.iter()).filter(move |queue| queue.exchange == exchange);
+        let bound = self.queues.iter().filter(move |queue| queue.exchange == exchange);
         bound.flat_map(|queue| &queue.patterns)
     }
 
@@ -129,10 +127,7 @@ match first == Some(destination) {
 
 /// A file for `rabbitmqctl import_definitions`.
 pub fn requirements(config: &BrokerConfig, destinations: &[Destination]) -> String {
-    format!(
-        "{:#}\n",
-        Topology::new(config, destinations).definitions(config)
-    )
+    format!("{:#}\n", Topology::new(config, destinations).definitions(config))
 }
 
 fn escape_regex(name: &str) -> String {

@@ -16,10 +16,8 @@ const FULL_ID_HEADER: &str = "relay-bridge-message-id";
 const SERVER_HEADERS: [&str; 2] = ["x-delivery-count", "x-acquired-count"];
 const PERSISTENT: u8 = 2;
 /// Makes the server return a message that no queue takes.
-pub const MANDATORY: BasicPublishOptions = BasicPublishOptions {
-    mandatory: true,
-    immediate: false,
-};
+pub const MANDATORY: BasicPublishOptions =
+    BasicPublishOptions { mandatory: true, immediate: false };
 /// The bytes of a header's type and its two lengths.
 const HEADER_OVERHEAD: usize = 6;
 /// The bytes of the other properties at their longest, and of the frame around them.
@@ -122,15 +120,9 @@ pub fn stored(delivery: Delivery) -> Stored {
             message.headers.push((name.to_lowercase().into(), value));
         }
     }
-    let reply_to = given(properties.reply_to()).map(|address| ReplyTo {
-        address,
-        correlation_id: given(properties.correlation_id()),
-    });
-    Stored {
-        message,
-        reply_to,
-        ..Stored::default()
-    }
+    let reply_to = given(properties.reply_to())
+        .map(|address| ReplyTo { address, correlation_id: given(properties.correlation_id()) });
+    Stored { message, reply_to, ..Stored::default() }
 }
 
 fn text(value: &AMQPValue) -> Option<String> {

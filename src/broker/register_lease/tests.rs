@@ -17,7 +17,7 @@ struct Memory {
 #[async_trait]
 impl Register for Memory {
     async fn read(&mut self) -> Result<Value> {
-        Ok((self.stale.clone()).unwrap_or_else(|| self.value.lock().clone()))
+        Ok(self.stale.clone().unwrap_or_else(|| self.value.lock().clone()))
     }
 
     async fn replace(&mut self, expected: Revision, new: Vec<u8>) -> Result<Option<Revision>> {
@@ -94,11 +94,7 @@ async fn a_stale_read_wins_nothing() {
     leader.renew().await.unwrap();
     for stale in [None, first_claim] {
         standby.register.stale = Some(stale);
-        assert!(
-            timeout(LEASE_DURATION * 3, standby.acquire())
-                .await
-                .is_err()
-        );
+        assert!(timeout(LEASE_DURATION * 3, standby.acquire()).await.is_err());
         leader.renew().await.unwrap();
     }
 }

@@ -39,8 +39,9 @@ pub struct Database {
 
 impl Database {
     pub fn open(path: &Path, state_name: &str, destinations: &[Destination]) -> Result<Self> {
-        let path = (path.canonicalize()).map_err(|error| file::unusable(path, error))?;
-        let notifiers = (destinations.iter())
+        let path = path.canonicalize().map_err(|error| file::unusable(path, error))?;
+        let notifiers = destinations
+            .iter()
             .map(|each| (each.clone(), Notifier::shared(&path, each.name())))
             .collect();
         let connection = file::open(&path)?;
@@ -114,8 +115,7 @@ impl Database {
     ) -> Result<u64> {
         self.check(destination)?;
         let destination = destination.clone();
-        self.read(move |connection| queries::offset(connection, destination.name(), position))
-            .await
+        self.read(move |connection| queries::offset(connection, destination.name(), position)).await
     }
 
     pub fn rows(

@@ -89,7 +89,8 @@ fn has_schema(connection: &Connection, path: &Path) -> Result<bool> {
 }
 
 pub fn read_pragma(connection: &Connection, path: &Path, sql: &str) -> Result<i64> {
-    (connection.prepare_cached(sql))
+    connection
+        .prepare_cached(sql)
         .and_then(|mut statement| statement.query_row([], |row| row.get(0)))
         .map_err(|error| classify(path, error))
 }
@@ -133,10 +134,7 @@ pub struct OpenedInode {
 impl OpenedInode {
     pub fn new(path: &Path, metadata: io::Result<Metadata>) -> Result<Self> {
         let metadata = metadata.map_err(|error| unusable(path, error))?;
-        Ok(Self {
-            path: path.to_owned(),
-            inode: (metadata.dev(), metadata.ino()),
-        })
+        Ok(Self { path: path.to_owned(), inode: (metadata.dev(), metadata.ino()) })
     }
 
     pub fn check(&self) -> Result<()> {

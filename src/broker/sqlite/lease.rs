@@ -30,12 +30,7 @@ impl FileLease {
         let mut path = database.path.clone().into_os_string();
         let name = utf8_percent_encode(&database.state_name, ESCAPED_IN_FILE_NAME);
         path.push(format!("-{name}.lock"));
-        Self {
-            database,
-            path: path.into(),
-            holder: holder.to_owned(),
-            held: None,
-        }
+        Self { database, path: path.into(), holder: holder.to_owned(), held: None }
     }
 
     fn try_lock(&self) -> Result<Option<File>> {
@@ -62,9 +57,7 @@ impl Lease for FileLease {
             match self.try_lock()? {
                 Some(file) => {
                     self.held = Some(OpenedInode::new(&self.path, file.metadata())?);
-                    self.database
-                        .write(WriteOp::SetLeaseFile(Some(file)))
-                        .await?;
+                    self.database.write(WriteOp::SetLeaseFile(Some(file))).await?;
                 }
                 None => tokio::time::sleep(POLL_INTERVAL).await,
             }
@@ -75,9 +68,7 @@ impl Lease for FileLease {
     async fn renew(&mut self) -> Result<()> {
         self.database.latch.check()?;
         match &self.held {
-            Some(file) => file
-                .check()
-                .map_err(|cause| self.database.latch.fail(cause)),
+            Some(file) => file.check().map_err(|cause| self.database.latch.fail(cause)),
             None => Err(BrokerError::unavailable("the lease is not held")),
         }
     }

@@ -56,11 +56,7 @@ impl Publisher for SqliteBroker {
 impl Consumer for SqliteBroker {
     async fn consume(&self, destination: &Destination, _window: usize) -> Result<Subscription> {
         let rows = self.0.rows(destination, 0..FOLLOW, Detail::Whole)?;
-        let deliveries = rows.map_ok(|(tag, stored)| Delivery {
-            stored,
-            tag,
-            redelivered: true,
-        });
+        let deliveries = rows.map_ok(|(tag, stored)| Delivery { stored, tag, redelivered: true });
         Ok(Subscription {
             deliveries: deliveries.boxed(),
             acks: Arc::new(SqliteAcknowledger {
@@ -98,7 +94,7 @@ impl Acknowledger for SqliteAcknowledger {
 impl Observer for SqliteBroker {
     async fn watch(&self, destination: &Destination) -> Result<Messages> {
         let end = self.0.offset(destination, SeekPosition::End).await?;
-        (self.0.rows(destination, end..FOLLOW, Detail::Whole)).map(without_tags)
+        self.0.rows(destination, end..FOLLOW, Detail::Whole).map(without_tags)
     }
 
     fn log(&self) -> Option<&dyn Log> {
@@ -143,10 +139,7 @@ impl DeadLetterStore for SqliteBroker {
     async fn count_dead_letters(&self, destination: &Destination) -> Result<u64> {
         self.0.check(destination)?;
         let destination = destination.clone();
-        (self
-            .0
-            .read(move |connection| queries::count(connection, destination.name())))
-        .await
+        (self.0.read(move |connection| queries::count(connection, destination.name()))).await
     }
 }
 
@@ -180,11 +173,8 @@ impl Election for SqliteBroker {
 impl StateStore for SqliteBroker {
     async fn load_state(&self) -> Result<SavedState> {
         let name = self.0.state_name.clone();
-        let values = (self.0).read(move |connection| queries::load_state(connection, &name));
-        Ok(SavedState {
-            values: values.await?,
-            receipt: Receipt::confirmed(),
-        })
+        let values = self.0.read(move |connection| queries::load_state(connection, &name));
+        Ok(SavedState { values: values.await?, receipt: Receipt::confirmed() })
     }
 
     async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {

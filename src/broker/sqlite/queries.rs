@@ -79,10 +79,7 @@ fn decode(position: u64, row: &Row) -> Result<Stored> {
             headers: headers.map(|(name, value)| (name.into(), value)).collect(),
             body: Bytes::copy_from_slice(bytes(5)?.unwrap_or_default()),
         },
-        position: Some(Position {
-            partition: 0,
-            offset: position,
-        }),
+        position: Some(Position { partition: 0, offset: position }),
         time: Some(Timestamp::from_microsecond(row.get(1)?).unwrap_or_default()),
         reply_to: None,
     })
@@ -170,9 +167,7 @@ pub fn expire(connection: &Connection, destination: &str, age: SignedDuration) -
 pub fn load_state(connection: &Connection, destination: &str) -> Result<HashMap<String, Bytes>> {
     connection
         .prepare_cached("SELECT key, value FROM state WHERE destination = ?")?
-        .query_map([destination], |row| {
-            Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?.into()))
-        })?
+        .query_map([destination], |row| Ok((row.get(0)?, row.get::<_, Vec<u8>>(1)?.into())))?
         .collect()
 }
 

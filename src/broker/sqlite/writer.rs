@@ -78,11 +78,12 @@ impl WriterThread {
     }
 
     fn commit(&mut self, batch: &[WriteRequest], expire_at: &mut Instant) -> Result<()> {
-        if (batch.iter()).all(|request| matches!(request.op, WriteOp::SetLeaseFile(_))) {
+        if batch.iter().all(|request| matches!(request.op, WriteOp::SetLeaseFile(_))) {
             return self.latch.check();
         }
         let failed = |error| file::classify(&self.path, error);
-        let transaction = (self.connection)
+        let transaction = self
+            .connection
             .transaction_with_behavior(TransactionBehavior::Immediate)
             .map_err(failed)?;
         self.schema.check(&transaction, &self.path)?;

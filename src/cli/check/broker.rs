@@ -27,11 +27,9 @@ pub async fn steps(config: &BrokerConfig, origin: Option<&str>) -> Vec<CheckStep
         CheckStep::new("broker", Ok("connected".into())).detail(config.servers.join(", "));
     let mut steps = vec![connected];
     match inspected.unwrap_or(Err(timed_out)) {
-        Ok(checks) => steps.extend(
-            checks
-                .into_iter()
-                .map(|it| CheckStep::new(&it.subject, it.outcome)),
-        ),
+        Ok(checks) => {
+            steps.extend(checks.into_iter().map(|it| CheckStep::new(&it.subject, it.outcome)))
+        }
         Err(error) => steps.push(CheckStep::new("destinations", Err(error.problem()))),
     }
     if let Some(origin) = origin {
@@ -49,9 +47,7 @@ pub async fn steps(config: &BrokerConfig, origin: Option<&str>) -> Vec<CheckStep
 }
 
 async fn origin_step(session: &Session, origin: &str) -> Result<CheckStep, Problem> {
-    let state = State::load(session)
-        .await
-        .map_err(|error| error.problem())?;
+    let state = State::load(session).await.map_err(|error| error.problem())?;
     state.admit(origin)?;
     Ok(match session.has_log() {
         _ if state.is_claimed() => {

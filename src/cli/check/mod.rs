@@ -9,7 +9,7 @@ use serde_json::json;
 
 use self::step::CheckStep;
 use super::format::counted;
-use super::{ConfigFlags, CliError, CliResult, output};
+use super::{CliError, CliResult, ConfigFlags, output};
 use crate::bridge::state::origin_of;
 use crate::config::{Config, ConfigError};
 use crate::telemetry::traces;
@@ -53,8 +53,8 @@ pub async fn run(args: CheckArgs) -> CliResult {
     let broker = settings.as_ref().and_then(|all| all.broker().ok());
     let origin = relay.as_ref().map(|(relay, _)| origin_of(&relay.url));
     let events = config.map(|config| config.events).unwrap_or_default();
-    let at_relay = (relay.as_ref()).map(|(relay, agents)| relay::steps(relay, agents, &events));
-    let at_broker = (broker.as_ref()).map(|broker| broker::steps(broker, origin.as_deref()));
+    let at_relay = relay.as_ref().map(|(relay, agents)| relay::steps(relay, agents, &events));
+    let at_broker = broker.as_ref().map(|broker| broker::steps(broker, origin.as_deref()));
     let (at_relay, at_broker) =
         tokio::join!(OptionFuture::from(at_relay), OptionFuture::from(at_broker));
     for (part, found) in [("relay", at_relay), ("broker", at_broker)] {
@@ -85,9 +85,7 @@ fn configuration_steps(config: Result<&Config, &ConfigError>) -> Vec<CheckStep> 
         Err(ConfigError(mistakes)) => {
             let fix = "Correct it. `relay-bridge config show` says where each value comes from.";
             let problems = mistakes.iter().map(|it| Problem::new(it.to_string(), fix));
-            problems
-                .map(|it| CheckStep::new(SUBJECT, Err(it)))
-                .collect()
+            problems.map(|it| CheckStep::new(SUBJECT, Err(it))).collect()
         }
     }
 }

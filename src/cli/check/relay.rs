@@ -57,14 +57,8 @@ async fn agent_steps(
     let transport = agent.check_transport().await.map_err(problem);
     let mut steps = vec![
         CheckStep::new("token", Ok("accepted".into())).detail(who.unwrap_or_default() + &agent.id),
-        CheckStep::new(
-            "generation",
-            Ok(format!("{}, {how}", agent.api_version().name())),
-        ),
-        CheckStep::new(
-            "transport",
-            transport.map(|()| agent.transport.name().into()),
-        ),
+        CheckStep::new("generation", Ok(format!("{}, {how}", agent.api_version().name()))),
+        CheckStep::new("transport", transport.map(|()| agent.transport.name().into())),
     ];
     if agent.transport == Transport::Webhook || config.webhook_secrets.is_some() {
         let step = subscription_step(&agent, &config.webhook_path, events).await;

@@ -48,12 +48,7 @@ impl CheckStep {
     }
 
     fn with(subject: &str, result: StepResult) -> Self {
-        Self {
-            subject: subject.to_owned(),
-            agent: None,
-            result,
-            detail: None,
-        }
+        Self { subject: subject.to_owned(), agent: None, result, detail: None }
     }
 
     pub fn for_agent(self, name: &str) -> Self {
@@ -85,7 +80,7 @@ pub fn print(steps: &[CheckStep]) -> CliResult {
     let widths = subjects.keys().map(|subject| subject.len());
     let width = widths.filter(|width| *width <= MAX_SUBJECT_WIDTH).max();
     let mut agents = steps.iter().filter_map(|step| step.agent.as_ref());
-    let several = (agents.next()).is_some_and(|first| agents.any(|other| other != first));
+    let several = agents.next().is_some_and(|first| agents.any(|other| other != first));
     for (_, group) in &lines {
         print_line(group, width.unwrap_or_default(), several)?;
     }

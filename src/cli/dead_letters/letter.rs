@@ -65,10 +65,7 @@ impl FoundLetter {
             ("id", Some(self.id.clone())),
             ("state", self.flaw().map(str::to_owned)),
             ("time", metadata.map(|it| it.time.to_string())),
-            (
-                "kind",
-                metadata.map(|metadata| kind_name(metadata).to_owned()),
-            ),
+            ("kind", metadata.map(|metadata| kind_name(metadata).to_owned())),
             ("agent", metadata.and_then(|it| it.agent.clone())),
             ("code", metadata.map(|it| it.code.clone())),
             ("reason", metadata.map(|it| it.reason.clone())),

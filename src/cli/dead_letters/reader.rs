@@ -51,10 +51,7 @@ impl PartialLetter {
 impl DeadLetterReader {
     pub async fn open(session: &Session, destination: &Destination) -> Result<Self> {
         // Not under the session's timeout: this may read every letter, or wait for another reader.
-        let browser = session
-            .dead_letters()
-            .browse_dead_letters(destination)
-            .await?;
+        let browser = session.dead_letters().browse_dead_letters(destination).await?;
         Ok(Self {
             session: session.clone(),
             browser,

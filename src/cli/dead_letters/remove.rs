@@ -15,7 +15,7 @@ use crate::cli::style::RED;
 use crate::cli::{CliError, CliResult, connect};
 use crate::config::Purpose;
 use crate::model::command;
-use crate::model::dead_letter::{DeadLetter, KEY_HEADER, DeadLetterKind};
+use crate::model::dead_letter::{DeadLetter, DeadLetterKind, KEY_HEADER};
 use crate::model::destination::{Destination, Destinations};
 use crate::model::message::Message;
 use crate::telemetry::logging::OneLine;
@@ -59,10 +59,7 @@ pub async fn run(disposal: Disposal, mut args: RemovalArgs) -> CliResult {
         (Disposal::Drop, false) => "Dropped",
         (Disposal::Drop, true) => "Would drop",
     };
-    notice(format_args!(
-        "{verb} {}",
-        counted(counts.removed, "dead letter")
-    ));
+    notice(format_args!("{verb} {}", counted(counts.removed, "dead letter")));
     (counts.kept == 0).then_some(()).ok_or(CliError::Reported)
 }
 
@@ -148,10 +145,7 @@ fn redriven<'a>(
 ) -> (&'a Destination, Message) {
     if metadata.kind == DeadLetterKind::Event {
         let agent = metadata.agent.as_deref().unwrap_or_default();
-        return (
-            &destinations.inbox,
-            inbox::redriven(agent, &metadata.id, body),
-        );
+        return (&destinations.inbox, inbox::redriven(agent, &metadata.id, body));
     }
     let (labels, command) = command::parse(&body);
     let message = Message {
@@ -161,8 +155,5 @@ fn redriven<'a>(
         ..Message::default()
     };
     let key = metadata.idempotency_key.as_ref().unwrap_or(&metadata.id);
-    (
-        &destinations.commands,
-        message.with(KEY_HEADER, key.clone()),
-    )
+    (&destinations.commands, message.with(KEY_HEADER, key.clone()))
 }

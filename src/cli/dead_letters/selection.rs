@@ -103,6 +103,6 @@ impl Selection {
         (self.ids.is_empty() || self.ids.binary_search(&letter.id).is_ok())
             && fits(&self.agent, metadata.and_then(|it| it.agent.as_ref()))
             && fits(&self.code, metadata.map(|it| &it.code))
-            && (self.since).is_none_or(|since| metadata.is_some_and(|it| it.time >= since))
+            && self.since.is_none_or(|since| metadata.is_some_and(|it| it.time >= since))
     }
 }

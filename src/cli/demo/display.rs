@@ -38,11 +38,7 @@ pub struct DemoDisplay<'a> {
 
 impl<'a> DemoDisplay<'a> {
     pub fn new(destinations: &'a Destinations) -> Self {
-        Self {
-            destinations,
-            is_prompting: false,
-            has_printed_hint: false,
-        }
+        Self { destinations, is_prompting: false, has_printed_hint: false }
     }
 
     pub fn print(&mut self, step: TripStep) -> CliResult {
@@ -86,9 +82,7 @@ impl<'a> DemoDisplay<'a> {
             self.erase_prompt()?;
             ""
         };
-        output::line(format_args!(
-            "{gap}  {DIM}{from:<6} → {to:<6}{DIM:#}  {what}"
-        ))
+        output::line(format_args!("{gap}  {DIM}{from:<6} → {to:<6}{DIM:#}  {what}"))
     }
 
     pub fn prompt(&mut self) -> CliResult {

@@ -54,9 +54,6 @@ impl PersonInput {
                 next = lines.try_next().await?;
             }
         };
-        Self {
-            is_interactive,
-            messages: messages.boxed(),
-        }
+        Self { is_interactive, messages: messages.boxed() }
     }
 }

@@ -77,7 +77,7 @@ impl<'a> RoundTrips<'a> {
         loop {
             let is_idle = self.in_flight.is_empty() && self.held_back.is_empty();
             let all_answered = self.answered >= self.said;
-            let enough = (self.args.exit_after).is_some_and(|most| self.answered >= most.get());
+            let enough = self.args.exit_after.is_some_and(|most| self.answered >= most.get());
             if is_idle
                 && (enough || (!has_more_input && (all_answered || self.person.is_interactive)))
             {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use crate::cli::input::InputLine;
-use crate::cli::{ConfigFlags, CliError};
+use crate::cli::{CliError, ConfigFlags};
 use crate::model::command;
 use crate::telemetry::logging::OneLine;
 
@@ -75,10 +75,7 @@ impl FieldFlags {
         let body = crate::util::json::to_bytes(&fields);
         let (_, parsed) = command::parse(&body);
         parsed.map_err(|failure| CliError::Usage(OneLine(&failure.message).to_string()))?;
-        Ok(InputLine {
-            number: 1,
-            text: Some(body),
-        })
+        Ok(InputLine { number: 1, text: Some(body) })
     }
 }
 

@@ -133,8 +133,7 @@ impl<'a> CommandBatch<'a> {
             ..Message::default()
         };
         let message = message.with(TICKET_HEADER, ticket);
-        self.publisher
-            .push(&self.destinations.commands, message, number);
+        self.publisher.push(&self.destinations.commands, message, number);
         self.unconfirmed.insert(number);
         if !self.args.no_wait {
             self.unanswered.insert(number);
@@ -169,7 +168,7 @@ impl<'a> CommandBatch<'a> {
             return Err(CliError::Running(why.to_owned()));
         };
         let action = view.action.as_deref();
-        let is_dropped = (view.error.as_ref()).is_some_and(|it| it.is_dropped(action));
+        let is_dropped = view.error.as_ref().is_some_and(|it| it.is_dropped(action));
         self.any_failed |= view.status == Status::Failed && !is_dropped;
         let line = match (self.args.json, self.args.reads_stdin()) {
             (true, _) => json,
@@ -182,9 +181,7 @@ impl<'a> CommandBatch<'a> {
     fn reject(&mut self, number: u64, why: &str) {
         self.any_failed = true;
         let why = OneLine(why);
-        notice(format_args!(
-            "{RED}error:{RED:#} line {number} was not published: {why}"
-        ));
+        notice(format_args!("{RED}error:{RED:#} line {number} was not published: {why}"));
     }
 
     fn timeout_message(&self, input_is_left: bool) -> String {

@@ -15,7 +15,7 @@ use super::printer::Printer;
 use super::result_view::ResultView;
 use super::signals::stop_on_signal;
 use super::style::{CYAN, DIM};
-use super::{ConfigFlags, CliError, CliResult, since};
+use super::{CliError, CliResult, ConfigFlags, since};
 use crate::broker::SeekPosition;
 use crate::config::BrokerKind;
 use crate::model::event::{Event, source_of};
@@ -62,8 +62,7 @@ pub struct TailArgs {
 
 pub async fn run(args: TailArgs) -> CliResult {
     let config = args.flags.load()?.broker()?;
-    let from =
-        (args.since.map(SeekPosition::At)).or(args.from_start.then_some(SeekPosition::Start));
+    let from = args.since.map(SeekPosition::At).or(args.from_start.then_some(SeekPosition::Start));
     if from.is_some() && config.kind == BrokerKind::RabbitMq {
         let why = "RabbitMQ keeps no log to read back: leave out `--since` and `--from-start`";
         return Err(CliError::Usage(why.to_owned()));
@@ -138,7 +137,7 @@ impl TailArgs {
     fn result_line(&self, message: &Message) -> Result<Option<String>, ForeignMessage> {
         let result = ResultView::parse(&message.body).ok_or(ForeignMessage)?;
         let agent = result.agent.as_deref().unwrap_or("-");
-        if (self.agent.as_ref()).is_some_and(|wanted| !wanted.eq_ignore_ascii_case(agent)) {
+        if self.agent.as_ref().is_some_and(|wanted| !wanted.eq_ignore_ascii_case(agent)) {
             return Ok(None);
         }
         if self.json {

@@ -80,16 +80,8 @@ pub const COMMON: &[&str] = &[
     "expires_at",
 ];
 
-const SEND: &[&str] = &[
-    "to",
-    "group",
-    "text",
-    "parts",
-    "reply_to",
-    "silent",
-    "invocation_id",
-    "fallback_text",
-];
+const SEND: &[&str] =
+    &["to", "group", "text", "parts", "reply_to", "silent", "invocation_id", "fallback_text"];
 const REACT: &[&str] = &["message_id", "emoji", "part_index", "part_id"];
 
 /// Each action, with the fields that it takes besides [`COMMON`].

@@ -25,10 +25,7 @@ pub struct Command {
 pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String> {
     let substitute = || match &command?.action {
         Action::React(reaction) => Some(reaction.message.as_str().to_owned()),
-        Action::Send(SendMessage {
-            recipient: SendTarget::Handles(handles),
-            ..
-        }) => {
+        Action::Send(SendMessage { recipient: SendTarget::Handles(handles), .. }) => {
             let mut handles: Vec<String> = handles.iter().map(|to| to.to_lowercase()).collect();
             handles.sort();
             Some(handles.join(" "))
@@ -43,15 +40,8 @@ pub fn conversation(labels: &Labels, command: Option<&Command>) -> Option<String
 pub enum Action {
     Send(SendMessage),
     React(Reaction),
-    Typing {
-        conversation: PathSegment,
-        started: bool,
-        invocation_id: Option<String>,
-    },
-    Read {
-        conversation: PathSegment,
-        message: Option<PathSegment>,
-    },
+    Typing { conversation: PathSegment, started: bool, invocation_id: Option<String> },
+    Read { conversation: PathSegment, message: Option<PathSegment> },
     Request(Request),
 }
 

@@ -7,7 +7,10 @@ use serde::de::value::MapDeserializer;
 use serde_json::value::RawValue;
 
 use super::fields::{ACTIONS, COMMON, Fields, Handles};
-use super::{Action, Command, Content, Failure, PathSegment, Labels, Reaction, SendTarget, Request, SendMessage};
+use super::{
+    Action, Command, Content, Failure, Labels, PathSegment, Reaction, Request, SendMessage,
+    SendTarget,
+};
 use crate::model::dead_letter::brief;
 
 pub const MAX_COMMAND_BYTES: usize = 4 * 1024 * 1024;
@@ -70,10 +73,7 @@ fn command(present: &Present, labels: &Labels) -> Result<Command, Failure> {
         ("idempotency_key", &fields.idempotency_key),
         ("correlation_id", &fields.correlation_id),
     ] {
-        if value
-            .as_ref()
-            .is_some_and(|text| text.len() > MAX_LABEL_BYTES)
-        {
+        if value.as_ref().is_some_and(|text| text.len() > MAX_LABEL_BYTES) {
             let message = format!("`{label}` is longer than {MAX_LABEL_BYTES} bytes");
             return Err(Failure::invalid(message));
         }
@@ -109,15 +109,10 @@ fn unknown<'a>(what: &str, written: &str, known: impl Iterator<Item = &'a str>) 
     let lower_case = written.to_lowercase();
     let likeness = |name: &str| strsim::jaro_winkler(&lower_case, name);
     let known: Vec<&str> = known.collect();
-    let nearest = known
-        .iter()
-        .max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
     match nearest.filter(|name| likeness(name) > 0.75) {
         Some(likely) => format!("unknown {what} `{written}`; did you mean `{likely}`?"),
-        None => format!(
-            "unknown {what} `{written}`; use one of {}",
-            known.join(", ")
-        ),
+        None => format!("unknown {what} `{written}`; use one of {}", known.join(", ")),
     }
 }
 
@@ -161,7 +156,7 @@ fn id(field: &str, text: Option<&String>) -> Result<Option<PathSegment>, Failure
             r"`{field}` is no id: one has at most 255 bytes, no white space and none of /\%?#;"
         ))
     };
-    (text.map(|text| PathSegment::new(text).ok_or_else(not_an_id))).transpose()
+    text.map(|text| PathSegment::new(text).ok_or_else(not_an_id)).transpose()
 }
 
 fn send(conversation: Option<PathSegment>, fields: Fields) -> Result<SendMessage, Failure> {
@@ -179,9 +174,7 @@ fn send(conversation: Option<PathSegment>, fields: Fields) -> Result<SendMessage
         }
         (None, Some(handles)) => SendTarget::Handles(handles),
         _ => {
-            return Err(Failure::invalid(
-                "`send` needs either `conversation_id` or `to`",
-            ));
+            return Err(Failure::invalid("`send` needs either `conversation_id` or `to`"));
         }
     };
     let content = match (fields.text, fields.parts) {
@@ -254,10 +247,7 @@ mod tests {
     #[test]
     fn a_field_of_the_wrong_type_is_named() {
         let failure = refusal(json!({"chat_id": "c", "text": 7}));
-        assert!(
-            failure.message.starts_with("`text`: invalid type"),
-            "{failure:?}"
-        );
+        assert!(failure.message.starts_with("`text`: invalid type"), "{failure:?}");
     }
 
     #[test]
@@ -285,11 +275,7 @@ mod tests {
 
     #[test]
     fn several_handles_need_the_word_group() {
-        assert!(
-            refusal(json!({"to": ["a", "b"], "text": "x"}))
-                .message
-                .contains("group")
-        );
+        assert!(refusal(json!({"to": ["a", "b"], "text": "x"})).message.contains("group"));
         let send = sent(r#"{"to":["a","b"],"group":true,"text":"x"}"#);
         assert!(matches!(send.recipient, SendTarget::Handles(handles) if handles.len() == 2));
     }
@@ -302,25 +288,11 @@ mod tests {
 
     #[test]
     fn no_id_or_path_can_leave_its_route() {
-        for id in [
-            "..", ".", "a/b", "a%2Fb", "a?b", "a#b", r"a\b", "a\nb", "a b",
-        ] {
-            assert_eq!(
-                refusal(json!({"chat_id": id, "text": "x"})).code,
-                "invalid_command"
-            );
+        for id in ["..", ".", "a/b", "a%2Fb", "a?b", "a#b", r"a\b", "a\nb", "a b"] {
+            assert_eq!(refusal(json!({"chat_id": id, "text": "x"})).code, "invalid_command");
         }
-        for path in [
-            "//host/v1",
-            "http://host/",
-            "/v1/chats/../events",
-            "/v1/%65vents",
-            "v1",
-        ] {
-            assert_eq!(
-                refusal(json!({"action": "request", "path": path})).code,
-                "invalid_command"
-            );
+        for path in ["//host/v1", "http://host/", "/v1/chats/../events", "/v1/%65vents", "v1"] {
+            assert_eq!(refusal(json!({"action": "request", "path": path})).code, "invalid_command");
         }
     }
 

@@ -85,10 +85,7 @@ impl Failure {
 
     /// Cuts the message short: one that quotes a large command could make a result too large to store.
     pub fn new(code: impl Into<String>, message: impl Into<String>) -> Self {
-        Self {
-            code: code.into(),
-            message: brief(&message.into()),
-        }
+        Self { code: code.into(), message: brief(&message.into()) }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

@@ -123,11 +123,7 @@ mod tests {
     #[test]
     fn two_agents_with_one_key_get_different_message_ids() {
         let id = |agent_id| {
-            IdempotencyKey {
-                base: "reply-1",
-                agent_id,
-            }
-            .fit(0, is_message_id, message_id)
+            IdempotencyKey { base: "reply-1", agent_id }.fit(0, is_message_id, message_id)
         };
         assert!(is_message_id(&id("a")));
         assert_ne!(id("a"), id("b"));

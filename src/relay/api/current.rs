@@ -8,7 +8,7 @@ use super::adapter::{Api, ApiProfile, Rate, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, tapback};
 use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Reaction, SendTarget, SendMessage};
+use crate::model::command::{Action, Failure, Reaction, SendMessage, SendTarget};
 use crate::relay::call::Call;
 use crate::relay::text::TextLimit;
 
@@ -59,11 +59,7 @@ impl Api for CurrentApi {
     }
 
     fn typing(&self, chat: &str, started: bool, _: Option<&str>) -> Call {
-        let method = if started {
-            Method::POST
-        } else {
-            Method::DELETE
-        };
+        let method = if started { Method::POST } else { Method::DELETE };
         Call::new(method, &["v1", "chats", chat, "typing"])
     }
 
@@ -97,8 +93,6 @@ impl Api for CurrentApi {
     }
 
     fn messages(&self, chat: &str, from: Option<&str>) -> Call {
-        Call::get(&["v1", "chats", chat, "messages"])
-            .query("order", "desc")
-            .query("cursor", from)
+        Call::get(&["v1", "chats", chat, "messages"]).query("order", "desc").query("cursor", from)
     }
 }

@@ -7,7 +7,7 @@ use super::adapter::{Api, ApiProfile, Rate, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, without_nulls};
 use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
-use crate::model::command::{Action, Failure, Reaction, SendTarget, SendMessage};
+use crate::model::command::{Action, Failure, Reaction, SendMessage, SendTarget};
 use crate::relay::call::Call;
 use crate::relay::text::TextLimit;
 
@@ -39,14 +39,10 @@ impl Api for CursorApi {
 
         let conversation_id = existing_conversation(send)?;
         // Each part becomes a message, and a group's `invocation_id` is good for one request.
-        let requests = Parts::of(&send.content, TEXT_LIMIT, 30, |text| TextPart::Text {
-            text,
-        })?;
+        let requests = Parts::of(&send.content, TEXT_LIMIT, 30, |text| TextPart::Text { text })?;
         let calls = requests.into_iter().enumerate().map(|(number, parts)| {
-            let body = CursorSend {
-                conversation_id,
-                message: MessageBody::new(send, number, parts),
-            };
+            let body =
+                CursorSend { conversation_id, message: MessageBody::new(send, number, parts) };
             Call::post(&["v1", "messages"], &body).keyed(key.header(number, 8))
         });
         Ok(calls.collect())
@@ -54,10 +50,7 @@ impl Api for CursorApi {
 
     fn react(&self, reaction: &Reaction) -> Result<Call, Failure> {
         let (emoji, part_index) = (&reaction.emoji, reaction.part_index);
-        react(
-            reaction,
-            json!({"type": "emoji", "emoji": emoji, "part_index": part_index}),
-        )
+        react(reaction, json!({"type": "emoji", "emoji": emoji, "part_index": part_index}))
     }
 
     fn typing(&self, conversation: &str, started: bool, invocation_id: Option<&str>) -> Call {
@@ -93,12 +86,7 @@ pub fn write_route(method: &str, path: &[&str]) -> WriteRoute {
         ("POST", ["v1", "messages", _, "reactions"]) => WriteRoute::Repeatable,
         (
             "POST",
-            [
-                "v1",
-                "chats" | "conversations",
-                _,
-                "typing" | "read" | "delivered" | "responding",
-            ],
+            ["v1", "chats" | "conversations", _, "typing" | "read" | "delivered" | "responding"],
         ) => WriteRoute::Repeatable,
         ("POST", ["v1", "attachments"]) => WriteRoute::Upload,
         _ => WriteRoute::Unkeyed,

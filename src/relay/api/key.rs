@@ -21,11 +21,7 @@ impl IdempotencyKey<'_> {
             return self.base.to_owned();
         }
         let number = (message as u64).to_be_bytes();
-        format_hash(digest(&[
-            self.agent_id.as_bytes(),
-            self.base.as_bytes(),
-            &number,
-        ]))
+        format_hash(digest(&[self.agent_id.as_bytes(), self.base.as_bytes(), &number]))
     }
 
     /// The key as an `Idempotency-Key` header of at least `min_length` characters.

@@ -87,15 +87,10 @@ async fn current_identity(client: &AgentClient) -> Result<AgentIdentity, RelayEr
     match client.call(&Call::get(&["v1", "me"])).await {
         // Early revisions tell an agent only its handle.
         Err(error) if error.is_not_found() => {
-            let cards: ContactCards = client
-                .call(&Call::get(&["v1", "contact_card"]))
-                .await?
-                .json()?;
+            let cards: ContactCards =
+                client.call(&Call::get(&["v1", "contact_card"])).await?.json()?;
             let [ContactCard { handle }] = cards.contact_cards;
-            Ok(AgentIdentity {
-                id: handle.clone(),
-                handle: Some(handle),
-            })
+            Ok(AgentIdentity { id: handle.clone(), handle: Some(handle) })
         }
         response => response?.json(),
     }
@@ -108,9 +103,6 @@ async fn older_identity(client: &AgentClient) -> Result<AgentIdentity, RelayErro
         agent: AgentIdentity,
     }
 
-    let me: MeResponse = client
-        .call(&Call::get(&["v1", "agents", "me"]))
-        .await?
-        .json()?;
+    let me: MeResponse = client.call(&Call::get(&["v1", "agents", "me"])).await?.json()?;
     Ok(me.agent)
 }

@@ -71,17 +71,13 @@ impl Frame {
                 heartbeat_ms: fields.heartbeat_interval_ms.read()?,
                 window: fields.max_in_flight.read()?,
             },
-            "full_sync" => Self::FullSync {
-                through: sequence(fields.through_sequence)?,
-            },
+            "full_sync" => Self::FullSync { through: sequence(fields.through_sequence)? },
             "ping" => Self::Ping,
             "error" => Self::Error {
                 code: word(fields.code),
                 retryable: fields.retryable.read().unwrap_or(false),
             },
-            "disconnect" => Self::Disconnect {
-                reason: word(fields.reason),
-            },
+            "disconnect" => Self::Disconnect { reason: word(fields.reason) },
             _ => Self::Other,
         })
     }
@@ -97,15 +93,11 @@ pub fn pong() -> Message {
 }
 
 pub fn ack(through: u64) -> Message {
-    Message::text(format!(
-        r#"{{"type":"ack","through_sequence":"{through}"}}"#
-    ))
+    Message::text(format!(r#"{{"type":"ack","through_sequence":"{through}"}}"#))
 }
 
 pub fn full_sync_complete(through: u64) -> Message {
-    Message::text(format!(
-        r#"{{"type":"full_sync_complete","through_sequence":"{through}"}}"#
-    ))
+    Message::text(format!(r#"{{"type":"full_sync_complete","through_sequence":"{through}"}}"#))
 }
 
 #[cfg(test)]
@@ -116,10 +108,7 @@ mod tests {
     fn an_event_keeps_its_bytes() {
         let body = r#"{ "b":1.10, "a":"\u00e9" }"#;
         let text = format!(r#"{{"type":"event","sequence":"42","event":{body}}}"#);
-        let expected = Frame::Event {
-            sequence: 42,
-            body: body.into(),
-        };
+        let expected = Frame::Event { sequence: 42, body: body.into() };
         assert_eq!(Frame::parse(&text.into()).unwrap(), expected);
     }
 

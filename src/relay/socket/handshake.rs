@@ -26,10 +26,7 @@ pub async fn open(client: &AgentClient, agents: usize) -> Result<WebSocket, Rela
         (CONNECTION, HeaderValue::from_static("Upgrade")),
         (UPGRADE, HeaderValue::from_static("websocket")),
         (SEC_WEBSOCKET_VERSION, HeaderValue::from_static("13")),
-        (
-            SEC_WEBSOCKET_KEY,
-            key.parse().map_err(RelayError::connection)?,
-        ),
+        (SEC_WEBSOCKET_KEY, key.parse().map_err(RelayError::connection)?),
     ]);
     // No `subscribed_events`: Relay would delete the queued events of every other type.
     let call = Call::get(&["v1", "websocket"]);

@@ -169,11 +169,7 @@ impl SocketReceiver {
         let first = async {
             loop {
                 match self.next().await? {
-                    Frame::Ready {
-                        acked_through,
-                        heartbeat_ms,
-                        window,
-                    } => {
+                    Frame::Ready { acked_through, heartbeat_ms, window } => {
                         let heartbeat = Duration::from_millis(heartbeat_ms.clamp(10, 300_000));
                         return Ok((acked_through, heartbeat, window));
                     }
@@ -189,11 +185,7 @@ impl SocketReceiver {
 
     /// The next frame. Those that end the connection become errors. Cancel-safe.
     async fn next(&mut self) -> Result<Frame, RelayError> {
-        let message = self
-            .0
-            .next()
-            .await
-            .ok_or_else(|| disconnected("the socket closed"))?;
+        let message = self.0.next().await.ok_or_else(|| disconnected("the socket closed"))?;
         match message.map_err(disconnected)? {
             Message::Text(text) => match Frame::parse(&text)? {
                 Frame::Error { code, retryable } => Err(frame_error(&code, retryable)),
@@ -218,10 +210,7 @@ impl SocketReceiver {
     /// Closes, and waits for Relay to close too. By then Relay has read the last ack, and the next
     /// leader's socket will be the only one.
     async fn close(&mut self, code: u16) {
-        let frame = CloseFrame {
-            code: code.into(),
-            reason: "".into(),
-        };
+        let frame = CloseFrame { code: code.into(), reason: "".into() };
         if self.0.close(Some(frame)).await.is_ok() {
             while let Some(Ok(_)) = self.0.next().await {}
         }

@@ -31,11 +31,7 @@ struct InFlightEvent<R> {
 
 impl<R> AckWindow<R> {
     pub fn after(acked_through: u64) -> Self {
-        Self {
-            highest: acked_through,
-            in_flight: VecDeque::new(),
-            in_flight_bytes: 0,
-        }
+        Self { highest: acked_through, in_flight: VecDeque::new(), in_flight_bytes: 0 }
     }
 
     /// Offers the event, unless a sequence before it is missing: an ack would cover that one too.
@@ -100,9 +96,7 @@ mod tests {
         let mut window = AckWindow::after(100);
         let acks = (1..=events).map(|number| {
             let (ack, acked) = Ack::new();
-            window
-                .admit(100 + number, Bytes::new(), (), |_| acked)
-                .unwrap();
+            window.admit(100 + number, Bytes::new(), (), |_| acked).unwrap();
             Some(ack)
         });
         let acks = acks.collect();
@@ -115,11 +109,7 @@ mod tests {
 
     #[test]
     fn a_hole_is_refused_before_the_event_is_offered() {
-        assert!(
-            AckWindow::after(1)
-                .admit(3, Bytes::new(), (), |_| unreachable!())
-                .is_err()
-        );
+        assert!(AckWindow::after(1).admit(3, Bytes::new(), (), |_| unreachable!()).is_err());
     }
 
     #[test]

@@ -109,7 +109,7 @@ impl Drop for Reservation<'_> {
 
 /// The permits that these events take. Capped at the lowest limit, or the wait might never end.
 fn permits(events: usize, bytes: usize) -> u32 {
-    (events.max(bytes.div_ceil(BYTES_PER_EVENT))).min(MIN_EVENTS) as u32
+    events.max(bytes.div_ceil(BYTES_PER_EVENT)).min(MIN_EVENTS) as u32
 }
 
 #[cfg(test)]

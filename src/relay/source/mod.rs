@@ -74,11 +74,7 @@ pub enum Gap {
     CursorExpired { cursor: String },
     /// These sequences are missing. The gap is `certain` if the bridge has seen events on both
     /// sides of it.
-    Missing {
-        after: u64,
-        through: u64,
-        certain: bool,
-    },
+    Missing { after: u64, through: u64, certain: bool },
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -88,19 +88,13 @@ fn unavailable(reason: &'static str) -> Rejection {
 
 impl Webhooks {
     pub fn new(endpoints: HashMap<String, Endpoint>, connections_dropped: Counter) -> Self {
-        Self {
-            endpoints,
-            connections_dropped,
-            budget: Semaphore::new(LARGE_BODY_BUDGET_BYTES),
-        }
+        Self { endpoints, connections_dropped, budget: Semaphore::new(LARGE_BODY_BUDGET_BYTES) }
     }
 
     /// Answers one delivery that came without a connection, as from an in-process simulator.
     pub async fn handle(&self, request: Request<Bytes>) -> StatusCode {
         let trusted = AtomicBool::new(false);
-        self.respond(request.map(Full::new), &trusted)
-            .await
-            .status()
+        self.respond(request.map(Full::new), &trusted).await.status()
     }
 
     /// Answers one delivery, and sets `trusted` if its signature is valid.
@@ -129,7 +123,8 @@ impl Webhooks {
         let unsigned = (StatusCode::UNAUTHORIZED, "no Standard Webhooks headers");
         let signed = SignatureHeaders::from_headers(&head.headers).ok_or(unsigned)?;
         let endpoint = self.endpoints.get(head.uri.path().trim_end_matches('/'));
-        let endpoint = (endpoint.filter(|_| head.method == Method::POST))
+        let endpoint = endpoint
+            .filter(|_| head.method == Method::POST)
             .ok_or(unavailable("no agent takes this method at this path"))?;
         let (bytes, _permits) = self.read(body).await?;
         if !signed.is_fresh(clock::now().as_second()) {

@@ -30,7 +30,7 @@ impl<'a> SignatureHeaders<'a> {
     }
 
     pub fn is_fresh(&self, now: i64) -> bool {
-        (self.timestamp.parse()).is_ok_and(|sent: i64| sent.abs_diff(now) <= TOLERANCE_SECONDS)
+        self.timestamp.parse().is_ok_and(|sent: i64| sent.abs_diff(now) <= TOLERANCE_SECONDS)
     }
 
     /// Hashes the body once per key, however many signatures the header lists.

@@ -43,8 +43,7 @@ fn split(raw_parts: &RawValue, parts: &Value) -> Vec<String> {
     let is_media = (0..).map(|index: usize| parts[index]["type"] == "media");
     let typed: Vec<_> = raw.into_iter().zip(is_media).collect();
     let runs = typed.chunk_by(|one, next| one.1 && next.1);
-    runs.map(|run| array(run.iter().map(|(raw, _)| raw)))
-        .collect()
+    runs.map(|run| array(run.iter().map(|(raw, _)| raw))).collect()
 }
 
 impl AgentState {
@@ -62,11 +61,8 @@ impl AgentState {
     pub fn cache_response(&mut self, send: &NewSend<'_>, status: u16, answer: String) -> Response {
         let body = Bytes::from(answer);
         if let Some(key) = send.key {
-            let cached = CachedResponse {
-                fingerprint: send.fingerprint,
-                status,
-                body: body.clone(),
-            };
+            let cached =
+                CachedResponse { fingerprint: send.fingerprint, status, body: body.clone() };
             self.keys.insert(key.into(), cached);
         }
         reply(status, body)
@@ -78,11 +74,7 @@ impl AgentState {
     }
 
     pub fn messages_json(&self, locations: &[MessageLocation]) -> String {
-        array(
-            locations
-                .iter()
-                .map(|&location| self.message_json(location)),
-        )
+        array(locations.iter().map(|&location| self.message_json(location)))
     }
 
     pub fn chat_in(&self, body: &Value) -> Result<usize, ApiError> {
@@ -117,10 +109,7 @@ impl AgentState {
         }
         let id = reply_to["message_id"].as_str();
         let id = required(id, "reply_to needs a message_id.")?;
-        let location = self
-            .chats
-            .locate(id)
-            .filter(|location| location.chat == chat);
+        let location = self.chats.locate(id).filter(|location| location.chat == chat);
         let location = location
             .ok_or_else(|| NOT_FOUND.because("reply_to names no message of this conversation."))?;
         Ok(Some(self.chats.at(location).1.id.clone()))
@@ -139,11 +128,8 @@ impl AgentState {
 
         let generation = self.generation();
         let splits = generation == Generation::Cursor && !self.options().early_revision;
-        let messages = if splits {
-            split(send.raw_parts, parts)
-        } else {
-            vec![send.raw_parts.get().into()]
-        };
+        let messages =
+            if splits { split(send.raw_parts, parts) } else { vec![send.raw_parts.get().into()] };
         let (mut locations, mut message_ids, mut created_at) =
             (Vec::new(), Vec::new(), Millis::now());
         for parts in messages {

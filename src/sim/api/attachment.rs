@@ -52,9 +52,7 @@ fn find_own(state: &AgentState, id: &str) -> Result<Attachment, ApiError> {
 
 /// The simulator's URL as this client reaches it.
 fn origin(state: &AgentState, request: &ApiRequest) -> String {
-    request
-        .header("host")
-        .map_or_else(|| state.shared.url.clone(), |host| format!("http://{host}"))
+    request.header("host").map_or_else(|| state.shared.url.clone(), |host| format!("http://{host}"))
 }
 
 pub fn check_complete(state: &AgentState, id: &str) -> Result<(), ApiError> {
@@ -72,11 +70,9 @@ pub fn received(agent: &Agent, filename: &str, content_type: &str, content: Byte
 
 pub fn allocate(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
     let body = request.json()?;
-    let (Some(filename), Some(content_type), Some(size @ 1..)) = (
-        body["filename"].as_str(),
-        body["content_type"].as_str(),
-        body["size_bytes"].as_u64(),
-    ) else {
+    let (Some(filename), Some(content_type), Some(size @ 1..)) =
+        (body["filename"].as_str(), body["content_type"].as_str(), body["size_bytes"].as_u64())
+    else {
         return Err(INVALID.because("filename, content_type and size_bytes are required."));
     };
     if size > MAX_BYTES as u64 {
@@ -128,11 +124,9 @@ pub fn download(shared: &SharedState, request: &ApiRequest) -> HandlerResult {
 
 /// The one-step upload of `cursor` and `after`.
 pub fn store(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
-    let (Some(content_type), Some(_), size @ 1..) = (
-        request.header("content-type"),
-        request.header("content-length"),
-        request.body.len(),
-    ) else {
+    let (Some(content_type), Some(_), size @ 1..) =
+        (request.header("content-type"), request.header("content-length"), request.body.len())
+    else {
         return Err(INVALID.because("Content-Type, Content-Length and a body are required."));
     };
     let filename = request.header("x-relay-filename").unwrap_or("file");

@@ -33,35 +33,22 @@ pub async fn handle(
     let (head, body) = request.into_parts();
     let (endpoint, id) = routes::resolve(options, &head.method, head.uri.path());
     let route = endpoint.map(|(route, _)| route);
-    let limit = if route == Some(Route::Attachment) {
-        attachment::MAX_BYTES
-    } else {
-        MAX_BODY_BYTES
-    };
+    let limit =
+        if route == Some(Route::Attachment) { attachment::MAX_BYTES } else { MAX_BODY_BYTES };
     let Ok(body) = axum::body::to_bytes(body, limit).await else {
-        return TOO_LARGE
-            .because("The request body is too large.")
-            .render(options.generation);
+        return TOO_LARGE.because("The request body is too large.").render(options.generation);
     };
-    let request = ApiRequest {
-        id: id.into(),
-        head,
-        body,
-    };
-    let agent = request
-        .token()
-        .and_then(|token| backend.authenticate(token));
+    let request = ApiRequest { id: id.into(), head, body };
+    let agent = request.token().and_then(|token| backend.authenticate(token));
 
     let logged = (!options.frugal).then(|| {
         let mut requests = backend.requests.lock();
         requests.push(request.record(route, agent.as_ref()));
         requests.len() - 1
     });
-    let outcome = backend
-        .faults
-        .apply(route, agent.as_ref().map(Agent::index), || {
-            request.conversation_id(agent.as_ref()?)
-        });
+    let outcome = backend.faults.apply(route, agent.as_ref().map(Agent::index), || {
+        request.conversation_id(agent.as_ref()?)
+    });
     let perform = async || {
         perform(&backend, endpoint, agent, request)
             .await
@@ -69,14 +56,7 @@ pub async fn handle(
     };
     let response = match outcome.effect {
         None | Some((Effect::Delay(_), _)) => Some(perform().await),
-        Some((
-            Effect::Answer {
-                status,
-                retry_after,
-                body,
-            },
-            _,
-        )) => Some(match body {
+        Some((Effect::Answer { status, retry_after, body }, _)) => Some(match body {
             Some(body) => with_retry_after(reply(status, body), retry_after),
             None => {
                 let error = ErrorCode::of(status, options.generation).because("A scripted fault.");
@@ -115,10 +95,7 @@ async fn perform(
         (RouteHandler::Open(handler), _) => handler(&backend.shared, &request),
         // The proxy in front of Relay's API refuses urllib's default user agent. Its media host
         // does not.
-        _ if request
-            .header("user-agent")
-            .is_some_and(|name| name.starts_with("Python-urllib")) =>
-        {
+        _ if request.header("user-agent").is_some_and(|name| name.starts_with("Python-urllib")) => {
             Ok((StatusCode::FORBIDDEN, "error code: 1010").into_response())
         }
         (_, None) => Err(bad_token()),

@@ -18,10 +18,8 @@ pub struct ErrorCode {
     earlier: (u16, &'static str),
 }
 
-pub const INVALID: ErrorCode = ErrorCode {
-    current: (400, 1005),
-    earlier: (422, "invalid_request"),
-};
+pub const INVALID: ErrorCode =
+    ErrorCode { current: (400, 1005), earlier: (422, "invalid_request") };
 pub const UNAUTHORIZED: ErrorCode = ErrorCode::new(401, 2004, "unauthorized");
 pub const FORBIDDEN: ErrorCode = ErrorCode::new(403, 2003, "forbidden");
 pub const NOT_FOUND: ErrorCode = ErrorCode::new(404, 2001, "not_found");
@@ -37,10 +35,7 @@ pub const RATE_LIMITED: ErrorCode = ErrorCode::new(429, 2008, "rate_limited");
 
 impl ErrorCode {
     const fn new(status: u16, code: u32, name: &'static str) -> Self {
-        Self {
-            current: (status, code),
-            earlier: (status, name),
-        }
+        Self { current: (status, code), earlier: (status, name) }
     }
 
     /// The likeliest error behind a status.
@@ -65,12 +60,7 @@ impl ErrorCode {
     }
 
     pub fn because(self, message: impl Into<String>) -> ApiError {
-        ApiError {
-            kind: self,
-            message: message.into(),
-            details: None,
-            retry_after: None,
-        }
+        ApiError { kind: self, message: message.into(), details: None, retry_after: None }
     }
 }
 
@@ -112,10 +102,7 @@ impl ApiError {
     }
 
     pub fn retry_after(self, retry_after: Option<u64>) -> Self {
-        Self {
-            retry_after,
-            ..self
-        }
+        Self { retry_after, ..self }
     }
 
     pub fn render(self, generation: Generation) -> Response {

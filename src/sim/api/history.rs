@@ -37,12 +37,7 @@ impl<'a> Pager<'a> {
         let after = after.map(|key| key.ok_or_else(invalid)).transpose()?;
         let stuck = state.disruptions.repeat_history_cursor;
         let limit = request.number("limit", 1..=100)?.unwrap_or(default_limit);
-        Ok(Self {
-            scope,
-            after: after.filter(|_| !stuck),
-            limit,
-            stuck,
-        })
+        Ok(Self { scope, after: after.filter(|_| !stuck), limit, stuck })
     }
 
     /// The page's rows as a JSON array, and its `next_cursor`.
@@ -63,11 +58,7 @@ pub fn chats(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
     pager.stuck &= state.chats.all.len() > pager.limit;
     // `current` states no order. Before it, the most recently active come first.
     let key = |index: usize, active: i64| {
-        if current {
-            index as i64
-        } else {
-            (index as i64 & 0xfffff) - (active << 20)
-        }
+        if current { index as i64 } else { (index as i64 & 0xfffff) - (active << 20) }
     };
     let chats = state.chats.all.iter().enumerate();
     let keyed = chats.map(|(index, chat)| (key(index, chat.updated_at().0), chat));
@@ -117,11 +108,7 @@ fn by_cursor(state: &AgentState, request: &ApiRequest, chat: usize) -> Result<St
     let pager = Pager::new(state, request, &scope, 50)?;
     // A message's key is its place in the conversation, negated for `desc`.
     let count = state.chats.all[chat].messages.len() as i64;
-    let keys = if order == "asc" {
-        0..count
-    } else {
-        1 - count..1
-    };
+    let keys = if order == "asc" { 0..count } else { 1 - count..1 };
     let next_key = pager.after.map_or(i64::MIN, |key| key.saturating_add(1));
     let (rows, next) = pager.page((next_key.max(keys.start)..keys.end).map(|key| {
         let message = key.unsigned_abs() as usize;

@@ -8,16 +8,8 @@ use crate::sim::options::Generation;
 use crate::sim::state::AgentState;
 
 /// Part types that `current` accepts here without validation.
-const RICH: [&str; 8] = [
-    "buttons",
-    "selection",
-    "form",
-    "rich_card",
-    "carousel",
-    "payment",
-    "place",
-    "rating_request",
-];
+const RICH: [&str; 8] =
+    ["buttons", "selection", "form", "rich_card", "carousel", "payment", "place", "rating_request"];
 
 pub fn check(state: &AgentState, parts: &Value, is_group: bool) -> Result<(), ApiError> {
     let parts = required(parts.as_array(), "parts must be an array.")?;

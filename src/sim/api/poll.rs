@@ -34,26 +34,15 @@ impl Drop for OpenPoll<'_> {
 
 pub async fn poll(agent: &Agent, request: &ApiRequest) -> HandlerResult {
     let consuming = agent.shared().options.generation == Generation::Cursor;
-    let after = if consuming {
-        None
-    } else {
-        request.number("after", ANY_POSITION)?
-    };
-    let position = after
-        .or(request.number("cursor", ANY_POSITION)?)
-        .unwrap_or(0);
+    let after = if consuming { None } else { request.number("after", ANY_POSITION)? };
+    let position = after.or(request.number("cursor", ANY_POSITION)?).unwrap_or(0);
     let limit = request.number("limit", 1..=100)?.unwrap_or(100);
     let timeout = request.number("timeout", 0..=30)?;
     agent.read(|state| state.refuse_with_webhook())?;
     require(timeout.is_some() || !consuming, "timeout is required.")?;
 
     let poll_number = agent.update(|state| state.begin_poll(position))?;
-    let poll = OpenPoll {
-        agent,
-        position,
-        limit,
-        poll_number,
-    };
+    let poll = OpenPoll { agent, position, limit, poll_number };
     let deadline = tokio::time::Instant::now() + Duration::from_secs(timeout.unwrap_or(0) as u64);
     let mut timed_out = timeout.unwrap_or(0) == 0;
     loop {
@@ -84,9 +73,7 @@ impl AgentState {
         if self.generation() == Generation::Cursor && cursor > highest {
             let details =
                 json!({"field": "cursor", "received": cursor, "highest_delivered_cursor": highest});
-            return Err(INVALID
-                .because("That cursor was never handed out.")
-                .details(details));
+            return Err(INVALID.because("That cursor was never handed out.").details(details));
         }
         Ok(())
     }
@@ -120,14 +107,14 @@ impl AgentState {
             return Err(EVICTED.because("A newer poll took over."));
         }
         if polls.gap && poll.position < polls.expired_through {
-            return Err(CURSOR_EXPIRED
-                .because("Events after that cursor have expired.")
-                .details(json!({
+            return Err(CURSOR_EXPIRED.because("Events after that cursor have expired.").details(
+                json!({
                     "highest_delivered_cursor": polls.highest_delivered,
                     "resume_cursor": polls.expired_through,
                     "reconciliation_required": true,
                     "reconciliation_endpoint": "/v1/events/reconcile",
-                })));
+                }),
+            ));
         }
         Ok(())
     }
@@ -142,11 +129,7 @@ impl AgentState {
         }
         let latest = self.events.len();
         let start = poll.position.max(self.polls.expired_through);
-        let end = if self.disruptions.hold_events {
-            start
-        } else {
-            latest
-        };
+        let end = if self.disruptions.hold_events { start } else { latest };
         let retained = (start..end).filter(|&index| !self.events[index].body.is_empty());
         let indexes: Vec<_> = retained.take(poll.limit).collect();
         let next = match indexes.last() {

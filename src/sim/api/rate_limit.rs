@@ -19,10 +19,7 @@ impl AgentState {
             return Ok(());
         }
         let current = self.generation() == Generation::Current;
-        let (chat, agent) = (
-            &mut self.chats.all[chat].rate_window,
-            &mut self.rate_windows,
-        );
+        let (chat, agent) = (&mut self.chats.all[chat].rate_window, &mut self.rate_windows);
         let mut rate_windows = match (current, route) {
             (true, Route::Send) => {
                 vec![
@@ -37,8 +34,7 @@ impl AgentState {
             _ => Vec::new(),
         };
         let now = instant_now();
-        let waits =
-            (rate_windows.iter_mut()).filter_map(|(window, limit)| window.wait(*limit, now));
+        let waits = rate_windows.iter_mut().filter_map(|(window, limit)| window.wait(*limit, now));
         if let Some(wait) = waits.max() {
             self.counts.rate_limited += 1;
             let error = RATE_LIMITED.because("Too many requests.");

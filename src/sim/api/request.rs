@@ -70,14 +70,10 @@ impl ApiRequest {
 
 impl AgentState {
     pub fn find_chat(&self, id: &str) -> Result<usize, ApiError> {
-        self.chats
-            .with_id(id)
-            .ok_or_else(|| NOT_FOUND.because("No such conversation."))
+        self.chats.with_id(id).ok_or_else(|| NOT_FOUND.because("No such conversation."))
     }
 
     pub fn find_message(&self, id: &str) -> Result<MessageLocation, ApiError> {
-        self.chats
-            .locate(id)
-            .ok_or_else(|| NOT_FOUND.because("No such message."))
+        self.chats.locate(id).ok_or_else(|| NOT_FOUND.because("No such message."))
     }
 }

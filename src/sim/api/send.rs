@@ -29,12 +29,8 @@ pub fn current(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
 
     let raw_message = raw_field(&request.body, "message")?;
     let raw_parts = raw_field(raw_message.get().as_bytes(), "parts")?;
-    let send = NewSend {
-        key,
-        fingerprint: fingerprint(request, &body),
-        content: message,
-        raw_parts,
-    };
+    let send =
+        NewSend { key, fingerprint: fingerprint(request, &body), content: message, raw_parts };
     if let Some(replay) = state.replay(&send)? {
         return Ok(replay);
     }
@@ -92,17 +88,13 @@ pub fn after(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
         return Err(TOO_LARGE.because("A message has 512 KB at most."));
     }
     let body = request.json()?;
-    let chosen_id = (body.get("message_id")).map(|id| id.as_str().unwrap_or_default());
+    let chosen_id = body.get("message_id").map(|id| id.as_str().unwrap_or_default());
     let is_ulid = chosen_id.is_none_or(ids::is_message_ulid);
     require(is_ulid, "message_id must be msg_ and a lower-case ULID.")?;
     let v2 = request.head.uri.path().starts_with("/v2");
     if v2 {
         require(chosen_id.is_some(), "message_id is required.")?;
-        let text = if state.options().says_chat() {
-            "text"
-        } else {
-            "fallback_text"
-        };
+        let text = if state.options().says_chat() { "text" } else { "fallback_text" };
         only_fields(&body, &["message_id", "parts", "reply_to", text])?;
         only_fields(&body["reply_to"], &["message_id", "part_id"])?;
     }
@@ -118,11 +110,8 @@ pub fn after(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
     }) {
         return Err(key_reused());
     }
-    let chat = if request.id.is_empty() {
-        state.chat_in(&body)?
-    } else {
-        state.find_chat(&request.id)?
-    };
+    let chat =
+        if request.id.is_empty() { state.chat_in(&body)? } else { state.find_chat(&request.id)? };
     let locations = state.accept(chat, &send)?;
     state.shared.client_ids.lock().extend(key.map(String::from));
     let answer = match locations.first() {

@@ -40,10 +40,7 @@ pub async fn upgrade(agent: Agent, mut request: ApiRequest) -> HandlerResult {
         return Err(CONFLICT
             .because("This agent has a webhook subscription; delete it to use the WebSocket."));
     }
-    let requested = SocketOptions {
-        observe: observe.as_deref() == Some("true"),
-        event_types,
-    };
+    let requested = SocketOptions { observe: observe.as_deref() == Some("true"), event_types };
     let upgrade = WebSocketUpgrade::from_request_parts(&mut request.head, &()).await;
     let upgrade = upgrade.map_err(|rejection| INVALID.because(rejection.body_text()))?;
     Ok(upgrade
@@ -150,9 +147,7 @@ impl ServedSocket {
         mut commands: mpsc::UnboundedReceiver<SocketCommand>,
     ) -> Result<Option<u16>, axum::Error> {
         let options = &agent.shared().options;
-        let period = options
-            .heartbeat_interval
-            .max(time::Duration::from_millis(1));
+        let period = options.heartbeat_interval.max(time::Duration::from_millis(1));
         let mut heartbeats = time::interval_at(time::Instant::now() + period, period);
         heartbeats.set_missed_tick_behavior(time::MissedTickBehavior::Delay);
         loop {
@@ -213,14 +208,9 @@ impl ServedSocket {
         }
         let checkpoint = sockets.acked_through;
         let head = checkpoint + sockets.queue.len() as u64;
-        let window_end = checkpoint
-            .max(self.acked_through)
-            .saturating_add(state.options().max_in_flight);
-        let last = if self.observing {
-            head
-        } else {
-            head.min(window_end)
-        };
+        let window_end =
+            checkpoint.max(self.acked_through).saturating_add(state.options().max_in_flight);
+        let last = if self.observing { head } else { head.min(window_end) };
         let now = instant_now();
         for sequence in self.sent_through.max(checkpoint) + 1..=last {
             let index = state.sockets.queue[(sequence - checkpoint - 1) as usize];
@@ -252,10 +242,8 @@ impl ServedSocket {
         state: &mut AgentState,
         text: &str,
     ) -> Result<(), (&'static str, &'static str)> {
-        const MALFORMED: (&str, &str) = (
-            "invalid_frame",
-            "The frame is not one that this connection may send.",
-        );
+        const MALFORMED: (&str, &str) =
+            ("invalid_frame", "The frame is not one that this connection may send.");
         // Relay's edge matches a ping's exact bytes.
         if text == PING {
             self.heartbeat(state, Heartbeat::ClientPings);
@@ -274,10 +262,7 @@ impl ServedSocket {
                 return Err(("full_sync_required", "Complete the FULL sync first."));
             }
             ("ack", Some(through), None) if through > self.sent_through => {
-                return Err((
-                    "ack_out_of_range",
-                    "This connection was not sent that sequence.",
-                ));
+                return Err(("ack_out_of_range", "This connection was not sent that sequence."));
             }
             ("ack", Some(through), None) => {
                 self.acked_through = self.acked_through.max(through);
@@ -307,9 +292,7 @@ impl ServedSocket {
 
 /// Decimal, with no sign and no leading zero.
 fn parse_sequence(text: &str) -> Option<u64> {
-    text.parse()
-        .ok()
-        .filter(|_| text == "0" || !text.starts_with(['0', '+']))
+    text.parse().ok().filter(|_| text == "0" || !text.starts_with(['0', '+']))
 }
 
 fn event_frame(sequence: u64, envelope: &[u8]) -> Message {

@@ -81,10 +81,7 @@ impl ChatStore {
 
     pub fn store(&mut self, chat: usize, message: StoredMessage) -> MessageLocation {
         let messages = &mut self.all[chat].messages;
-        let location = MessageLocation {
-            chat,
-            message: messages.len(),
-        };
+        let location = MessageLocation { chat, message: messages.len() };
         self.messages.insert(message.id.clone(), location);
         messages.push(message);
         location
@@ -97,8 +94,6 @@ impl StoredChat {
     }
 
     pub fn updated_at(&self) -> Millis {
-        self.messages
-            .last()
-            .map_or(self.created_at, |message| message.created_at)
+        self.messages.last().map_or(self.created_at, |message| message.created_at)
     }
 }

@@ -138,10 +138,8 @@ impl AgentState {
     pub fn announce(&self, what: impl FnOnce() -> What) {
         let happenings = &self.shared.happenings;
         if happenings.receiver_count() > 0 {
-            let _listener_left = happenings.send(Happening {
-                agent_id: self.id.clone(),
-                what: what(),
-            });
+            let _listener_left =
+                happenings.send(Happening { agent_id: self.id.clone(), what: what() });
         }
     }
 
@@ -154,10 +152,8 @@ impl AgentState {
     pub fn resynced(&mut self) {
         self.announce(|| What::Resynced);
         self.counts.resyncs += 1;
-        self.resyncs.push(Resync {
-            completed: instant_now(),
-            history_pages: self.counts.history_pages,
-        });
+        self.resyncs
+            .push(Resync { completed: instant_now(), history_pages: self.counts.history_pages });
         self.changed = true;
     }
 

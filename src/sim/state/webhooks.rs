@@ -45,10 +45,7 @@ type WebhookHandler =
 #[derive(Clone)]
 pub enum DeliveryTarget {
     Http(Url),
-    InProcess {
-        path: Arc<str>,
-        handler: Arc<WebhookHandler>,
-    },
+    InProcess { path: Arc<str>, handler: Arc<WebhookHandler> },
 }
 
 pub struct WebhookAttempt {
@@ -60,16 +57,11 @@ pub struct WebhookAttempt {
 
 impl WebhookState {
     pub fn find(&mut self, id: &str) -> Option<&mut StoredSubscription> {
-        self.subscriptions
-            .iter_mut()
-            .find(|subscription| &*subscription.id == id)
+        self.subscriptions.iter_mut().find(|subscription| &*subscription.id == id)
     }
 
     pub fn enabled(&self) -> usize {
-        self.subscriptions
-            .iter()
-            .filter(|subscription| subscription.active)
-            .count()
+        self.subscriptions.iter().filter(|subscription| subscription.active).count()
     }
 
     /// Drops the queued attempts, and the retries of those that have started.

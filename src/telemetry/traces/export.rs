@@ -27,10 +27,8 @@ pub fn init() -> Result<(), Problem> {
         return Ok(());
     }
     // The library's message may quote the endpoint, and with it credentials.
-    let exporter = opentelemetry_otlp::SpanExporter::builder()
-        .with_http()
-        .build()
-        .map_err(|_| {
+    let exporter =
+        opentelemetry_otlp::SpanExporter::builder().with_http().build().map_err(|_| {
             Problem::new(
                 "the OTEL_EXPORTER_OTLP_* variables do not describe a usable exporter",
                 "Give an endpoint such as http://localhost:4318",
@@ -149,9 +147,7 @@ struct RelayIdGenerator;
 
 impl IdGenerator for RelayIdGenerator {
     fn new_trace_id(&self) -> TraceId {
-        NEXT_TRACE_ID
-            .take()
-            .unwrap_or_else(|| RandomIdGenerator::default().new_trace_id())
+        NEXT_TRACE_ID.take().unwrap_or_else(|| RandomIdGenerator::default().new_trace_id())
     }
 
     fn new_span_id(&self) -> SpanId {

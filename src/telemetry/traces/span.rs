@@ -82,10 +82,7 @@ impl Span {
     pub fn start(kind: SpanKind, name_parts: &[&str], parent: Parent) -> Self {
         let parent = parent.context();
         let Some(tracer) = export::tracer() else {
-            return Self {
-                context: parent,
-                recording: None,
-            };
+            return Self { context: parent, recording: None };
         };
         let builder = tracer.span_builder(name_parts.join(" ")).with_kind(kind);
         let start = |context: Context| builder.start_with_context(tracer, &context);

@@ -1,25 +1,22 @@
 //! The probes, `/metrics`, `/status` and the `status` command.
 
-use relay_bridge::telemetry::health::Condition;
-use relay_bridge::util::problem::Problem;
+use relay_bridge::internals::telemetry::Condition;
+use relay_bridge::internals::util::Problem;
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use super::Admin;
 use crate::config::{bridge, finish};
-use crate::support::PATIENCE;
+use crate::support::TEST_TIMEOUT;
 use crate::support::ports::free_port;
-use crate::support::tools::unblocked;
+use crate::support::tools::run_blocking;
 
 #[tokio::test]
 async fn a_broker_outage_fails_readiness_with_its_cause_but_not_liveness() {
     let admin = Admin::working(&["support"]).await;
     assert!(admin.get("/readyz").await.0.starts_with("HTTP/1.1 200"));
-    admin.health.set_broker(Condition::Retrying(Problem::new(
-        "connection refused",
-        "Start it",
-    )));
+    admin.health.set_broker(Condition::Retrying(Problem::new("connection refused", "Start it")));
     let (head, body) = admin.get("/readyz").await;
     assert!(head.starts_with("HTTP/1.1 503"));
     assert_eq!(body, "broker: connection refused. Start it\n");
@@ -37,10 +34,7 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
     admin.agents[1].1.history_requests.inc_by(9);
     admin.metrics.no_agent.commands_failed.inc();
     admin.metrics.event_age_seconds.observe(0.5);
-    admin
-        .metrics
-        .oldest_command_at
-        .set(jiff::Timestamp::now().as_second() as f64 - 1000.0);
+    admin.metrics.oldest_command_at.set(jiff::Timestamp::now().as_second() as f64 - 1000.0);
 
     let (_, metrics) = admin.get("/metrics").await;
     for line in [
@@ -57,30 +51,18 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
         "ready 1",
         "build_info{version=",
     ] {
-        assert!(
-            metrics.contains(&format!("\nrelay_bridge_{line}")),
-            "no {line} in\n{metrics}"
-        );
+        assert!(metrics.contains(&format!("\nrelay_bridge_{line}")), "no {line} in\n{metrics}");
     }
     assert!(metrics.ends_with("# EOF\n"));
 
     let (_, text) = admin.get("/status").await;
     let status: Value = serde_json::from_str(&text).unwrap();
-    assert_eq!(
-        (&status["ready"], &status["role"]),
-        (&json!(true), &json!("leader"))
-    );
-    assert_eq!(
-        status["by_agent"]["sales"]["cause"],
-        "Relay refused the token"
-    );
+    assert_eq!((&status["ready"], &status["role"]), (&json!(true), &json!("leader")));
+    assert_eq!(status["by_agent"]["sales"]["cause"], "Relay refused the token");
     assert_eq!(status["totals"]["commands_failed"], 2);
     assert_eq!(status["totals"]["messages_backfilled"], 4);
     assert_eq!(status["totals"]["history_requests"], 9);
-    assert_eq!(
-        status["totals"]["event_age_seconds"],
-        json!({"count": 1, "sum": 0.5})
-    );
+    assert_eq!(status["totals"]["event_age_seconds"], json!({"count": 1, "sum": 0.5}));
     assert!(!(metrics + &text).contains("hunter2"));
 }
 
@@ -105,7 +87,7 @@ async fn a_client_that_says_nothing_is_dropped() {
     let mut silent = TcpStream::connect(&admin.address).await.unwrap();
     assert_eq!(admin.get("/healthz").await.1, "ok\n");
     tokio::time::pause();
-    let closed = tokio::time::timeout(PATIENCE, silent.read_to_end(&mut Vec::new())).await;
+    let closed = tokio::time::timeout(TEST_TIMEOUT, silent.read_to_end(&mut Vec::new())).await;
     assert!(closed.is_ok());
 }
 
@@ -115,7 +97,7 @@ async fn the_status_command_lists_problems_first_and_exits_by_readiness() {
     let status = async |arguments: String| {
         let mut command = bridge(&format!("status {arguments}"));
         command.env("HTTP_PROXY", format!("http://127.0.0.1:{}", free_port()));
-        unblocked(move || finish(&mut command)).await
+        run_blocking(move || finish(&mut command)).await
     };
     admin.block(1, "refused\n\u{1b}[2Jforged");
     let everywhere = admin.address.replace("127.0.0.1", "0.0.0.0");

@@ -1,13 +1,13 @@
 //! What reaches the log, and what must not.
 
-use relay_bridge::config::{Config, watch_secret_files};
-use relay_bridge::telemetry::logging::{self, LogFormat};
+use relay_bridge::internals::config::{Config, watch_secret_files};
+use relay_bridge::internals::telemetry::logging::{self, LogFormat};
 use serde_json::Value;
 use tracing::{Level, debug, error, info};
 
 use super::in_own_process;
 use crate::config::exposed;
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TEST_TIMEOUT, eventually};
 
 const FORGERY: &str = "a\r\n\u{1b}[31mERROR forged";
 
@@ -23,25 +23,14 @@ fn log(format: LogFormat) {
 
 #[tokio::test]
 async fn no_rust_log_lets_a_library_through() {
-    for (rust_log, lines) in [
-        ("", 1),
-        ("warn", 0),
-        ("trace", 2),
-        ("lapin=trace", 1),
-        ("relay_bridge=debug", 2),
-    ] {
+    for (rust_log, lines) in
+        [("", 1), ("warn", 0), ("trace", 2), ("lapin=trace", 1), ("relay_bridge=debug", 2)]
+    {
         let stderr = in_own_process(&[("RUST_LOG", rust_log)], || log(LogFormat::Auto)).await;
         assert!(!stderr.contains("hunter2"), "{stderr}");
-        assert_eq!(
-            stderr.lines().count(),
-            lines,
-            "RUST_LOG={rust_log}\n{stderr}"
-        );
+        assert_eq!(stderr.lines().count(), lines, "RUST_LOG={rust_log}\n{stderr}");
         if let Some(line) = stderr.lines().next() {
-            assert_eq!(
-                serde_json::from_str::<Value>(line).unwrap()["shown"],
-                FORGERY
-            );
+            assert_eq!(serde_json::from_str::<Value>(line).unwrap()["shown"], FORGERY);
         }
     }
 }
@@ -72,10 +61,8 @@ async fn spoil_a_secret_file() {
     tokio::spawn(watch_secret_files(&config));
     for round in ["1", "2"] {
         std::fs::write(&clock, round).unwrap();
-        eventually("a round", PATIENCE, async || {
-            exposed(&config.agents[1].token) == round
-        })
-        .await;
+        eventually("a round", TEST_TIMEOUT, async || exposed(&config.agents[1].token) == round)
+            .await;
     }
 }
 
@@ -84,8 +71,5 @@ async fn a_bad_secret_file_is_logged_once_by_its_key() {
     let work = || std::thread::spawn(spoil_a_secret_file).join().unwrap();
     let stderr = in_own_process(&[], work).await;
     assert_eq!(stderr.matches("agents.0.token_file").count(), 1, "{stderr}");
-    assert!(
-        stderr.contains("white space") && !stderr.contains("hunter2"),
-        "{stderr}"
-    );
+    assert!(stderr.contains("white space") && !stderr.contains("hunter2"), "{stderr}");
 }

@@ -6,15 +6,16 @@ pub mod page;
 mod stderr;
 mod traces;
 
-use relay_bridge::model::api::{ApiVersion, Transport};
-use relay_bridge::telemetry::health::{AgentHealth, Condition, Health, Role};
-use relay_bridge::telemetry::metrics::{AgentMetrics, Metrics};
-use relay_bridge::util::problem::Problem;
+use relay_bridge::internals::model::{ApiVersion, Transport};
+use relay_bridge::internals::telemetry::{
+    AgentHealth, AgentMetrics, Condition, Health, Metrics, Role,
+};
+use relay_bridge::internals::util::Problem;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::config::finish;
-use crate::support::tools::unblocked;
+use crate::support::tools::run_blocking;
 
 /// An admin server whose health and metrics the test sets.
 struct Admin {
@@ -32,17 +33,12 @@ impl Admin {
         let agents = agents.iter().map(add).collect();
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        tokio::spawn(relay_bridge::admin::serve(
+        tokio::spawn(relay_bridge::internals::serve_admin(
             listener,
             health.clone(),
             metrics.clone(),
         ));
-        Self {
-            address,
-            health,
-            metrics,
-            agents,
-        }
+        Self { address, health, metrics, agents }
     }
 
     async fn working(agents: &[&str]) -> Self {
@@ -58,9 +54,7 @@ impl Admin {
 
     fn block(&self, agent: usize, cause: &str) {
         let problem = Problem::new(cause, "Replace the token");
-        self.agents[agent]
-            .0
-            .set_receiving(Condition::Blocked(problem));
+        self.agents[agent].0.set_receiving(Condition::Blocked(problem));
     }
 
     /// The head and the body.
@@ -83,20 +77,13 @@ async fn in_own_process(variables: &[(&str, &str)], work: fn()) -> String {
     const IS_CHILD: &str = "TEST_IN_OWN_PROCESS";
     if std::env::var_os(IS_CHILD).is_some() {
         work();
-        relay_bridge::telemetry::stderr::flush(crate::support::PATIENCE);
+        relay_bridge::internals::telemetry::stderr::flush(crate::support::TEST_TIMEOUT);
         std::process::exit(0);
     }
     let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-    child.args([
-        "--exact",
-        "--nocapture",
-        std::thread::current().name().unwrap(),
-    ]);
-    child
-        .env_clear()
-        .env(IS_CHILD, "1")
-        .envs(variables.iter().copied());
-    let (status, _, stderr) = unblocked(move || finish(&mut child)).await;
+    child.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+    child.env_clear().env(IS_CHILD, "1").envs(variables.iter().copied());
+    let (status, _, stderr) = run_blocking(move || finish(&mut child)).await;
     assert_eq!(status, 0, "{stderr}");
     stderr
 }

@@ -3,30 +3,21 @@
 use std::process::Command;
 
 use super::Admin;
-use crate::support::tools::{stdout_of, unblocked};
+use crate::support::tools::{run_blocking, stdout_of};
 
 /// The page after its script has run for a few of its seconds, without that script.
 pub async fn rendered(address: &str) -> String {
     let profile = tempfile::tempdir().unwrap();
     let mut chromium = Command::new("chromium");
     // Its sandbox does not start as root, which is how containers run tests.
-    chromium.args([
-        "--headless",
-        "--no-sandbox",
-        "--disable-gpu",
-        "--no-proxy-server",
-    ]);
+    chromium.args(["--headless", "--no-sandbox", "--disable-gpu", "--no-proxy-server"]);
     chromium.args([
         "--disable-background-networking",
         "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     ]);
     chromium.arg(format!("--user-data-dir={}", profile.path().display()));
-    chromium.args([
-        "--virtual-time-budget=3500",
-        "--dump-dom",
-        &format!("http://{address}/"),
-    ]);
-    let page = unblocked(move || stdout_of(&mut chromium)).await;
+    chromium.args(["--virtual-time-budget=3500", "--dump-dom", &format!("http://{address}/")]);
+    let page = run_blocking(move || stdout_of(&mut chromium)).await;
     page.split_once("<script").unwrap().0.to_owned()
 }
 
@@ -59,8 +50,5 @@ async fn a_browser_shows_the_flow_the_charts_and_problems_first_as_text() {
         assert!(page.contains(text), "no {text} in\n{page}");
     }
     assert!(page.find(">sales</b>").unwrap() < page.find(">support</b>").unwrap());
-    assert!(
-        !page.contains("NaN") && !page.contains("undefined"),
-        "{page}"
-    );
+    assert!(!page.contains("NaN") && !page.contains("undefined"), "{page}");
 }

@@ -12,8 +12,8 @@ use crate::support::bridge::http_client;
 use crate::support::ports::free_port;
 use crate::support::process::Process;
 use crate::support::servers::Signal;
-use crate::support::tools::{stdout_of, unblocked};
-use crate::support::{Kind, PATIENCE, Setup, TestBroker, Topic, eventually};
+use crate::support::tools::{run_blocking, stdout_of};
+use crate::support::{BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, Topic, eventually};
 
 /// Each is one line of the log, and together they overfill the pipe and the bridge's queue.
 const BAD_COMMANDS: usize = 8000;
@@ -26,11 +26,8 @@ struct BridgeWithUnreadLog {
 }
 
 impl BridgeWithUnreadLog {
-    fn start(setup: Setup) -> Self {
-        let (folder, admin) = (
-            TempDir::new().unwrap(),
-            format!("127.0.0.1:{}", free_port()),
-        );
+    fn start(setup: BridgeSetup) -> Self {
+        let (folder, admin) = (TempDir::new().unwrap(), format!("127.0.0.1:{}", free_port()));
         let path = folder.path().join("pipe");
         stdout_of(Command::new("mkfifo").arg(&path));
         let command = setup.set("admin.listen", &admin).command(&["run"]);
@@ -44,7 +41,7 @@ impl BridgeWithUnreadLog {
 
     async fn metric(&self, name: &str) -> Option<f64> {
         let request = http_client().get(format!("http://{}/metrics", self.admin));
-        let answer = request.timeout(PATIENCE).send().await.ok()?;
+        let answer = request.timeout(TEST_TIMEOUT).send().await.ok()?;
         let page = answer.text().await.ok()?;
         let value = |line: &str| line.strip_prefix(name)?.trim().parse().ok();
         page.lines().find_map(value)
@@ -67,8 +64,8 @@ fn open_both_ends(pipe: &Path) -> File {
 async fn an_unread_log_drops_lines_and_holds_up_neither_work_nor_the_exit() {
     let sim = Sim::start(Options::quiet(Generation::Current)).unwrap();
     let broker = TestBroker::shared(Kind::Sqlite).await;
-    let mut bridge = BridgeWithUnreadLog::start(Setup::new(&sim, &broker));
-    eventually("a leader", PATIENCE, async || {
+    let mut bridge = BridgeWithUnreadLog::start(BridgeSetup::new(&sim, &broker));
+    eventually("a leader", TEST_TIMEOUT, async || {
         bridge.metric("relay_bridge_leader").await == Some(1.0)
     })
     .await;
@@ -78,12 +75,12 @@ async fn an_unread_log_drops_lines_and_holds_up_neither_work_nor_the_exit() {
 
     let pipe = BufReader::new(bridge.pipe.try_clone().unwrap());
     let mut lines = pipe.lines().map(Result::unwrap);
-    let notice = unblocked(move || lines.find(|line| line.contains("were dropped"))).await;
+    let notice = run_blocking(move || lines.find(|line| line.contains("were dropped"))).await;
     let notice: serde_json::Value = serde_json::from_str(&notice.unwrap()).unwrap();
     assert!(notice["lines"].as_f64() >= dropped);
 
     bridge.overfill(&broker, 2).await;
     bridge.process.signal(Signal::SIGTERM);
-    let exit = eventually("the exit", PATIENCE, async || bridge.process.exit_status()).await;
+    let exit = eventually("the exit", TEST_TIMEOUT, async || bridge.process.exit_status()).await;
     assert!(exit.success());
 }

@@ -3,7 +3,7 @@
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
-use relay_bridge::config::BrokerConfig;
+use relay_bridge::internals::config::BrokerConfig;
 
 use super::exposed;
 
@@ -16,33 +16,18 @@ fn every_form_gives_its_broker_servers_and_path() {
     for (url, expected) in [
         ("kafka://a, b:1/", "kafka a:9092,b:1 /"),
         ("kafkas://a", "kafka+tls a:9093 /"),
-        (
-            "kafka+ssl://[::1],[::1]:5",
-            "kafka+tls [::1]:9093,[::1]:5 /",
-        ),
+        ("kafka+ssl://[::1],[::1]:5", "kafka+tls [::1]:9093,[::1]:5 /"),
         ("nats://u:p@a,nats://u:p@b:1", "nats a:4222,b:1 /"),
         ("tls://my_host", "nats+tls my_host:4222 /"),
         ("nats+tls://a", "nats+tls a:4222 /"),
         ("amqp://a/%2F", "rabbitmq a:5672 /"),
-        (
-            "amqps://a,b/my%20bots",
-            "rabbitmq+tls a:5671,b:5671 my bots",
-        ),
+        ("amqps://a,b/my%20bots", "rabbitmq+tls a:5671,b:5671 my bots"),
         ("sqlite:data/a@b.db", "sqlite  data/a@b.db"),
         ("sqlite:///data/relay.db", "sqlite  /data/relay.db"),
     ] {
-        let BrokerConfig {
-            kind,
-            tls,
-            servers,
-            path,
-            ..
-        } = parse(url).unwrap();
+        let BrokerConfig { kind, tls, servers, path, .. } = parse(url).unwrap();
         let tls = tls.map_or("", |_| "+tls");
-        assert_eq!(
-            format!("{}{tls} {} {path}", kind.name(), servers.join(",")),
-            expected
-        );
+        assert_eq!(format!("{}{tls} {} {path}", kind.name(), servers.join(",")), expected);
     }
 }
 
@@ -71,10 +56,7 @@ fn a_malformed_url_is_refused() {
 #[test]
 fn a_nats_user_without_a_password_is_a_token() {
     let config = parse("nats://s3cret@a").unwrap();
-    assert_eq!(
-        (config.username, exposed(&config.nats.token.unwrap())),
-        (None, "s3cret".into())
-    );
+    assert_eq!((config.username, exposed(&config.nats.token.unwrap())), (None, "s3cret".into()));
 }
 
 proptest! {

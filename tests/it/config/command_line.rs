@@ -7,16 +7,10 @@ use super::{BROKER, TOKEN, WHSEC, bridge, finish};
 #[test]
 fn config_show_gives_origins_and_hides_secrets() {
     let show = |arguments: &str| {
-        let mut command = bridge(&format!(
-            "config show --broker amqp://u:hunter2@h --prefix p {arguments}"
-        ));
-        command
-            .env("RELAY_AGENT_TOKEN", "hunter2")
-            .env("RELAY_WEBHOOK_SECRET", WHSEC);
-        finish(command.env(
-            "RELAY_BRIDGE_KAFKA__PROPERTIES__SSL_KEY_PASSWORD",
-            "hunter2",
-        ))
+        let mut command =
+            bridge(&format!("config show --broker amqp://u:hunter2@h --prefix p {arguments}"));
+        command.env("RELAY_AGENT_TOKEN", "hunter2").env("RELAY_WEBHOOK_SECRET", WHSEC);
+        finish(command.env("RELAY_BRIDGE_KAFKA__PROPERTIES__SSL_KEY_PASSWORD", "hunter2"))
     };
     let lines: Vec<Value> = serde_json::from_str(&show("--json").1).unwrap();
     for line in [
@@ -36,10 +30,7 @@ fn config_show_gives_origins_and_hides_secrets() {
         let (status, stdout, stderr) = show(arguments);
         assert_eq!(status, expected, "{stderr}");
         let all = stdout + &stderr;
-        assert!(
-            !all.contains("hunter2") && !all.contains(&WHSEC[6..]),
-            "{all}"
-        );
+        assert!(!all.contains("hunter2") && !all.contains(&WHSEC[6..]), "{all}");
     }
 }
 
@@ -67,10 +58,6 @@ fn a_closed_stdout_ends_a_command_quietly() {
 #[test]
 fn completions_know_the_flags() {
     for shell in ["bash", "zsh", "fish"] {
-        assert!(
-            finish(&mut bridge(&format!("completions {shell}")))
-                .1
-                .contains("admin-listen")
-        );
+        assert!(finish(&mut bridge(&format!("completions {shell}"))).1.contains("admin-listen"));
     }
 }

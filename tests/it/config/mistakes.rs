@@ -5,10 +5,7 @@ use super::{BROKER, TOKEN, load};
 #[test]
 fn every_mistake_is_reported_at_once_with_its_origin() {
     let toml = "[relay]\napi = 'newest'\n\n[outbound]\nwindw = 5\nwindow = 0";
-    let variables = [
-        ("RELAY_BRIDGE_ADMIN__LISTEN", "9464"),
-        ("RELAY_BRIDGE_BROKER__PREFX", "x"),
-    ];
+    let variables = [("RELAY_BRIDGE_ADMIN__LISTEN", "9464"), ("RELAY_BRIDGE_BROKER__PREFX", "x")];
     let error = load(toml, &variables).unwrap_err();
     let places = error.0.iter().map(|mistake| {
         let origin = mistake.origin.as_deref().unwrap_or_default();
@@ -47,10 +44,7 @@ fn an_unknown_key_names_the_nearest() {
         ("events.exclud", "events.exclude"),
     ] {
         let error = load(&format!("{written} = 'x'"), &[TOKEN, BROKER]).unwrap_err();
-        assert_eq!(
-            error.0[0].message,
-            format!("unknown key; did you mean {meant}?")
-        );
+        assert_eq!(error.0[0].message, format!("unknown key; did you mean {meant}?"));
     }
 }
 
@@ -154,10 +148,7 @@ fn each_mistake_names_its_key_and_cause_and_quotes_no_value() {
         let broker = (!toml.contains("broker.url") && !toml.contains("{ url")).then_some(BROKER);
         let error = load(toml, &Vec::from_iter(token.into_iter().chain(broker))).expect_err(toml);
         let first = &error.0[0];
-        assert!(
-            first.key == *key && first.message.contains(words),
-            "{toml}\n{error}"
-        );
+        assert!(first.key == *key && first.message.contains(words), "{toml}\n{error}");
         assert!(!format!("{error} {error:?}").contains("hunter2"), "{error}");
     }
 }
@@ -178,10 +169,7 @@ fn plain_http_is_for_loopback_or_by_permission() {
 #[test]
 fn a_secret_file_that_is_too_large_or_not_utf8_is_named_as_such() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    for (bytes, words) in [
-        (vec![b'a'; 65 << 10], "64 KiB"),
-        (b"\xff\xfea\0".to_vec(), "UTF-8"),
-    ] {
+    for (bytes, words) in [(vec![b'a'; 65 << 10], "64 KiB"), (b"\xff\xfea\0".to_vec(), "UTF-8")] {
         std::fs::write(&file, bytes).unwrap();
         let error = load(&format!("relay.token_file = {:?}", file.path()), &[BROKER]).unwrap_err();
         assert!(error.to_string().contains(words), "{error}");

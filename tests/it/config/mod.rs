@@ -9,7 +9,7 @@ mod sources;
 
 use std::process::{Command, Output};
 
-use relay_bridge::config::{Config, ConfigError, Flag, Secret, Settings};
+use relay_bridge::internals::config::{Config, ConfigError, Flag, Secret, Settings};
 use secrecy::ExposeSecret;
 
 const WHSEC: &str = "whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
@@ -25,15 +25,8 @@ fn settings(
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("bridge.toml");
     std::fs::write(&file, toml).unwrap();
-    let variables = variables
-        .iter()
-        .rev()
-        .map(|(name, value)| (name.into(), value.into()));
-    Settings::read(
-        Some(&file),
-        variables.collect::<std::collections::BTreeMap<_, _>>(),
-        flags,
-    )
+    let variables = variables.iter().rev().map(|(name, value)| (name.into(), value.into()));
+    Settings::read(Some(&file), variables.collect::<std::collections::BTreeMap<_, _>>(), flags)
 }
 
 fn load(toml: &str, variables: &[(&str, &str)]) -> Result<Config, ConfigError> {
@@ -53,11 +46,7 @@ pub fn bridge(arguments: &str) -> Command {
 
 /// The exit status, stdout and stderr.
 pub fn finish(command: &mut Command) -> (i32, String, String) {
-    let Output {
-        status,
-        stdout,
-        stderr,
-    } = command.output().unwrap();
+    let Output { status, stdout, stderr } = command.output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (status.code().unwrap(), text(stdout), text(stderr))
 }

@@ -4,10 +4,10 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
-use relay_bridge::config::{Config, watch_secret_files};
+use relay_bridge::internals::config::{Config, watch_secret_files};
 
 use super::{WHSEC, exposed};
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TEST_TIMEOUT, eventually};
 
 /// Writes a new folder and swaps a symlink to it, as the kubelet does.
 fn mount(root: &Path, files: &[(&str, &str)]) {
@@ -25,13 +25,7 @@ async fn a_good_new_secret_replaces_the_old_one_and_a_bad_one_does_not() {
     let root = root.path();
     mount(
         root,
-        &[
-            ("a", "a1"),
-            ("b", "b1"),
-            ("hook", WHSEC),
-            ("url", "amqp://u:p1@h"),
-            ("z", "z1"),
-        ],
+        &[("a", "a1"), ("b", "b1"), ("hook", WHSEC), ("url", "amqp://u:p1@h"), ("z", "z1")],
     );
     let data = root.join("data").display().to_string();
     let config = Config::from_toml(&format!(
@@ -41,9 +35,7 @@ async fn a_good_new_secret_replaces_the_old_one_and_a_bad_one_does_not() {
     ))
     .unwrap();
     tokio::spawn(watch_secret_files(&config));
-    let [a, b, z] = &config.agents[..] else {
-        panic!("not three agents")
-    };
+    let [a, b, z] = &config.agents[..] else { panic!("not three agents") };
     let (hook, password) = (a.webhook_secrets.as_ref(), config.broker.password.as_ref());
     let values = || [&a.token, &b.token, hook.unwrap(), password.unwrap()].map(exposed);
 
@@ -51,34 +43,21 @@ async fn a_good_new_secret_replaces_the_old_one_and_a_bad_one_does_not() {
     for marker in ["z2", "z3"] {
         mount(
             root,
-            &[
-                ("b", "a1"),
-                ("hook", "whsec_!"),
-                ("url", "amqp://u:p2@other"),
-                ("z", marker),
-            ],
+            &[("b", "a1"), ("hook", "whsec_!"), ("url", "amqp://u:p2@other"), ("z", marker)],
         );
-        eventually("a round", PATIENCE, async || exposed(&z.token) == marker).await;
+        eventually("a round", TEST_TIMEOUT, async || exposed(&z.token) == marker).await;
     }
     assert_eq!(values(), ["a1", "b1", WHSEC, "p1"]);
 
     mount(
         root,
-        &[
-            ("a", "a2\n"),
-            ("b", "b2"),
-            ("hook", "v1,whsec_AAAA\n"),
-            ("url", "amqp://u:p2@h\n"),
-        ],
+        &[("a", "a2\n"), ("b", "b2"), ("hook", "v1,whsec_AAAA\n"), ("url", "amqp://u:p2@h\n")],
     );
-    eventually("the new values", PATIENCE, async || {
+    eventually("the new values", TEST_TIMEOUT, async || {
         values() == ["a2", "b2", "whsec_AAAA", "p2"]
     })
     .await;
 
     fs::write(root.join("data/a"), "a3").unwrap();
-    eventually("a write in place", PATIENCE, async || {
-        exposed(&a.token) == "a3"
-    })
-    .await;
+    eventually("a write in place", TEST_TIMEOUT, async || exposed(&a.token) == "a3").await;
 }

@@ -1,40 +1,22 @@
 //! Files, variables and flags, and which overrides which.
 
-use relay_bridge::config::{Config, Flag, SaslMechanism, signing_keys};
-use relay_bridge::model::api::{ApiVersion, Transport};
+use relay_bridge::internals::config::{Config, Flag, SaslMechanism, signing_keys};
+use relay_bridge::internals::model::{ApiVersion, Transport};
 
 use super::{BROKER, TOKEN, WHSEC, exposed, load, settings};
 use crate::support::Certificates;
 
 #[test]
 fn a_token_and_a_broker_are_all_that_is_needed() {
-    let config = load(
-        "",
-        &[TOKEN, BROKER, ("RELAY_BRIDGE_PORT", "tcp://10.0.0.1:80")],
-    )
-    .unwrap();
+    let config = load("", &[TOKEN, BROKER, ("RELAY_BRIDGE_PORT", "tcp://10.0.0.1:80")]).unwrap();
     assert_eq!(config.relay.url.as_str(), "https://api.relayapp.im/");
-    let [agent] = &config.agents[..] else {
-        panic!("not one agent")
-    };
-    assert_eq!(
-        (&*agent.name, &*agent.webhook_path),
-        ("default", "/webhooks/relay")
-    );
+    let [agent] = &config.agents[..] else { panic!("not one agent") };
+    assert_eq!((&*agent.name, &*agent.webhook_path), ("default", "/webhooks/relay"));
     assert_eq!((agent.api, agent.transport), (None, None));
-    assert_eq!(
-        config.broker.destinations.dead_letters.name(),
-        "relay.dead-letters"
-    );
+    assert_eq!(config.broker.destinations.dead_letters.name(), "relay.dead-letters");
     assert!(config.broker.create && config.outbound.pace && !config.broker.several_agents);
-    assert_eq!(
-        (config.outbound.window, config.outbound.allow.len()),
-        (10_000, 9)
-    );
-    assert_eq!(
-        config.outbound.allow[2].segments,
-        ["v1", "chats", "*", "messages"]
-    );
+    assert_eq!((config.outbound.window, config.outbound.allow.len()), (10_000, 9));
+    assert_eq!(config.outbound.allow[2].segments, ["v1", "chats", "*", "messages"]);
     assert_eq!(config.admin.listen.to_string(), "127.0.0.1:9464");
 }
 
@@ -42,20 +24,13 @@ fn a_token_and_a_broker_are_all_that_is_needed() {
 fn flags_override_variables_which_override_the_file() {
     let prefix = |variables: &[_], flags: &[_]| {
         let toml = "[broker]\nurl = 'nats://h'\nprefix = 'file'";
-        settings(toml, variables, flags)
-            .unwrap()
-            .broker()
-            .unwrap()
-            .prefix
+        settings(toml, variables, flags).unwrap().broker().unwrap().prefix
     };
     let variable = [("RELAY_BRIDGE_BROKER__PREFIX", "variable")];
     assert_eq!(prefix(&[], &[]), "file");
     assert_eq!(prefix(&[("RELAY_BRIDGE_BROKER__PREFIX", "")], &[]), "file");
     assert_eq!(prefix(&variable, &[]), "variable");
-    assert_eq!(
-        prefix(&variable, &[Flag::new("--prefix", "broker.prefix", "flag")]),
-        "flag"
-    );
+    assert_eq!(prefix(&variable, &[Flag::new("--prefix", "broker.prefix", "flag")]), "flag");
 }
 
 #[test]
@@ -76,15 +51,7 @@ fn a_password_stays_as_it_was_typed() {
         let variables = [TOKEN, BROKER, ("RELAY_BRIDGE_BROKER__PASSWORD", variable)];
         exposed(&load(&toml, &variables).unwrap().broker.password.unwrap())
     };
-    for text in [
-        "007",
-        "1.50",
-        "true",
-        "[a, b]",
-        "{x=1}",
-        "\"quoted\"",
-        " a\"$#@%41 ",
-    ] {
+    for text in ["007", "1.50", "true", "[a, b]", "{x=1}", "\"quoted\"", " a\"$#@%41 "] {
         assert_eq!(password("", text), text);
     }
     for text in ["1.50", "0x1F", "1_000", "1e3", "2024-01-01"] {
@@ -106,10 +73,7 @@ fn a_byte_order_mark_crlf_and_letter_case_change_nothing() {
     assert_eq!(exposed(&agents[0].token), "token-1");
     assert_eq!(agents[0].api, Some(ApiVersion::Cursor));
     assert_eq!(agents[0].transport, Some(Transport::Poll));
-    assert_eq!(
-        broker.kafka.sasl_mechanism,
-        Some(SaslMechanism::ScramSha256)
-    );
+    assert_eq!(broker.kafka.sasl_mechanism, Some(SaslMechanism::ScramSha256));
     assert!(!broker.create);
 }
 
@@ -120,10 +84,7 @@ fn variables_set_lists_tables_and_kafka_properties() {
         ("RELAY_BRIDGE_EVENTS__EXCLUDE", "chat.*, reaction.added"),
         ("RELAY_BRIDGE_OUTBOUND__ALLOW", ""),
         ("RELAY_BRIDGE_RABBITMQ__QUEUES__0__NAME", "bot"),
-        (
-            "RELAY_BRIDGE_RABBITMQ__QUEUES__0__BINDINGS",
-            r##"["message.*", "#"]"##,
-        ),
+        ("RELAY_BRIDGE_RABBITMQ__QUEUES__0__BINDINGS", r##"["message.*", "#"]"##),
         ("RELAY_BRIDGE_KAFKA__PROPERTIES__CLIENT_RACK", "7"),
         ("RELAY_BRIDGE_AGENTS__0__TOKEN", "a"),
         ("RELAY_BRIDGE_AGENTS__10__NAME", "sales"),
@@ -132,13 +93,7 @@ fn variables_set_lists_tables_and_kafka_properties() {
     ];
     let toml = "relay.api = 'after'\nkafka.properties.client.id = 'x'\n\
                 [[agents]]\nname = 'support'\napi = 'auto'";
-    let Config {
-        agents,
-        broker,
-        events,
-        outbound,
-        ..
-    } = load(toml, &variables).unwrap();
+    let Config { agents, broker, events, outbound, .. } = load(toml, &variables).unwrap();
     assert!(
         events.exclude[0].matches("chat.created") && events.exclude[1].matches("reaction.added")
     );
@@ -146,15 +101,8 @@ fn variables_set_lists_tables_and_kafka_properties() {
     assert_eq!(broker.rabbitmq.queues[0].bindings, ["message.*", "#"]);
     assert_eq!(exposed(&broker.kafka.properties["client.rack"]), "7");
     assert_eq!(exposed(&broker.kafka.properties["client.id"]), "x");
-    let seen: Vec<_> = agents
-        .iter()
-        .map(|a| (&*a.webhook_path, a.api, a.transport))
-        .collect();
-    let sales = (
-        "/webhooks/relay/sales",
-        Some(ApiVersion::After),
-        Some(Transport::Webhook),
-    );
+    let seen: Vec<_> = agents.iter().map(|a| (&*a.webhook_path, a.api, a.transport)).collect();
+    let sales = ("/webhooks/relay/sales", Some(ApiVersion::After), Some(Transport::Webhook));
     assert_eq!(seen, [("/webhooks/relay/support", None, None), sales]);
 }
 
@@ -175,24 +123,9 @@ fn webhook_secrets_are_read_however_they_are_pasted() {
 #[test]
 fn each_command_needs_only_its_own_part() {
     assert!(settings("", &[BROKER], &[]).unwrap().broker().is_ok());
-    assert!(
-        settings("relay.transport = 'webhook'", &[TOKEN], &[])
-            .unwrap()
-            .relay()
-            .is_ok()
-    );
-    assert!(
-        settings("relay.token_file = '/missing'", &[], &[])
-            .unwrap()
-            .admin()
-            .is_ok()
-    );
-    assert!(
-        settings("admin.lisen = ':1'", &[], &[])
-            .unwrap()
-            .admin()
-            .is_err()
-    );
+    assert!(settings("relay.transport = 'webhook'", &[TOKEN], &[]).unwrap().relay().is_ok());
+    assert!(settings("relay.token_file = '/missing'", &[], &[]).unwrap().admin().is_ok());
+    assert!(settings("admin.lisen = ':1'", &[], &[]).unwrap().admin().is_err());
 }
 
 #[test]
@@ -209,16 +142,8 @@ fn certificate_files_are_checked_for_what_they_hold() {
     };
     let config = with_key(&client.key).unwrap();
     assert_eq!(config.relay.ca, std::fs::read(ca).ok());
-    assert_eq!(
-        config.broker.tls.unwrap().key_file.as_ref(),
-        Some(&client.key)
-    );
-    assert!(
-        with_key(ca)
-            .unwrap_err()
-            .to_string()
-            .contains("no PRIVATE KEY")
-    );
+    assert_eq!(config.broker.tls.unwrap().key_file.as_ref(), Some(&client.key));
+    assert!(with_key(ca).unwrap_err().to_string().contains("no PRIVATE KEY"));
 }
 
 #[test]
@@ -226,8 +151,5 @@ fn a_thousand_agents_keep_their_order() {
     let agents = (0..1000).map(|n| format!("[[agents]]\nname = 'a{n}'\ntoken = 't{n}'\n"));
     let config = load(&agents.collect::<String>(), &[BROKER]).unwrap();
     let names: Vec<_> = config.agents.into_iter().map(|agent| agent.name).collect();
-    assert_eq!(
-        names,
-        (0..1000).map(|n| format!("a{n}")).collect::<Vec<_>>()
-    );
+    assert_eq!(names, (0..1000).map(|n| format!("a{n}")).collect::<Vec<_>>());
 }

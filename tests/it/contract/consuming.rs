@@ -4,7 +4,7 @@ use futures_util::future::try_join_all;
 use futures_util::{FutureExt, StreamExt};
 
 use super::on_every_adapter;
-use super::rig::*;
+use super::testbed::*;
 
 on_every_adapter!(
     waiting_and_new_messages_arrive_once_and_in_order,
@@ -15,13 +15,13 @@ on_every_adapter!(
 );
 
 async fn waiting_and_new_messages_arrive_once_and_in_order(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let sender = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let sender = bed.session().await;
     fill(&sender, &names.commands, 0..5).await;
     fill(&sender, &names.inbox, 100..105).await;
 
-    let (session, _lease) = rig.leader().await;
+    let (session, _lease) = bed.leader().await;
     let mut commands = session.consume(&names.commands, 100).await.unwrap();
     let mut inbox = session.consume(&names.inbox, 100).await.unwrap();
     assert_eq!(delivered(&mut commands, 5).await, [0, 1, 2, 3, 4]);
@@ -33,9 +33,9 @@ async fn waiting_and_new_messages_arrive_once_and_in_order(adapter: Adapter) {
 }
 
 async fn a_successor_resumes_from_the_oldest_unacknowledged(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let leader = rig.leader().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let leader = bed.leader().await;
     fill(&leader.0, &names.commands, 0..6).await;
     let mut commands = leader.0.consume(&names.commands, 100).await.unwrap();
     let first = take(&mut commands.deliveries, 6).await;
@@ -47,16 +47,13 @@ async fn a_successor_resumes_from_the_oldest_unacknowledged(adapter: Adapter) {
         Some(oldest) => {
             let finished = first[1].stored.position.unwrap();
             let allowed = finished.offset + 1..=oldest.offset;
-            assert!(
-                allowed.contains(&committed.offset(oldest.partition)),
-                "{committed:?}"
-            );
+            assert!(allowed.contains(&committed.offset(oldest.partition)), "{committed:?}");
         }
         None => assert!(leader.0.log().is_none() && committed.0.is_empty()),
     }
     step_down(leader).await;
 
-    let (session, _lease) = rig.leader().await;
+    let (session, _lease) = bed.leader().await;
     fill(&session, &names.commands, [6]).await;
     let mut commands = session.consume(&names.commands, 100).await.unwrap();
     for expected in [2, 3, 5] {
@@ -77,11 +74,11 @@ async fn a_successor_resumes_from_the_oldest_unacknowledged(adapter: Adapter) {
 }
 
 async fn committed_messages_never_come_again(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
     let mut positions = Vec::new();
     for round in 0..3 {
-        let leader = rig.leader().await;
+        let leader = bed.leader().await;
         fill(&leader.0, &names.inbox, [round]).await;
         let mut inbox = leader.0.consume(&names.inbox, 1).await.unwrap();
         let delivery = next(&mut inbox.deliveries).await;
@@ -99,17 +96,14 @@ async fn committed_messages_never_come_again(adapter: Adapter) {
 
 async fn a_whole_window_may_stay_unacknowledged(adapter: Adapter) {
     const WINDOW: u32 = 2500;
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let (session, _lease) = rig.leader().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let (session, _lease) = bed.leader().await;
     for start in (0..2 * WINDOW).step_by(250) {
         let batch = (start..start + 250).map(|n| session.publish(&names.commands, message(n)));
         soon(try_join_all(batch)).await.unwrap();
     }
-    let mut commands = session
-        .consume(&names.commands, WINDOW as usize)
-        .await
-        .unwrap();
+    let mut commands = session.consume(&names.commands, WINDOW as usize).await.unwrap();
     let mut held = take(&mut commands.deliveries, WINDOW as usize).await;
 
     // One slow conversation keeps the oldest, and the rest go on.
@@ -125,9 +119,9 @@ async fn a_whole_window_may_stay_unacknowledged(adapter: Adapter) {
 }
 
 async fn a_cancelled_poll_loses_nothing(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let (session, _lease) = rig.leader().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let (session, _lease) = bed.leader().await;
     let mut commands = session.consume(&names.commands, 100).await.unwrap();
     for expected in 0..20 {
         fill(&session, &names.commands, [expected]).await;

@@ -1,16 +1,13 @@
 //! Browsing, counting and removing dead letters.
 
-use relay_bridge::broker::{Browser, DeliveryTag};
-use relay_bridge::model::destination::Destination;
+use relay_bridge::internals::broker::{Browser, DeliveryTag};
+use relay_bridge::internals::model::Destination;
 
 use super::on_every_adapter;
-use super::rig::*;
-use crate::support::{PATIENCE, eventually};
+use super::testbed::*;
+use crate::support::{TEST_TIMEOUT, eventually};
 
-on_every_adapter!(
-    looking_removes_nothing_and_keeps_the_order,
-    removed_letters_stay_removed,
-);
+on_every_adapter!(looking_removes_nothing_and_keeps_the_order, removed_letters_stay_removed,);
 
 async fn walk(browser: &mut dyn Browser) -> (Vec<DeliveryTag>, Vec<u32>) {
     let mut found = (Vec::new(), Vec::new());
@@ -27,13 +24,13 @@ async fn listed(session: &Session, letters: &Destination) -> Vec<u32> {
 
 async fn counts(session: &Session, letters: &Destination, expected: u64) {
     let count = async || session.count_dead_letters(letters).await.unwrap() == expected;
-    eventually(&format!("{expected} dead letters"), PATIENCE, count).await;
+    eventually(&format!("{expected} dead letters"), TEST_TIMEOUT, count).await;
 }
 
 async fn looking_removes_nothing_and_keeps_the_order(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let letters = &rig.config.destinations.dead_letters;
-    let session = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let letters = &bed.config.destinations.dead_letters;
+    let session = bed.session().await;
     assert!(listed(&session, letters).await.is_empty());
     fill(&session, letters, 0..5).await;
     counts(&session, letters, 5).await;
@@ -55,9 +52,9 @@ async fn looking_removes_nothing_and_keeps_the_order(adapter: Adapter) {
 }
 
 async fn removed_letters_stay_removed(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let letters = &rig.config.destinations.dead_letters;
-    let session = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let letters = &bed.config.destinations.dead_letters;
+    let session = bed.session().await;
     fill(&session, letters, 0..6).await;
     let mut browser = session.browse_dead_letters(letters).await.unwrap();
     let (first, _) = soon(browser.next()).await.unwrap().unwrap();
@@ -68,7 +65,7 @@ async fn removed_letters_stay_removed(adapter: Adapter) {
     drop(browser);
     session.close().await;
 
-    let session = rig.session().await;
+    let session = bed.session().await;
     counts(&session, letters, 3).await;
     assert_eq!(listed(&session, letters).await, [1, 3, 4]);
 }

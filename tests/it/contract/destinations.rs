@@ -1,12 +1,11 @@
 //! Two destinations of one kind, under names that the caller chooses, are kept apart.
 
 use futures_util::{StreamExt, TryStreamExt};
-use relay_bridge::broker::{Detail, Offsets, SeekPosition};
-use relay_bridge::model::destination::{Destination, DestinationKind};
-use relay_bridge::model::message::Message;
+use relay_bridge::internals::broker::{Detail, Offsets, SeekPosition};
+use relay_bridge::internals::model::{Destination, DestinationKind, Message};
 
 use super::on_every_adapter;
-use super::rig::*;
+use super::testbed::*;
 
 on_every_adapter!(
     two_event_destinations_are_watched_and_read_apart,
@@ -14,34 +13,31 @@ on_every_adapter!(
 );
 
 /// Adds two destinations of `kind` to those that the rig prepares. One name starts with the other.
-fn add_two(rig: &mut Rig, kind: DestinationKind) -> [Destination; 2] {
-    let named = |name| Destination::new(kind, format!("{}.{name}", rig.config.prefix));
+fn add_two(bed: &mut ContractTestbed, kind: DestinationKind) -> [Destination; 2] {
+    let named = |name| Destination::new(kind, format!("{}.{name}", bed.config.prefix));
     let added = ["orders", "orders-eu"].map(named);
-    rig.extra_destinations.extend(added.clone());
+    bed.extra_destinations.extend(added.clone());
     added
 }
 
 async fn two_event_destinations_are_watched_and_read_apart(adapter: Adapter) {
-    let mut rig = Rig::new(adapter).await;
-    let [first, second] = &add_two(&mut rig, DestinationKind::Events);
-    let session = rig.session().await;
+    let mut bed = ContractTestbed::new(adapter).await;
+    let [first, second] = &add_two(&mut bed, DestinationKind::Events);
+    let session = bed.session().await;
     let mut first_watch = session.watch(first).await.unwrap();
     let mut second_watch = session.watch(second).await.unwrap();
 
     fill(&session, first, 0..2).await;
     fill(&session, second, 10..12).await;
     // An id that one destination has seen is no duplicate in the other.
-    let same_id = Message {
-        body: "12".into(),
-        ..event(0)
-    };
+    let same_id = Message { body: "12".into(), ..event(0) };
     soon(session.publish(second, same_id)).await.unwrap();
     fill(&session, first, [2]).await;
     assert_eq!(numbers(&take(&mut first_watch, 3).await), [0, 1, 2]);
     assert_eq!(numbers(&take(&mut second_watch, 3).await), [10, 11, 12]);
 
     let Some(log) = session.log() else { return };
-    let unused = &rig.config.destinations.events;
+    let unused = &bed.config.destinations.events;
     let expected: [(_, &[u32]); 3] = [(first, &[0, 1, 2]), (second, &[10, 11, 12]), (unused, &[])];
     for (destination, expected) in expected {
         let end = log.offsets(destination, SeekPosition::End).await.unwrap();
@@ -53,9 +49,9 @@ async fn two_event_destinations_are_watched_and_read_apart(adapter: Adapter) {
 }
 
 async fn two_command_destinations_are_consumed_and_committed_apart(adapter: Adapter) {
-    let mut rig = Rig::new(adapter).await;
-    let [first, second] = &add_two(&mut rig, DestinationKind::Commands);
-    let leader = rig.leader().await;
+    let mut bed = ContractTestbed::new(adapter).await;
+    let [first, second] = &add_two(&mut bed, DestinationKind::Commands);
+    let leader = bed.leader().await;
     fill(&leader.0, first, 0..3).await;
     fill(&leader.0, second, 10..13).await;
 
@@ -77,7 +73,7 @@ async fn two_command_destinations_are_consumed_and_committed_apart(adapter: Adap
     step_down(leader).await;
     drop(subscriptions);
 
-    let (session, _lease) = rig.leader().await;
+    let (session, _lease) = bed.leader().await;
     let mut first = session.consume(first, 100).await.unwrap();
     let mut second = session.consume(second, 100).await.unwrap();
     assert_eq!(delivered(&mut first, 1).await, [2]);

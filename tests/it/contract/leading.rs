@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::select_all;
-use relay_bridge::broker::Lease;
+use relay_bridge::internals::broker::Lease;
 
 use super::on_every_adapter;
-use super::rig::*;
+use super::testbed::*;
 
 on_every_adapter!(
     one_holds_the_lease_and_hands_it_over_without_a_wait,
@@ -26,10 +26,10 @@ async fn keep(lease: &mut dyn Lease) {
 }
 
 async fn one_holds_the_lease_and_hands_it_over_without_a_wait(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
+    let bed = ContractTestbed::new(adapter).await;
     let mut rivals = Vec::new();
     for holder in ["a", "b", "c"] {
-        let session = rig.session().await;
+        let session = bed.session().await;
         rivals.push(Box::pin(async move {
             let mut lease = session.lease(holder).await.unwrap();
             let wait = lease.acquire().await.unwrap();
@@ -51,16 +51,16 @@ async fn one_holds_the_lease_and_hands_it_over_without_a_wait(adapter: Adapter) 
 }
 
 async fn a_standby_takes_over_from_a_session_that_ended(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let (session, mut lease) = rig.leader().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let (session, mut lease) = bed.leader().await;
     session.close().await;
-    let (_successor, mut taken) = rig.leader().await;
+    let (_successor, mut taken) = bed.leader().await;
     assert!(soon(lease.renew()).await.is_err());
     taken.renew().await.unwrap();
 }
 
 async fn state_outlasts_its_writer(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
+    let bed = ContractTestbed::new(adapter).await;
     let mut expected = HashMap::new();
     let longest_key = "k".repeat(100);
     let rounds = [
@@ -69,7 +69,7 @@ async fn state_outlasts_its_writer(adapter: Adapter) {
         [(".odd..key.", vec![3]), ("lease", Vec::new())],
     ];
     for values in rounds {
-        let leader = rig.leader().await;
+        let leader = bed.leader().await;
         assert!(soon(leader.0.load_state()).await.unwrap().values == expected);
         for (key, value) in values {
             for value in [Bytes::from("replaced"), value.into()] {
@@ -83,11 +83,11 @@ async fn state_outlasts_its_writer(adapter: Adapter) {
 }
 
 async fn prefixes_share_nothing(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let mut neighbour = Rig::new(adapter).await;
-    neighbour.config.path.clone_from(&rig.config.path);
-    neighbour.memory.clone_from(&rig.memory);
-    let (names, their_names) = (&rig.config.destinations, &neighbour.config.destinations);
+    let bed = ContractTestbed::new(adapter).await;
+    let mut neighbour = ContractTestbed::new(adapter).await;
+    neighbour.config.path.clone_from(&bed.config.path);
+    neighbour.memory.clone_from(&bed.memory);
+    let (names, their_names) = (&bed.config.destinations, &neighbour.config.destinations);
 
     let (theirs, _their_lease) = neighbour.leader().await;
     theirs.load_state().await.unwrap();
@@ -95,13 +95,10 @@ async fn prefixes_share_nothing(adapter: Adapter) {
     fill(&theirs, &their_names.commands, [1]).await;
     fill(&theirs, &their_names.dead_letters, [2]).await;
 
-    let (ours, _lease) = rig.leader().await;
+    let (ours, _lease) = bed.leader().await;
     fill(&ours, &names.commands, [3]).await;
     let mut commands = ours.consume(&names.commands, 10).await.unwrap();
     assert_eq!(delivered(&mut commands, 1).await, [3]);
-    assert_eq!(
-        ours.count_dead_letters(&names.dead_letters).await.unwrap(),
-        0
-    );
+    assert_eq!(ours.count_dead_letters(&names.dead_letters).await.unwrap(), 0);
     assert!(ours.load_state().await.unwrap().values.is_empty());
 }

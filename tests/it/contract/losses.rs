@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rdkafka::admin::{AdminClient, AdminOptions};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use relay_bridge::broker::{Lease, Subscription};
-use relay_bridge::model::destination::{Destination, DestinationKind};
+use relay_bridge::internals::broker::{Lease, Subscription};
+use relay_bridge::internals::model::{Destination, DestinationKind};
 
-use super::rig::*;
-use crate::support::{Kind, PATIENCE, eventually};
+use super::testbed::*;
+use crate::support::{Kind, TEST_TIMEOUT, eventually};
 
 /// Removes the oldest messages, up to the one that was published as the `count`th.
 pub async fn remove_first(kind: Kind, url: &str, name: &str, count: u64) {
@@ -31,11 +31,11 @@ pub async fn remove_first(kind: Kind, url: &str, name: &str, count: u64) {
 
 /// Takes over, and adds to `removed` what the session reports of `destination`.
 pub async fn consume_counting(
-    rig: &Rig,
+    bed: &ContractTestbed,
     destination: &Destination,
     removed: &Arc<AtomicU64>,
 ) -> ((Session, Box<dyn Lease>), Subscription) {
-    let (leader, removed) = (rig.leader().await, removed.clone());
+    let (leader, removed) = (bed.leader().await, removed.clone());
     let removals = leader.0.removals().unwrap();
     let expected = destination.clone();
     removals.listen(move |from, count| {
@@ -57,39 +57,39 @@ pub async fn finish(subscription: &mut Subscription, expected: &[u32]) {
 }
 
 async fn only_unfinished_messages_count_as_removed(kind: Kind, of: DestinationKind) {
-    let (rig, removed) = (Rig::new(kind).await, Arc::default());
-    let destination = &rig.destination(of);
-    let (server, name) = (&rig.config.servers[0], destination.name());
+    let (bed, removed) = (ContractTestbed::new(kind).await, Arc::default());
+    let destination = &bed.destination(of);
+    let (server, name) = (&bed.config.servers[0], destination.name());
     let count = || AtomicU64::load(&removed, Ordering::Relaxed);
 
-    let (leader, mut waiting) = consume_counting(&rig, destination, &removed).await;
+    let (leader, mut waiting) = consume_counting(&bed, destination, &removed).await;
     fill(&leader.0, destination, 0..3).await;
     finish(&mut waiting, &[0, 1, 2]).await;
     step_down(leader).await;
     remove_first(kind, server, name, 3).await;
 
     // Number 4 is delivered and not finished, and 5 is never delivered.
-    let (leader, mut waiting) = consume_counting(&rig, destination, &removed).await;
+    let (leader, mut waiting) = consume_counting(&bed, destination, &removed).await;
     fill(&leader.0, destination, 3..5).await;
     finish(&mut waiting, &[3]).await;
     assert_eq!((delivered(&mut waiting, 1).await, count()), (vec![4], 0));
     waiting.acks.commit().await.unwrap();
     step_down(leader).await;
-    fill(&rig.session().await, destination, 5..7).await;
+    fill(&bed.session().await, destination, 5..7).await;
     remove_first(kind, server, name, 6).await;
 
-    let (leader, mut waiting) = consume_counting(&rig, destination, &removed).await;
+    let (leader, mut waiting) = consume_counting(&bed, destination, &removed).await;
     finish(&mut waiting, &[6]).await;
     assert_eq!(count(), 2);
     step_down(leader).await;
-    fill(&rig.session().await, destination, 7..10).await;
+    fill(&bed.session().await, destination, 7..10).await;
     remove_first(kind, server, name, 10).await;
 
     // No later message shows that these are gone.
-    let (_leader, mut waiting) = consume_counting(&rig, destination, &removed).await;
+    let (_leader, mut waiting) = consume_counting(&bed, destination, &removed).await;
     tokio::select! {
         delivery = next(&mut waiting.deliveries) => panic!("{:?}", delivery.stored),
-        () = eventually("the report", PATIENCE, async || count() > 2) => assert_eq!(count(), 5),
+        () = eventually("the report", TEST_TIMEOUT, async || count() > 2) => assert_eq!(count(), 5),
     }
 }
 

@@ -7,8 +7,8 @@ mod leading;
 pub mod losses;
 mod publishing;
 mod reading;
-pub mod rig;
 mod sessions;
+pub mod testbed;
 
 /// Turns each `async fn name(adapter: Adapter)` into one test for each real broker, and one for
 /// each flavor of the in-memory broker.
@@ -22,7 +22,7 @@ macro_rules! on_every_adapter {
     };
     ($($name:ident),+ $(,)?) => {$(
         mod $name {
-            use relay_bridge::broker::memory::Flavor;
+            use relay_bridge::internals::broker::memory::Flavor;
             use $crate::contract::on_every_adapter;
             use $crate::support::Kind;
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
-use relay_bridge::broker::BrokerError;
-use relay_bridge::model::message::{Attributes, Message};
+use relay_bridge::internals::broker::BrokerError;
+use relay_bridge::internals::model::{Attributes, Message};
 
 use super::on_every_adapter;
-use super::rig::*;
+use super::testbed::*;
 
 on_every_adapter!(
     bytes_and_headers_come_back_unchanged,
@@ -35,24 +35,16 @@ fn headers(message: &Message) -> BTreeMap<&str, &str> {
 }
 
 async fn bytes_and_headers_come_back_unchanged(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let (session, _lease) = rig.leader().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let (session, _lease) = bed.leader().await;
     let mut inbox = session.consume(&names.inbox, 10).await.unwrap();
     let mut results = session.watch(&names.results).await.unwrap();
-    let bodies = [
-        (0..=255).collect(),
-        Vec::new(),
-        b"{ \"a\" : 1.0 }\r\n".to_vec(),
-    ];
+    let bodies = [(0..=255).collect(), Vec::new(), b"{ \"a\" : 1.0 }\r\n".to_vec()];
     for (id, body) in bodies.into_iter().enumerate() {
         let odd = ODD_TEXT.iter().enumerate();
         let odd = odd.map(|(n, text)| (format!("odd-{n}").into(), text.to_string()));
-        let sent = Message {
-            body: body.into(),
-            headers: odd.collect(),
-            ..message(id)
-        };
+        let sent = Message { body: body.into(), headers: odd.collect(), ..message(id) };
         for to in [&names.inbox, &names.results] {
             session.publish(to, sent.clone()).await.unwrap();
         }
@@ -68,10 +60,10 @@ async fn bytes_and_headers_come_back_unchanged(adapter: Adapter) {
 }
 
 async fn attributes_come_back_unchanged(adapter: Adapter) {
-    let mut rig = Rig::new(adapter).await;
-    rig.config.several_agents = true;
-    let names = &rig.config.destinations;
-    let session = rig.session().await;
+    let mut bed = ContractTestbed::new(adapter).await;
+    bed.config.several_agents = true;
+    let names = &bed.config.destinations;
+    let session = bed.session().await;
     let mut events = session.watch(&names.events).await.unwrap();
     let trace = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
     let mut full = event("full").with("traceparent", trace.to_owned());
@@ -99,14 +91,13 @@ async fn attributes_come_back_unchanged(adapter: Adapter) {
 }
 
 async fn one_conversation_keeps_its_order(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let session = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let session = bed.session().await;
     let mut events = session.watch(&names.events).await.unwrap();
     if session.pipelines_in_order() {
-        let mut pending: Vec<_> = (0..200)
-            .map(|n| session.publish(&names.events, event(n)))
-            .collect();
+        let mut pending: Vec<_> =
+            (0..200).map(|n| session.publish(&names.events, event(n))).collect();
         // The order of the calls counts, not that of the polls.
         pending.reverse();
         soon(try_join_all(pending)).await.unwrap();
@@ -118,14 +109,12 @@ async fn one_conversation_keeps_its_order(adapter: Adapter) {
 }
 
 async fn the_size_limit_is_a_sharp_edge(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let session = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let session = bed.session().await;
     let limit = session.size_limit(&names.events).unwrap();
-    let sized = |size: usize| Message {
-        body: vec![b'x'; size].into(),
-        ..event(format!("{size:012}"))
-    };
+    let sized =
+        |size: usize| Message { body: vec![b'x'; size].into(), ..event(format!("{size:012}")) };
     let takes = async |message| match soon(session.publish(&names.events, message)).await {
         Ok(_) => true,
         Err(BrokerError::Refused(_)) => false,
@@ -145,19 +134,16 @@ async fn the_size_limit_is_a_sharp_edge(adapter: Adapter) {
     }
 
     let mut events = session.watch(&names.events).await.unwrap();
-    let at_the_edge = Message {
-        body: sized(largest).body,
-        ..sized(0)
-    };
+    let at_the_edge = Message { body: sized(largest).body, ..sized(0) };
     assert!(!takes(sized(refused)).await);
     assert!(takes(at_the_edge).await);
     assert_eq!(next(&mut events).await.message.body.len(), largest);
 }
 
 async fn odd_types_and_ids_are_stored_or_refused(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let session = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let session = bed.session().await;
     let mut events = session.watch(&names.events).await.unwrap();
     let long = ["x".repeat(300), "é.".repeat(3000), "y".repeat(70_000)];
     let separators = [".", "a..b", ".a.", "*", "a.>", "#", "a b", "a\nb", "a%20b"];

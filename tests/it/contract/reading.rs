@@ -2,13 +2,12 @@
 
 use futures_util::TryStreamExt;
 use jiff::{SignedDuration, Timestamp};
-use relay_bridge::broker::{Detail, Log, Offsets, SeekPosition, Stored};
-use relay_bridge::model::destination::Destination;
-use relay_bridge::model::message::Message;
+use relay_bridge::internals::broker::{Detail, Log, Offsets, SeekPosition, Stored};
+use relay_bridge::internals::model::{Destination, Message};
 
 use super::on_every_adapter;
-use super::rig::*;
-use crate::support::{PATIENCE, eventually};
+use super::testbed::*;
+use crate::support::{TEST_TIMEOUT, eventually};
 
 on_every_adapter!(
     every_watcher_gets_what_is_published_later,
@@ -17,9 +16,9 @@ on_every_adapter!(
 );
 
 async fn every_watcher_gets_what_is_published_later(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let (writer, reader) = (rig.session().await, rig.session().await);
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let (writer, reader) = (bed.session().await, bed.session().await);
     for destination in [&names.events, &names.results] {
         fill(&writer, destination, 0..3).await;
         let mut own = writer.watch(destination).await.unwrap();
@@ -42,32 +41,27 @@ async fn read(
 }
 
 async fn a_log_is_read_between_offsets(adapter: Adapter) {
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let session = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let session = bed.session().await;
     assert_eq!(session.log().is_some(), adapter.has_log());
     let Some(log) = session.log() else { return };
     let offsets = async |position| soon(log.offsets(&names.events, position)).await.unwrap();
     let between =
         async |from, until| numbers(&read(log, &names.events, from, until, Detail::Whole).await);
 
-    let (empty_start, empty_end) = (
-        offsets(SeekPosition::Start).await,
-        offsets(SeekPosition::End).await,
-    );
+    let (empty_start, empty_end) =
+        (offsets(SeekPosition::Start).await, offsets(SeekPosition::End).await);
     assert!(between(&empty_start, &empty_end).await.is_empty());
 
     fill(&session, &names.events, 0..3).await;
     let middle = offsets(SeekPosition::End).await;
     // Brokers round their times, some to the millisecond.
     let later = Timestamp::now() + SignedDuration::from_millis(10);
-    eventually("the clock", PATIENCE, async || Timestamp::now() > later).await;
+    eventually("the clock", TEST_TIMEOUT, async || Timestamp::now() > later).await;
     fill(&session, &names.results, [99]).await;
     fill(&session, &names.events, 3..6).await;
-    let (start, end) = (
-        offsets(SeekPosition::Start).await,
-        offsets(SeekPosition::End).await,
-    );
+    let (start, end) = (offsets(SeekPosition::Start).await, offsets(SeekPosition::End).await);
     fill(&session, &names.events, [6]).await;
 
     assert_eq!(between(&start, &middle).await, [0, 1, 2]);
@@ -87,29 +81,22 @@ async fn a_log_is_read_between_offsets(adapter: Adapter) {
     let tomorrow = offsets(SeekPosition::At(later + SignedDuration::from_hours(24))).await;
     assert_eq!(tomorrow, offsets(SeekPosition::End).await);
 
-    let results_end = log
-        .offsets(&names.results, SeekPosition::End)
-        .await
-        .unwrap();
+    let results_end = log.offsets(&names.results, SeekPosition::End).await.unwrap();
     let results = read(log, &names.results, &nowhere, &results_end, Detail::Whole).await;
     assert_eq!(numbers(&results), [99]);
 }
 
 async fn a_log_is_read_across_conversations_and_pages(adapter: Adapter) {
     const COUNT: u32 = 5000;
-    let rig = Rig::new(adapter).await;
-    let names = &rig.config.destinations;
-    let session = rig.session().await;
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    let session = bed.session().await;
     assert_eq!(session.log().is_some(), adapter.has_log());
     let Some(log) = session.log() else { return };
     for start in (0..COUNT).step_by(250) {
         let batch = (start..start + 250).map(|n| {
             let order_key = Some(format!("conversation-{}", n % 250));
-            let message = Message {
-                order_key,
-                body: vec![b' '; 700].into(),
-                ..event(n)
-            };
+            let message = Message { order_key, body: vec![b' '; 700].into(), ..event(n) };
             session.publish(&names.events, message)
         });
         (soon(futures_util::future::try_join_all(batch)).await).unwrap();
@@ -124,15 +111,7 @@ async fn a_log_is_read_across_conversations_and_pages(adapter: Adapter) {
             let position = stored.position.unwrap();
             assert!(last.insert(position.partition, position.offset) < Some(position.offset));
             assert!(detail == Detail::Headers || stored.message.body.len() == 700);
-            ids.push(
-                stored
-                    .message
-                    .attributes
-                    .unwrap()
-                    .id
-                    .parse::<u32>()
-                    .unwrap(),
-            );
+            ids.push(stored.message.attributes.unwrap().id.parse::<u32>().unwrap());
         }
         ids.sort_unstable();
         assert_eq!(ids, Vec::from_iter(0..COUNT));

@@ -10,7 +10,7 @@ use super::release::{CHART, EVERYTHING, MINIMAL, Release, client, temp_file_with
 use crate::support::ports::free_port;
 use crate::support::process::Process;
 use crate::support::tools::{stdout_of, tool};
-use crate::support::{Certificates, PATIENCE, eventually};
+use crate::support::{Certificates, TEST_TIMEOUT, eventually};
 
 /// Kinds that a plain API server lacks, because other projects define them.
 const CUSTOM_KINDS: [&str; 3] = ["HTTPRoute", "PrometheusRule", "ServiceMonitor"];
@@ -26,19 +26,11 @@ async fn a_namespace_that_enforces_restricted_admits_everything() {
     let metadata = json!({"name": "bots", "labels": level});
     let namespace =
         temp_file_with(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}));
-    stdout_of(
-        cluster
-            .client("kubectl")
-            .args(["create", "-f"])
-            .arg(namespace.path()),
-    );
+    stdout_of(cluster.client("kubectl").args(["create", "-f"]).arg(namespace.path()));
 
     let plain = stdout_of(client("kubectl").args(["kustomize", "deploy/kustomize"]));
-    let releases = [
-        Release::render(&[MINIMAL]),
-        Release::render(&[EVERYTHING]),
-        Release::parse(&plain),
-    ];
+    let releases =
+        [Release::render(&[MINIMAL]), Release::render(&[EVERYTHING]), Release::parse(&plain)];
     for release in &releases {
         // Enforcement looks only at Pods; a Deployment would pass with a warning.
         let mut objects = vec![pod_of(release)];
@@ -47,10 +39,7 @@ async fn a_namespace_that_enforces_restricted_admits_everything() {
         let output = cluster.dry_run(&objects);
         assert_eq!(String::from_utf8_lossy(&output.stderr), "");
         assert!(output.status.success());
-        assert_eq!(
-            String::from_utf8_lossy(&output.stdout).lines().count(),
-            objects.len()
-        );
+        assert_eq!(String::from_utf8_lossy(&output.stdout).lines().count(), objects.len());
     }
 
     let mut as_root = pod_of(&releases[0]);
@@ -61,21 +50,9 @@ async fn a_namespace_that_enforces_restricted_admits_everything() {
 
     let install = ["upgrade", "--install", "relay-bridge", CHART, MINIMAL];
     let notes = stdout_of(cluster.client("helm").args(install));
-    assert!(
-        notes.contains("rollout status deployment/relay-bridge"),
-        "{notes}"
-    );
-    stdout_of(
-        cluster
-            .client("helm")
-            .args(install)
-            .arg("--set=webhook.enabled=true"),
-    );
-    stdout_of(
-        cluster
-            .client("kubectl")
-            .args(["get", "service", "relay-bridge"]),
-    );
+    assert!(notes.contains("rollout status deployment/relay-bridge"), "{notes}");
+    stdout_of(cluster.client("helm").args(install).arg("--set=webhook.enabled=true"));
+    stdout_of(cluster.client("kubectl").args(["get", "service", "relay-bridge"]));
 }
 
 fn pod_of(release: &Release) -> Value {
@@ -95,10 +72,7 @@ struct ApiServer {
 impl ApiServer {
     async fn start() -> Self {
         let (folder, certificates) = (TempDir::new().unwrap(), Certificates::generate());
-        let (cert, key) = (
-            certificates.server.cert.display(),
-            certificates.server.key.display(),
-        );
+        let (cert, key) = (certificates.server.cert.display(), certificates.server.key.display());
         let [etcd_url, peer_url] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
         let (port, token) = (free_port(), uuid::Uuid::new_v4().to_string());
         let kubeconfig = json!({
@@ -113,11 +87,8 @@ impl ApiServer {
             "current-context": "test",
         });
         fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string()).unwrap();
-        fs::write(
-            folder.path().join("tokens"),
-            format!("{token},test,test,system:masters"),
-        )
-        .unwrap();
+        fs::write(folder.path().join("tokens"), format!("{token},test,test,system:masters"))
+            .unwrap();
 
         let mut etcd = tool("etcd");
         etcd.args([
@@ -153,10 +124,8 @@ impl ApiServer {
         };
         let mut ask = server.client("kubectl");
         ask.args(["get", "--raw=/readyz"]);
-        eventually("the API server", PATIENCE, async || {
-            tokio::net::TcpStream::connect(("127.0.0.1", port))
-                .await
-                .is_ok()
+        eventually("the API server", TEST_TIMEOUT, async || {
+            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()
                 && ask.output().unwrap().status.success()
         })
         .await;
@@ -181,6 +150,6 @@ impl ApiServer {
 
 impl Drop for ApiServer {
     fn drop(&mut self) {
-        self.processes.iter().for_each(Process::explain_failure);
+        self.processes.iter().for_each(Process::print_log_on_panic);
     }
 }

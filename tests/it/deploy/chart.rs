@@ -16,10 +16,7 @@ use crate::support::tools::{in_checkout, installed, stdout_of};
 
 #[test]
 fn the_chart_has_the_crates_version() {
-    let (chart, version) = (
-        read(&format!("{CHART}/Chart.yaml")),
-        env!("CARGO_PKG_VERSION"),
-    );
+    let (chart, version) = (read(&format!("{CHART}/Chart.yaml")), env!("CARGO_PKG_VERSION"));
     assert!(chart.contains(&format!("\nversion: {version}\nappVersion: {version}\n")));
 }
 
@@ -35,10 +32,7 @@ fn the_chart_passes_helm_lint() {
 #[ignore = "needs helm and kubectl"]
 fn two_values_give_a_confined_pair_of_pods_and_nothing_else() {
     let release = Release::render(&["--set=broker.url=nats://nats,existingSecret=mine"]);
-    assert_eq!(
-        release.kinds(),
-        ["ConfigMap", "Deployment", "PodDisruptionBudget"]
-    );
+    assert_eq!(release.kinds(), ["ConfigMap", "Deployment", "PodDisruptionBudget"]);
     assert_eq!(release.get("Deployment")["spec"]["replicas"], 2);
     let pod = &release.pod()["spec"];
     assert_eq!(pod["automountServiceAccountToken"], false);
@@ -67,22 +61,13 @@ fn the_bridge_accepts_what_the_fullest_values_and_the_manuals_examples_give_it()
         stdout_of(&mut pod.exec(["config", "show"]))
     };
     let shown = show(&[EVERYTHING]);
-    for value in [
-        "1000000",
-        "sales-token",
-        "broker-password",
-        "support-webhook-secret",
-    ] {
+    for value in ["1000000", "sales-token", "broker-password", "support-webhook-secret"] {
         assert!(shown.contains(value), "no {value} in {shown}");
     }
     let examples = examples("# values.yaml\n");
     assert!(examples.len() >= 3);
     for example in examples {
-        show(&[
-            MINIMAL,
-            "--values",
-            temp_file_with(example).path().to_str().unwrap(),
-        ]);
+        show(&[MINIMAL, "--values", temp_file_with(example).path().to_str().unwrap()]);
     }
 }
 
@@ -94,14 +79,8 @@ fn routes_from_outside_cannot_reach_the_admin_port() {
     let route = &release.get("HTTPRoute")["spec"]["rules"][0]["backendRefs"][0];
     for name in [&ingress["backend"]["service"]["name"], &route["name"]] {
         let ports = items(&release.named("Service", name)["spec"]["ports"]);
-        assert_eq!(
-            Vec::from_iter(ports.iter().map(|p| &p["targetPort"])),
-            ["webhook"]
-        );
-        assert_eq!(
-            ports[0]["name"],
-            ingress["backend"]["service"]["port"]["name"]
-        );
+        assert_eq!(Vec::from_iter(ports.iter().map(|p| &p["targetPort"])), ["webhook"]);
+        assert_eq!(ports[0]["name"], ingress["backend"]["service"]["port"]["name"]);
         assert_eq!(ports[0]["port"], route["port"]);
     }
     let rules = items(&release.get("NetworkPolicy")["spec"]["ingress"]);
@@ -119,18 +98,12 @@ fn wrong_values_are_refused_with_their_cause() {
         ("broker.url=sqlite:relay.db", "lost with the pod"),
         ("broker.url= SQLite:relay.db", "lost with the pod"),
         ("broker.url=redis://host", "must start with"),
-        (
-            "broker.url=amqp://me:hunter2@host",
-            "cannot hold credentials",
-        ),
+        ("broker.url=amqp://me:hunter2@host", "cannot hold credentials"),
         ("config.broker.url=sqlite:relay.db", "Set broker.url"),
         ("config.relay.token=hunter2", "config.relay.token_file"),
         ("webhook.ingress.enabled=true", "need webhook.enabled"),
         ("prometheusRule.enabled=true", "needs serviceMonitor"),
-        (
-            "serviceMonitor.enabled=true,networkPolicy.enabled=true",
-            "adminFrom",
-        ),
+        ("serviceMonitor.enabled=true,networkPolicy.enabled=true", "adminFrom"),
         ("replicaCount=3", "replicaCount"),
         ("agents[0].name=Not Valid", "agents"),
     ] {
@@ -169,13 +142,8 @@ fn the_manuals_overlay_sets_the_image_and_the_broker() {
     let config = read("deploy/kustomize/bridge.toml").replace("nats://nats:4222", "kafka://mine");
     fs::write(folder.path().join("bridge.toml"), &config).unwrap();
 
-    let release = Release::parse(&stdout_of(
-        client("kubectl").arg("kustomize").arg(folder.path()),
-    ));
-    let image = format!(
-        "registry.example.com/relay-bridge:{}",
-        env!("CARGO_PKG_VERSION")
-    );
+    let release = Release::parse(&stdout_of(client("kubectl").arg("kustomize").arg(folder.path())));
+    let image = format!("registry.example.com/relay-bridge:{}", env!("CARGO_PKG_VERSION"));
     assert_eq!(release.pod()["spec"]["containers"][0]["image"], image);
     assert_ne!(release.get("ConfigMap")["metadata"]["name"], "relay-bridge");
     assert_eq!(release.get("ConfigMap")["data"]["bridge.toml"], config);
@@ -185,9 +153,7 @@ fn the_manuals_overlay_sets_the_image_and_the_broker() {
 /// The YAML blocks of the manual that start with this comment.
 fn examples(first_line: &str) -> Vec<String> {
     let page = read("docs/kubernetes.md");
-    let blocks = page
-        .split("```")
-        .filter_map(|block| block.strip_prefix("yaml\n"));
+    let blocks = page.split("```").filter_map(|block| block.strip_prefix("yaml\n"));
     let blocks = blocks.filter(|block| block.starts_with(first_line));
     blocks.map(str::to_owned).collect()
 }

@@ -29,16 +29,11 @@ fn the_base_image_has_every_library_that_the_binary_needs() {
     let binary = env!("CARGO_BIN_EXE_relay-bridge");
     let section = stdout_of(Command::new("readelf").args(["--dynamic", binary]));
     let needed = section.lines().filter(|line| line.contains("(NEEDED)"));
-    let needed: Vec<_> = needed
-        .map(|line| line.split(['[', ']']).nth(1).unwrap())
-        .collect();
+    let needed: Vec<_> = needed.map(|line| line.split(['[', ']']).nth(1).unwrap()).collect();
     assert!(needed.contains(&"libc.so.6"), "{section}");
     for library in needed {
         let is_loader = library.starts_with("ld-linux");
-        assert!(
-            is_loader || LIBRARIES_OF_BASE.contains(&library),
-            "{library}"
-        );
+        assert!(is_loader || LIBRARIES_OF_BASE.contains(&library), "{library}");
     }
 }
 
@@ -47,23 +42,17 @@ fn the_base_image_has_every_library_that_the_binary_needs() {
 fn each_compose_profile_has_a_broker_a_simulator_a_bridge_and_a_bot() {
     for broker in ["kafka", "nats", "rabbitmq"] {
         let mut compose = tool("docker-compose");
-        compose
-            .arg("--file")
-            .arg(in_checkout("deploy/compose.yaml"));
+        compose.arg("--file").arg(in_checkout("deploy/compose.yaml"));
         compose.args(["--profile", broker, "config", "--format=json"]);
         let project: Value = serde_json::from_str(&stdout_of(&mut compose)).unwrap();
         let services = project["services"].as_object().unwrap();
         let (bridge, bot) = (format!("{broker}-bridge"), format!("{broker}-bot"));
-        assert_eq!(
-            Vec::from_iter(services.keys()),
-            [broker, &bot, &bridge, "sim"]
-        );
+        assert_eq!(Vec::from_iter(services.keys()), [broker, &bot, &bridge, "sim"]);
 
         let (settings, bot) = (&services[&bridge]["environment"], &services[&bot]);
         let mut show = Command::new(env!("CARGO_BIN_EXE_relay-bridge"));
         let variables = settings.as_object().unwrap().iter();
-        show.env_clear()
-            .envs(variables.map(|(name, value)| (name, text(value))));
+        show.env_clear().envs(variables.map(|(name, value)| (name, text(value))));
         stdout_of(show.args(["config", "show"]));
         let url = &bot["environment"]["BROKER_URL"];
         assert_eq!(*url, settings["RELAY_BRIDGE_BROKER__URL"]);
@@ -87,10 +76,7 @@ fn the_crates_archive_and_the_images_context_hold_all_that_the_build_embeds() {
     for source in archive.lines().filter(|file| file.ends_with(".rs")) {
         let code = fs::read_to_string(root.join(source)).unwrap();
         for call in ["include_str!(", "include_bytes!("] {
-            let paths = code
-                .split(call)
-                .skip(1)
-                .map(|rest| rest.split('"').nth(1).unwrap());
+            let paths = code.split(call).skip(1).map(|rest| rest.split('"').nth(1).unwrap());
             embedded.extend(paths.map(|path| root.join(source).with_file_name(path)));
         }
     }
@@ -98,13 +84,7 @@ fn the_crates_archive_and_the_images_context_hold_all_that_the_build_embeds() {
     for file in embedded {
         let file = file.canonicalize().unwrap();
         let file = file.strip_prefix(&root).unwrap();
-        assert!(
-            archive.lines().any(|line| Path::new(line) == file),
-            "{file:?}"
-        );
-        assert!(
-            context.iter().any(|kept| file.starts_with(kept)),
-            "{file:?}"
-        );
+        assert!(archive.lines().any(|line| Path::new(line) == file), "{file:?}");
+        assert!(context.iter().any(|kept| file.starts_with(kept)), "{file:?}");
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::read;
 use super::release::{EVERYTHING, Release, items, temp_file_with, text};
 use crate::support::tools::{in_checkout, stdout_of, tool};
-use crate::support::{Kind, PATIENCE, Setup, TestBroker, eventually};
+use crate::support::{BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, eventually};
 
 const ALERTS: &str = "deploy/helm/relay-bridge/alerts.yaml";
 const ALERT_TESTS: &str = "deploy/monitoring/alerts.test.yaml";
@@ -19,27 +19,22 @@ const RUNBOOK: &str = "docs/runbook.md";
 async fn every_metric_that_is_named_exists() {
     let sim = Sim::start(Options::quiet(Generation::Current)).unwrap();
     let broker = TestBroker::shared(Kind::Sqlite).await;
-    let bridge = Setup::new(&sim, &broker).lead().await;
+    let bridge = BridgeSetup::new(&sim, &broker).lead().await;
     let sources = [ALERTS, DASHBOARD, RUNBOOK].map(read).join("\n");
     let named = metrics_in(&sources);
     assert!(named.len() > 20, "{named:?}");
-    eventually("every metric to have a sample", PATIENCE, async || {
+    eventually("every metric to have a sample", TEST_TIMEOUT, async || {
         let (_, page) = bridge.get("/metrics").await.unwrap();
         let samples = page.lines().filter(|line| !line.starts_with('#'));
         let missing = &named - &samples.flat_map(metrics_in).collect();
-        missing
-            .is_empty()
-            .then_some(())
-            .ok_or(format!("{missing:?}"))
+        missing.is_empty().then_some(()).ok_or(format!("{missing:?}"))
     })
     .await;
 }
 
 fn metrics_in(text: &str) -> BTreeSet<&str> {
     let words = text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-    words
-        .filter(|word| word.starts_with("relay_bridge_"))
-        .collect()
+    words.filter(|word| word.starts_with("relay_bridge_")).collect()
 }
 
 #[test]
@@ -48,28 +43,18 @@ fn every_alert_has_a_test_and_links_to_its_runbook_entry() {
     let mut alerts = Vec::new();
     for rule in rules.split("- alert: ").skip(1) {
         let name = rule.lines().next().unwrap();
-        assert!(
-            rule.contains(&format!("{RUNBOOK}#{}\n", name.to_lowercase())),
-            "{name}"
-        );
+        assert!(rule.contains(&format!("{RUNBOOK}#{}\n", name.to_lowercase())), "{name}");
         assert!(tests.contains(&format!("alertname: {name}\n")), "{name}");
         alerts.push(name);
     }
-    let entries: Vec<_> = runbook
-        .lines()
-        .filter_map(|line| line.strip_prefix("## "))
-        .collect();
+    let entries: Vec<_> = runbook.lines().filter_map(|line| line.strip_prefix("## ")).collect();
     assert_eq!(alerts, entries);
 }
 
 #[test]
 #[ignore = "needs promtool"]
 fn alerts_fire_when_they_should_and_only_then() {
-    stdout_of(
-        tool("promtool")
-            .args(["test", "rules"])
-            .arg(in_checkout(ALERT_TESTS)),
-    );
+    stdout_of(tool("promtool").args(["test", "rules"]).arg(in_checkout(ALERT_TESTS)));
 }
 
 #[test]
@@ -86,16 +71,9 @@ fn the_charts_rules_are_valid_and_select_their_own_release() {
     for rule in items(&spec["groups"][0]["rules"]) {
         let query = text(&rule["expr"]);
         let own = query.matches(r#"{namespace="bots",job="relay-bridge-admin""#);
-        assert_eq!(
-            own.count(),
-            query.matches("relay_bridge_").count(),
-            "{query}"
-        );
+        assert_eq!(own.count(), query.matches("relay_bridge_").count(), "{query}");
         let link = text(&rule["annotations"]["runbook_url"]);
-        assert!(
-            link.starts_with("https://wiki.example.com/runbook#"),
-            "{link}"
-        );
+        assert!(link.starts_with("https://wiki.example.com/runbook#"), "{link}");
     }
 }
 
@@ -104,10 +82,9 @@ fn the_charts_rules_are_valid_and_select_their_own_release() {
 fn the_dashboards_queries_are_valid() {
     let dashboard = read(DASHBOARD).replace("$__rate_interval", "1m");
     let dashboard: Value = serde_json::from_str(&dashboard).unwrap();
-    let targets = items(&dashboard["panels"])
-        .iter()
-        .flat_map(|panel| items(&panel["targets"]));
-    let rules: Vec<_> = (targets.enumerate())
+    let targets = items(&dashboard["panels"]).iter().flat_map(|panel| items(&panel["targets"]));
+    let rules: Vec<_> = targets
+        .enumerate()
         .map(|(n, target)| json!({"record": format!("query_{n}"), "expr": target["expr"]}))
         .collect();
     assert!(!rules.is_empty());

@@ -15,7 +15,7 @@ use super::release::{Release, items, text};
 use crate::support::bridge::http_client;
 use crate::support::ports::free_port;
 use crate::support::process::Process;
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TEST_TIMEOUT, eventually};
 
 pub struct Pod {
     container: Value,
@@ -63,14 +63,7 @@ impl Pod {
             .iter()
             .map(|env| format!("{}={}", text(&env["name"]), relocate(text(&env["value"]))))
             .collect();
-        Self {
-            container,
-            environment,
-            process: None,
-            admin_port,
-            webhook_port,
-            root,
-        }
+        Self { container, environment, process: None, admin_port, webhook_port, root }
     }
 
     /// As `kubectl exec` would run it.
@@ -91,7 +84,7 @@ impl Pod {
     }
 
     pub async fn wait_for(&self, probe: &str) {
-        eventually(probe, PATIENCE, async || self.passes(probe).await).await;
+        eventually(probe, TEST_TIMEOUT, async || self.passes(probe).await).await;
     }
 
     pub async fn passes(&self, probe: &str) -> bool {
@@ -124,13 +117,13 @@ impl Pod {
         sleep(Duration::from_secs(pause.unwrap())).await;
         let process = self.process.as_mut().unwrap();
         process.signal(Signal::SIGTERM);
-        let exit = eventually("the pod to end", PATIENCE, async || process.exit_status()).await;
+        let exit = eventually("the pod to end", TEST_TIMEOUT, async || process.exit_status()).await;
         assert!(exit.success(), "{exit}");
     }
 }
 
 impl Drop for Pod {
     fn drop(&mut self) {
-        self.process.iter().for_each(Process::explain_failure);
+        self.process.iter().for_each(Process::print_log_on_panic);
     }
 }

@@ -14,16 +14,13 @@ pub const EVERYTHING: &str = "--values=deploy/helm/relay-bridge/ci/everything-va
 /// `helm` or `kubectl`, run in the checkout, with no access to the developer's own clusters.
 pub fn client(name: &str) -> Command {
     let mut command = tool(name);
-    command
-        .current_dir(in_checkout("."))
-        .env("KUBECONFIG", "/dev/null");
+    command.current_dir(in_checkout(".")).env("KUBECONFIG", "/dev/null");
     command
 }
 
 pub fn template(arguments: &[&str]) -> Command {
     let mut helm = client("helm");
-    helm.args(["template", "relay-bridge", CHART, "--namespace=bots"])
-        .args(arguments);
+    helm.args(["template", "relay-bridge", CHART, "--namespace=bots"]).args(arguments);
     helm
 }
 
@@ -48,9 +45,7 @@ impl Release {
         let convert = ["patch", "--local", "--type=merge", "-p={}", "-o=json", "-f"];
         let json = stdout_of(client("kubectl").args(convert).arg(file.path()));
         let objects = serde_json::Deserializer::from_str(&json).into_iter();
-        Self {
-            objects: objects.map(Result::unwrap).collect(),
-        }
+        Self { objects: objects.map(Result::unwrap).collect() }
     }
 
     pub fn kinds(&self) -> Vec<&str> {

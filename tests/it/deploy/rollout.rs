@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::pod::Pod;
 use super::release::Release;
 use crate::support::ports::free_port;
-use crate::support::{Kind, PATIENCE, TestBroker, Topic, eventually, texts_sent_to};
+use crate::support::{Kind, TEST_TIMEOUT, TestBroker, Topic, eventually, texts_sent_to};
 
 const CONVERSATIONS: usize = 20;
 const MAX_ROUNDS: usize = 10_000;
@@ -42,7 +42,7 @@ async fn without_a_broker_a_pod_is_alive_and_not_ready() {
     let pod = Pod::create(&release, &[("token", &sim.agent().token())]);
     let pod = pod.start().await;
     let has_failed = async || pod.status().await["broker"]["state"] == "retrying";
-    eventually("a failed connection", PATIENCE, has_failed).await;
+    eventually("a failed connection", TEST_TIMEOUT, has_failed).await;
     assert!(pod.passes("livenessProbe").await);
     assert!(!pod.passes("readinessProbe").await);
 }
@@ -50,10 +50,7 @@ async fn without_a_broker_a_pod_is_alive_and_not_ready() {
 fn render(sim: &Sim, broker: &TestBroker, more: &str) -> Release {
     Release::render(&[
         "--set=existingSecret=relay-bridge,config.outbound.pace=false",
-        &format!(
-            "--set=broker.url={},broker.prefix={}",
-            broker.url, broker.prefix
-        ),
+        &format!("--set=broker.url={},broker.prefix={}", broker.url, broker.prefix),
         &format!("--set=config.relay.url={},{more}", sim.url()),
     ])
 }
@@ -77,10 +74,7 @@ async fn roll_under_load(webhooks: bool) {
     let add_pod = async |release: &Release| {
         let pod = Pod::create(release, secret).start().await;
         pod.wait_for("readinessProbe").await;
-        service
-            .endpoints
-            .lock()
-            .extend(webhooks.then(|| target(&pod)));
+        service.endpoints.lock().extend(webhooks.then(|| target(&pod)));
         pod
     };
     let mut pods = Vec::new();
@@ -96,21 +90,17 @@ async fn roll_under_load(webhooks: bool) {
         let mut successors = Vec::new();
         for pod in pods {
             successors.push(add_pod(&new).await);
-            service
-                .endpoints
-                .lock()
-                .retain(|&port| port != target(&pod));
+            service.endpoints.lock().retain(|&port| port != target(&pod));
             pod.delete().await;
         }
         let published = async |pod: &Pod| pod.status().await["totals"]["events_published"] != 0;
         let has_work = async || published(&successors[0]).await || published(&successors[1]).await;
-        eventually("a new pod to store events", PATIENCE, has_work).await;
+        eventually("a new pod to store events", TEST_TIMEOUT, has_work).await;
         rolled.cancel();
         successors
     };
-    let people: Vec<_> = (0..CONVERSATIONS)
-        .map(|n| agent.conversation(&format!("person-{n}")))
-        .collect();
+    let people: Vec<_> =
+        (0..CONVERSATIONS).map(|n| agent.conversation(&format!("person-{n}"))).collect();
     let load = async {
         let (mut commands, mut said) = (Topic::open(&broker, "outbound").await, Vec::new());
         for round in (0..MAX_ROUNDS).take_while(|_| !rolled.is_cancelled()) {
@@ -124,7 +114,7 @@ async fn roll_under_load(webhooks: bool) {
     };
     let (successors, said) = tokio::join!(roll, load);
 
-    assert_eq!(agent.wait_acknowledged(PATIENCE).await.unwrap().lost, 0);
+    assert_eq!(agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap().lost, 0);
     let mut results = Topic::open(&broker, "results").await;
     assert_eq!(results.at_least(said.len()).await.len(), said.len());
     // What a standby took is acknowledged once it is in the inbox, and becomes an event later.
@@ -136,10 +126,7 @@ async fn roll_under_load(webhooks: bool) {
     for (first, person) in people.iter().enumerate() {
         let received = texts_sent_to(person);
         let rounds = (first..said.len()).step_by(CONVERSATIONS);
-        assert_eq!(
-            received,
-            Vec::from_iter(rounds.map(|round| round.to_string()))
-        );
+        assert_eq!(received, Vec::from_iter(rounds.map(|round| round.to_string())));
     }
     assert_eq!(agent.violations(), [""; 0]);
     for pod in &successors {
@@ -169,10 +156,6 @@ impl Service {
                 });
             }
         });
-        Self {
-            url,
-            endpoints,
-            _accepting: AbortOnDropHandle::new(accepting),
-        }
+        Self { url, endpoints, _accepting: AbortOnDropHandle::new(accepting) }
     }
 }

@@ -62,11 +62,8 @@ impl Sequence {
     }
 
     fn tally_of(&self, copies: impl Iterator<Item = usize>) -> Tally {
-        let mut tally = Tally {
-            out_of_order: self.out_of_order,
-            altered: self.altered,
-            ..Tally::default()
-        };
+        let mut tally =
+            Tally { out_of_order: self.out_of_order, altered: self.altered, ..Tally::default() };
         for (copies, &wanted) in copies.zip(&self.wanted) {
             tally.expected += wanted;
             tally.lost += wanted.saturating_sub(copies);
@@ -95,24 +92,16 @@ pub struct Checker {
 
 impl Checker {
     pub fn new(relay_keeps_order: bool) -> Self {
-        Self {
-            relay_keeps_order,
-            ..Self::default()
-        }
+        Self { relay_keeps_order, ..Self::default() }
     }
 
     /// A person wrote to this agent.
     pub fn said(&mut self, agent_id: &str, event: &sim::Event) {
         let number = self.events.expect(1);
-        let conversation = (event.conversation_id.clone()).filter(|_| self.relay_keeps_order);
-        self.bodies
-            .insert(xxh3_64(&event.body), (number, conversation));
+        let conversation = event.conversation_id.clone().filter(|_| self.relay_keeps_order);
+        self.bodies.insert(xxh3_64(&event.body), (number, conversation));
         self.message_ids.insert(message_hash(event), number);
-        self.messages.push(Message {
-            agent: agent_id.into(),
-            fate: Fate::Delivered,
-            backfills: 0,
-        });
+        self.messages.push(Message { agent: agent_id.into(), fate: Fate::Delivered, backfills: 0 });
     }
 
     pub fn set_fate(&mut self, event: &sim::Event, fate: Fate) {
@@ -151,8 +140,7 @@ impl Checker {
     }
 
     pub fn sent(&mut self, sent: &sim::Sent) {
-        self.sends
-            .found(sent.text.parse().ok(), Some(&sent.conversation_id));
+        self.sends.found(sent.text.parse().ok(), Some(&sent.conversation_id));
     }
 
     /// The next body in the results' destination.
@@ -187,7 +175,7 @@ impl Checker {
         };
         let dropped = agents_with(|message| message.fate != Fate::Delivered);
         let backfilled = agents_with(|message| message.backfills > 0);
-        let false_gaps = (self.gaps.iter()).filter(|(agent, _)| !dropped.contains(agent.as_str()));
+        let false_gaps = self.gaps.iter().filter(|(agent, _)| !dropped.contains(agent.as_str()));
         Verdict {
             events: self.events.tally_of(copies),
             sends: self.sends.tally(),
@@ -195,7 +183,8 @@ impl Checker {
             backfilled: self.messages.iter().map(|message| message.backfills).sum(),
             gaps: self.gaps.values().sum(),
             false_gaps: false_gaps.map(|(_, count)| count).sum(),
-            missing_gaps: (backfilled.into_iter())
+            missing_gaps: backfilled
+                .into_iter()
                 .filter(|agent| !self.gaps.contains_key(*agent))
                 .count(),
         }
@@ -237,13 +226,7 @@ mod tests {
             checker.stored(&said[number].body);
         }
         checker.stored(&said[3].body[1..]);
-        let each_once = Tally {
-            expected: 4,
-            lost: 1,
-            doubled: 1,
-            out_of_order: 1,
-            altered: 1,
-        };
+        let each_once = Tally { expected: 4, lost: 1, doubled: 1, out_of_order: 1, altered: 1 };
         assert_eq!(checker.verdict().events, each_once);
     }
 

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::traffic::{AGENTS, Traffic, Transport};
 use super::verdict::Verdict;
-use crate::support::{Bridge, PATIENCE, Setup, TestBroker, Topic, eventually};
+use crate::support::{Bridge, BridgeSetup, TEST_TIMEOUT, TestBroker, Topic, eventually};
 
 const CONVERSATIONS: usize = 200;
 /// Few enough that each has commands queued behind the one in flight.
@@ -37,8 +37,8 @@ impl Deployment {
     }
 
     /// Settings that every release takes.
-    pub fn setup(&self) -> Setup {
-        let mut setup = Setup::new(&self.traffic.sim, &self.broker)
+    pub fn setup(&self) -> BridgeSetup {
+        let mut setup = BridgeSetup::new(&self.traffic.sim, &self.broker)
             .env("RELAY_AGENT_TOKEN", "")
             .set("outbound.pace", false);
         for (n, agent) in self.traffic.sim.agents().iter().enumerate() {
@@ -53,7 +53,7 @@ impl Deployment {
     }
 
     /// Settings for this build, which is told how briefly this Relay retries.
-    pub fn current_setup(&self) -> Setup {
+    pub fn current_setup(&self) -> BridgeSetup {
         let window = humantime::format_duration(RETRY_WINDOW);
         self.setup().set("webhook.retry_window", window)
     }
@@ -115,7 +115,7 @@ impl Deployment {
         self.traffic.note_fates(RETRY_WINDOW);
         let checker = &mut self.traffic.checker;
         // The check that finds what Relay has dropped may be still to come.
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TEST_TIMEOUT;
         while checker.awaits_backfill() && Instant::now() < deadline {
             read(&mut events, |body| checker.stored(body)).await;
             sleep(Duration::from_millis(200)).await;
@@ -158,9 +158,8 @@ impl Deployment {
 /// Which replica leads, if one does and the other stands by.
 pub async fn leader_of(replicas: &[Bridge; 2]) -> Result<usize, String> {
     let statuses = join_all(replicas.iter().map(Bridge::status)).await;
-    let ready = |role| {
-        (statuses.iter()).position(|status| status["role"] == role && status["ready"] == true)
-    };
+    let ready =
+        |role| statuses.iter().position(|status| status["role"] == role && status["ready"] == true);
     (ready("standby").and(ready("leader"))).ok_or_else(|| format!("{statuses:?}"))
 }
 

@@ -102,7 +102,7 @@ impl Fault {
                 for effect in [Effect::status(500), Effect::Html(502), Effect::LoseResponse] {
                     sim.inject(sim::Fault::new(Route::Any, effect).share(0.3));
                 }
-                (agents.iter()).for_each(|agent| agent.fail_sockets("ack_failed"));
+                agents.iter().for_each(|agent| agent.fail_sockets("ack_failed"));
             }
             Self::DropSockets => {
                 sim.inject(sim::Fault::new(Route::Any, Effect::LoseResponse).times(20));
@@ -126,12 +126,8 @@ impl Fault {
             Self::CutBrokerLinks => testbed.servers.all_links().for_each(Proxy::cut),
             Self::SilenceBrokerLinks => testbed.servers.all_links().for_each(Proxy::black_hole),
             Self::HoldBrokerLink => testbed.servers.links[leader].iter().for_each(Proxy::hold),
-            Self::FreezeBroker => testbed
-                .servers
-                .nodes()
-                .iter()
-                .for_each(|node| node.freeze()),
-            Self::KillBroker => (testbed.servers.nodes().iter_mut()).for_each(|node| node.kill()),
+            Self::FreezeBroker => testbed.servers.nodes().iter().for_each(|node| node.freeze()),
+            Self::KillBroker => testbed.servers.nodes().iter_mut().for_each(|node| node.kill()),
             Self::KillOneNode => random.choice(testbed.servers.nodes()).unwrap().kill(),
         }
     }
@@ -140,9 +136,7 @@ impl Fault {
 /// Releases the old leader's bytes this long after the takeover. What people say next shows
 /// whether they have stopped the successor.
 async fn deliver_late(testbed: &mut FaultTestbed<'_>, after: Duration) {
-    testbed.replicas[1 - testbed.leader]
-        .wait_role("leader")
-        .await;
+    testbed.replicas[1 - testbed.leader].wait_role("leader").await;
     sleep(after).await;
     testbed.repair().await;
     sleep(Duration::from_secs(1)).await;

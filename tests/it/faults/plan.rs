@@ -10,14 +10,14 @@ use super::traffic::Transport::{self, *};
 use crate::support::Kind;
 
 /// One transport, and the faults that it goes through.
-pub type Stage = (Transport, Vec<Fault>);
+pub type InboundTestbed = (Transport, Vec<Fault>);
 
 pub struct Plan {
     pub seed: u64,
     pub nodes: usize,
     pub events_per_fault: usize,
     pub commands_per_fault: usize,
-    pub stages: Vec<Stage>,
+    pub stages: Vec<InboundTestbed>,
 }
 
 impl Plan {
@@ -65,7 +65,7 @@ impl Plan {
 }
 
 /// Each stage opens with the crash, which tests the read-back. The other faults are shared out.
-fn short_run(kind: Kind) -> Vec<Stage> {
+fn short_run(kind: Kind) -> Vec<InboundTestbed> {
     let stages: &[(Transport, &[Fault])] = match kind {
         Kind::Kafka => &[
             (Socket, &[HoldBrokerLink, OtherConsumer]),
@@ -91,9 +91,7 @@ fn short_run(kind: Kind) -> Vec<Stage> {
         ],
     };
     let stages = stages.iter();
-    stages
-        .map(|(transport, faults)| (*transport, [&[KillLeader], *faults].concat()))
-        .collect()
+    stages.map(|(transport, faults)| (*transport, [&[KillLeader], *faults].concat())).collect()
 }
 
 /// Every fault comes once before any comes again.

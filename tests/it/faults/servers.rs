@@ -22,11 +22,7 @@ impl Servers {
             _ if clustered => Nodes::Three(Box::new(Cluster::start(kind).await)),
             _ => Nodes::One(Box::new(Server::start(kind).await)),
         };
-        let mut servers = Self {
-            kind,
-            nodes,
-            links: Default::default(),
-        };
+        let mut servers = Self { kind, nodes, links: Default::default() };
         for node in 0..servers.nodes().len() {
             let proxies = servers.nodes()[node].proxies().await;
             for (links, (proxy, _)) in servers.links.iter_mut().zip(proxies) {
@@ -57,7 +53,7 @@ impl Servers {
             return (broker, [url.clone(), url]);
         }
         let direct = kind.url(self.nodes().iter().map(Server::port));
-        let linked = (self.links.each_ref()).map(|links| kind.url(links.iter().map(Proxy::port)));
+        let linked = self.links.each_ref().map(|links| kind.url(links.iter().map(Proxy::port)));
         (TestBroker::at(kind, direct), linked)
     }
 

@@ -28,7 +28,8 @@ impl<'a> FaultTestbed<'a> {
         let relay_links = [Proxy::to(relay_port).await, Proxy::to(relay_port).await];
         let [first, second] = [0, 1].map(|replica| {
             let relay_url = format!("http://127.0.0.1:{}", relay_links[replica].port());
-            (deployment.current_setup())
+            deployment
+                .current_setup()
                 .set("broker.url", &broker_urls[replica])
                 .env("RELAY_API_URL", relay_url)
         });
@@ -37,13 +38,7 @@ impl<'a> FaultTestbed<'a> {
         for agent in deployment.traffic.sim.agents() {
             agent.renumber_on_replay(true);
         }
-        let mut testbed = Self {
-            leader: 0,
-            replicas,
-            relay_links,
-            servers,
-            deployment,
-        };
+        let mut testbed = Self { leader: 0, replicas, relay_links, servers, deployment };
         testbed.repair().await;
         // With these stored, no fault meets a first start, which backfills less.
         testbed.deployment.traffic.say(10);
@@ -55,10 +50,7 @@ impl<'a> FaultTestbed<'a> {
     pub async fn repair(&mut self) {
         let sim = &self.deployment.traffic.sim;
         sim.clear_faults();
-        sim.inject(sim::Fault::new(
-            Route::Send,
-            Effect::Delay(Duration::from_millis(20)),
-        ));
+        sim.inject(sim::Fault::new(Route::Send, Effect::Delay(Duration::from_millis(20))));
         sim.agents().iter().for_each(|agent| agent.lose_acks(false));
         self.relay_links.iter().for_each(Proxy::heal);
         for replica in &mut self.replicas {

@@ -86,7 +86,7 @@ impl Traffic {
 
     pub fn say(&mut self, count: usize) {
         for person in self.people.iter().cycle().take(count) {
-            let event = (person.conversation).say("A message of an ordinary length, with an é.");
+            let event = person.conversation.say("A message of an ordinary length, with an é.");
             self.checker.said(person.agent.id(), &event);
         }
     }
@@ -154,7 +154,7 @@ impl Traffic {
     /// Call it once the bridge has stopped, and the checker has seen its events and results.
     pub fn verdict(mut self) -> Verdict {
         for agent in self.sim.agents() {
-            (agent.transcript().iter()).for_each(|sent| self.checker.sent(sent));
+            agent.transcript().iter().for_each(|sent| self.checker.sent(sent));
             assert_eq!(agent.violations(), [""; 0]);
         }
         self.checker.verdict()

@@ -66,11 +66,9 @@ impl AddAssign for Verdict {
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (what, tally) in [
-            ("events", self.events),
-            ("sends", self.sends),
-            ("results", self.results),
-        ] {
+        for (what, tally) in
+            [("events", self.events), ("sends", self.sends), ("results", self.results)]
+        {
             write!(
                 f,
                 "\n  {} {what}: {} lost, {} doubled, {} out of order, {} altered",

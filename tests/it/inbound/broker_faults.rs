@@ -6,80 +6,80 @@ use rdkafka::admin::{AdminClient, AdminOptions};
 use rdkafka::client::DefaultClientContext;
 use relay_bridge::sim::Generation::Current;
 
-use super::stage::{Stage, options};
+use super::testbed::{InboundTestbed, options};
 use crate::support::{Bridge, Kind, Options, Server, TestBroker, on_every_server};
 
 on_every_server!(nothing_is_acknowledged_that_the_broker_does_not_hold);
 
 async fn nothing_is_acknowledged_that_the_broker_does_not_hold(kind: Kind) {
     let mut server = Server::stopped(kind, Options::default());
-    let stage = Stage::new(options(Current), server.broker());
+    let bed = InboundTestbed::new(options(Current), server.broker());
 
     println!("the bridge starts before the broker");
-    stage.say(5);
-    let mut bridge = stage.setup.start();
+    bed.say(5);
+    let mut bridge = bed.setup.start();
     bridge.wait_not_ready("broker").await;
     server.restart().await;
-    stage.acknowledged().await;
+    bed.acknowledged().await;
 
     println!("the broker is frozen");
     server.freeze();
-    withheld(&stage, &bridge).await;
+    withheld(&bed, &bridge).await;
     server.thaw();
-    stage.acknowledged().await;
+    bed.acknowledged().await;
 
     println!("the broker stops, and the bridge is killed");
     server.stop().await;
-    withheld(&stage, &bridge).await;
+    withheld(&bed, &bridge).await;
     bridge.kill();
     bridge.restart();
     server.restart().await;
-    stage.assert_exact_but_for(20).await;
+    bed.assert_exact_but_for(20).await;
 
     tokio::join!(the_link_fails(&server), the_destination_is_deleted(&server));
 
     println!("SIGTERM finds the broker frozen");
     bridge.wait_role("leader").await;
     server.freeze();
-    stage.say(3);
+    bed.say(3);
     crate::leadership::assert_stops(&mut bridge).await;
 }
 
 /// Ten events get no acknowledgement, from now until the bridge has given the session up.
-async fn withheld(stage: &Stage, bridge: &Bridge) {
-    stage.say(10);
+async fn withheld(bed: &InboundTestbed, bridge: &Bridge) {
+    bed.say(10);
     bridge.wait_not_ready("broker").await;
-    assert_eq!(stage.agent.counts().pending(), 10);
+    assert_eq!(bed.agent.counts().pending(), 10);
 }
 
 async fn the_link_fails(server: &Server) {
     let (proxy, url) = server.proxy().await;
-    let stage = Stage::new(options(Current), server.broker());
-    let bridge = stage.setup.clone().set("broker.url", url).lead().await;
-    stage.say_and_wait(5).await;
+    let bed = InboundTestbed::new(options(Current), server.broker());
+    let bridge = bed.setup.clone().set("broker.url", url).lead().await;
+    bed.say_and_wait(5).await;
 
     println!("acknowledgements come after the timeout");
     proxy.delay_replies(Duration::from_secs(60));
-    withheld(&stage, &bridge).await;
+    withheld(&bed, &bridge).await;
     proxy.heal();
-    stage.acknowledged().await;
+    bed.acknowledged().await;
 
     println!("the link is a black hole");
     bridge.wait_role("leader").await;
     proxy.black_hole();
-    withheld(&stage, &bridge).await;
+    withheld(&bed, &bridge).await;
     proxy.heal();
-    stage.assert_exact_but_for(20).await;
+    bed.assert_exact_but_for(20).await;
 }
 
 async fn the_destination_is_deleted(server: &Server) {
-    let stage = Stage::new(options(Current), server.broker());
-    let _bridge = stage.pulling().await;
-    stage.say_and_wait(5).await;
+    let bed = InboundTestbed::new(options(Current), server.broker());
+    let _bridge = bed.pulling().await;
+    bed.say_and_wait(5).await;
     println!("the events' destination is deleted");
-    delete_events(&stage.broker).await;
-    let said = stage.say_and_wait(10).await;
-    let stored = stage.stored().await;
+    delete_events(&bed.broker).await;
+    let said = bed.say_and_wait(10).await;
+    let stored = bed.stored().await;
     for event in said {
         assert!(stored.iter().any(|record| record.body == event.body));
     }
@@ -90,37 +90,22 @@ async fn delete_events(broker: &TestBroker) {
     match broker.kind {
         Kind::Kafka => {
             let admin: AdminClient<DefaultClientContext> = rdkafka::ClientConfig::new()
-                .set(
-                    "bootstrap.servers",
-                    broker.url.trim_start_matches("kafka://"),
-                )
+                .set("bootstrap.servers", broker.url.trim_start_matches("kafka://"))
                 .create()
                 .unwrap();
             let options = AdminOptions::new().operation_timeout(Some(Duration::from_secs(30)));
-            admin
-                .delete_topics(&[&name], &options)
-                .await
-                .unwrap()
-                .remove(0)
-                .unwrap();
+            admin.delete_topics(&[&name], &options).await.unwrap().remove(0).unwrap();
         }
         Kind::Nats => {
             let streams =
                 async_nats::jetstream::new(async_nats::connect(&broker.url).await.unwrap());
-            streams
-                .delete_stream(name.to_uppercase().replace(['.', '-'], "_"))
-                .await
-                .unwrap();
+            streams.delete_stream(name.to_uppercase().replace(['.', '-'], "_")).await.unwrap();
         }
         Kind::RabbitMq => {
-            let connection = lapin::Connection::connect(&broker.url, Default::default())
-                .await
-                .unwrap();
+            let connection =
+                lapin::Connection::connect(&broker.url, Default::default()).await.unwrap();
             let channel = connection.create_channel().await.unwrap();
-            channel
-                .queue_delete(name.as_str().into(), Default::default())
-                .await
-                .unwrap();
+            channel.queue_delete(name.as_str().into(), Default::default()).await.unwrap();
         }
         Kind::Sqlite => unreachable!("it has no server"),
     }

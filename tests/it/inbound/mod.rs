@@ -1,6 +1,5 @@
 //! Relay to broker, through the real binary.
 
-mod awkward_events;
 mod broker_faults;
 mod crashes;
 mod dropped_webhooks;
@@ -9,8 +8,9 @@ mod old_events;
 mod other_consumer;
 mod overload;
 mod poll;
+mod refused_events;
 mod socket;
-pub mod stage;
 mod stored_state;
+pub mod testbed;
 mod unreadable_history;
 mod webhooks;

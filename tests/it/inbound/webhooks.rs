@@ -5,9 +5,9 @@ use relay_bridge::sim::Generation::{Current, Cursor};
 use relay_bridge::sim::WEBHOOK_SECRET;
 use ring::hmac;
 
-use super::stage::{Stage, wait_total};
+use super::testbed::{InboundTestbed, wait_total};
 use crate::support::bridge::http_client;
-use crate::support::{PATIENCE, eventually};
+use crate::support::{TEST_TIMEOUT, eventually};
 
 const OTHER_SECRET: &str = "whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
 const UNKNOWN_SECRET: &str = "whsec_dGhpcyBzZWNyZXQgaXMgbm90IGNvbmZpZ3VyZWQgISE=";
@@ -24,21 +24,16 @@ async fn post(url: &str, secret: &str, age: i64, id: &str) -> u16 {
     request.body(body).send().await.unwrap().status().as_u16()
 }
 
-async fn ids(stage: &Stage) -> Vec<String> {
-    let stored = stage.stored().await;
+async fn ids(bed: &InboundTestbed) -> Vec<String> {
+    let stored = bed.stored().await;
     stored.into_iter().filter_map(|record| record.id).collect()
 }
 
 #[tokio::test]
 async fn each_secret_is_taken_and_only_an_unsigned_request_is_refused_for_good() {
-    let stage = Stage::on_sqlite(Current).await;
+    let bed = InboundTestbed::on_sqlite(Current).await;
     let secrets = format!("{WEBHOOK_SECRET} {OTHER_SECRET}");
-    let bridge = stage
-        .setup
-        .clone()
-        .env("RELAY_WEBHOOK_SECRET", secrets)
-        .lead()
-        .await;
+    let bridge = bed.setup.clone().env("RELAY_WEBHOOK_SECRET", secrets).lead().await;
     let url = bridge.webhook_url();
     let unsigned = http_client().post(&url).body("{}").send().await.unwrap();
     assert_eq!(unsigned.status(), 401);
@@ -51,78 +46,67 @@ async fn each_secret_is_taken_and_only_an_unsigned_request_is_refused_for_good()
         ("", OTHER_SECRET, 0, "second", 200),
         ("", OTHER_SECRET, 0, "first", 200),
     ] {
-        assert_eq!(
-            post(&format!("{url}{path}"), secret, age, id).await,
-            status,
-            "{id}"
-        );
+        assert_eq!(post(&format!("{url}{path}"), secret, age, id).await, status, "{id}");
     }
-    let mut events = stage.topic("events").await;
+    let mut events = bed.topic("events").await;
     events.at_least(2).await;
-    assert_eq!(ids(&stage).await, ["first", "second"]);
+    assert_eq!(ids(&bed).await, ["first", "second"]);
 }
 
 #[tokio::test]
 async fn no_2xx_comes_before_the_receipt_from_a_leader_or_a_standby() {
-    let stage = Stage::on_sqlite(Current).await;
-    let setup = stage.setup.clone().webhooks();
+    let bed = InboundTestbed::on_sqlite(Current).await;
+    let setup = bed.setup.clone().webhooks();
     let (leader, standby) = (setup.lead().await, setup.start());
     standby.wait_role("standby").await;
     let urls = [leader.webhook_url(), standby.webhook_url()];
     let both = async || {
-        tokio::join!(
-            post(&urls[0], WEBHOOK_SECRET, 0, "e"),
-            post(&urls[1], WEBHOOK_SECRET, 0, "e")
-        )
+        tokio::join!(post(&urls[0], WEBHOOK_SECRET, 0, "e"), post(&urls[1], WEBHOOK_SECRET, 0, "e"))
     };
-    let stall = stage.stall();
+    let stall = bed.stall();
     assert_eq!(both().await, (503, 503));
     drop(stall);
-    eventually("two 2xx", PATIENCE, async || both().await == (200, 200)).await;
+    eventually("two 2xx", TEST_TIMEOUT, async || both().await == (200, 200)).await;
     assert_eq!(post(&urls[1], WEBHOOK_SECRET, 0, "last").await, 200);
-    stage.topic("events").await.at_least(2).await;
-    assert_eq!(ids(&stage).await, ["e", "last"]);
+    bed.topic("events").await.at_least(2).await;
+    assert_eq!(ids(&bed).await, ["e", "last"]);
 }
 
 #[tokio::test]
 async fn a_repeat_after_a_restart_is_stored_once() {
-    let stage = Stage::on_sqlite(Current).await;
-    let (mut bridge, _) = stage.lead_with_webhooks().await;
-    let said = stage.say_and_wait(400).await;
+    let bed = InboundTestbed::on_sqlite(Current).await;
+    let (mut bridge, _) = bed.lead_with_webhooks().await;
+    let said = bed.say_and_wait(400).await;
     assert!(bridge.terminate().await.success());
     bridge.restart();
-    stage.agent.redeliver(&said[0]);
-    stage.agent.redeliver(&said[399]);
+    bed.agent.redeliver(&said[0]);
+    bed.agent.redeliver(&said[399]);
     wait_total(&bridge, "events_duplicate", 2).await;
-    assert!(stage.assert_exact().await.is_empty());
+    assert!(bed.assert_exact().await.is_empty());
 }
 
 #[tokio::test]
 async fn a_change_of_transport_stores_each_event_once() {
     for generation in [Current, Cursor] {
-        let stage = Stage::on_sqlite(generation).await;
-        let mut pulling = stage.pulling().await;
-        stage.agent.lose_acks(true);
-        stage.say(300);
+        let bed = InboundTestbed::on_sqlite(generation).await;
+        let mut pulling = bed.pulling().await;
+        bed.agent.lose_acks(true);
+        bed.say(300);
         wait_total(&pulling, "events_published", 300).await;
         assert!(pulling.terminate().await.success());
 
-        let (mut hooked, webhook) = stage.lead_with_webhooks().await;
-        stage.say(300);
+        let (mut hooked, webhook) = bed.lead_with_webhooks().await;
+        bed.say(300);
         wait_total(&hooked, "events_published", 300).await;
         assert!(hooked.terminate().await.success());
 
         webhook.remove();
-        stage.agent.lose_acks(false);
-        let _pulling = stage.pulling().await;
-        stage.acknowledged().await;
-        let mut stored = ids(&stage).await;
-        let mut said: Vec<_> = stage
-            .agent
-            .events()
-            .iter()
-            .map(|event| event.id.to_string())
-            .collect();
+        bed.agent.lose_acks(false);
+        let _pulling = bed.pulling().await;
+        bed.acknowledged().await;
+        let mut stored = ids(&bed).await;
+        let mut said: Vec<_> =
+            bed.agent.events().iter().map(|event| event.id.to_string()).collect();
         stored.sort();
         said.sort();
         assert!(stored == said, "{} stored of {}", stored.len(), said.len());

@@ -6,10 +6,10 @@ use rdkafka::consumer::{BaseConsumer, Consumer, StreamConsumer};
 use rdkafka::message::OwnedMessage;
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Offset, TopicPartitionList};
-use relay_bridge::config::BrokerConfig;
+use relay_bridge::internals::config::BrokerConfig;
 
-use crate::contract::rig::soon;
-use crate::support::{PATIENCE, eventually};
+use crate::contract::testbed::soon;
+use crate::support::{TEST_TIMEOUT, eventually};
 
 pub struct Client(pub ClientConfig);
 
@@ -31,38 +31,26 @@ impl Client {
     pub async fn create(&self, topic: &str, partitions: i32, settings: &[(&str, &str)]) {
         let mut new = NewTopic::new(topic, partitions, TopicReplication::Fixed(1));
         new.config = settings.into();
-        let created = self
-            .admin()
-            .create_topics([&new], &AdminOptions::new())
-            .await;
+        let created = self.admin().create_topics([&new], &AdminOptions::new()).await;
         created.unwrap().remove(0).unwrap();
-        eventually("the topic to appear", PATIENCE, async || {
-            self.partitions(topic) > 0
-        })
-        .await;
+        eventually("the topic to appear", TEST_TIMEOUT, async || self.partitions(topic) > 0).await;
     }
 
     pub async fn delete(&self, topic: &str) {
-        let deleted = self
-            .admin()
-            .delete_topics(&[topic], &AdminOptions::new())
-            .await;
+        let deleted = self.admin().delete_topics(&[topic], &AdminOptions::new()).await;
         deleted.unwrap().remove(0).unwrap();
-        eventually("the topic to go", PATIENCE, async || {
-            self.partitions(topic) == 0
-        })
-        .await;
+        eventually("the topic to go", TEST_TIMEOUT, async || self.partitions(topic) == 0).await;
     }
 
     pub fn partitions(&self, topic: &str) -> usize {
         let consumer: BaseConsumer = self.0.create().unwrap();
-        let metadata = consumer.fetch_metadata(Some(topic), PATIENCE).unwrap();
+        let metadata = consumer.fetch_metadata(Some(topic), TEST_TIMEOUT).unwrap();
         metadata.topics()[0].partitions().len()
     }
 
     pub async fn send(&self, record: FutureRecord<'_, str, str>) {
         let producer: FutureProducer = self.0.create().unwrap();
-        soon(producer.send(record, PATIENCE)).await.unwrap();
+        soon(producer.send(record, TEST_TIMEOUT)).await.unwrap();
     }
 
     /// The first `count` records, from any partitions.

@@ -1,8 +1,8 @@
 //! What `run` and `check` say about a Kafka.
 
-use relay_bridge::broker;
-use relay_bridge::config::BrokerConfig;
-use relay_bridge::util::problem::Problem;
+use relay_bridge::internals::broker;
+use relay_bridge::internals::config::BrokerConfig;
+use relay_bridge::internals::util::Problem;
 
 /// What `check` finds. It changes nothing.
 pub async fn findings(config: &BrokerConfig) -> Vec<Problem> {

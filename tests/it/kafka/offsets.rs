@@ -9,43 +9,39 @@ use rdkafka::admin::AdminOptions;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{Offset, TopicPartitionList};
-use relay_bridge::broker::{Offsets, SeekPosition};
+use relay_bridge::internals::broker::{Offsets, SeekPosition};
 
 use super::client::Client;
 use crate::contract::losses::{self, consume_counting};
-use crate::contract::rig::*;
-use crate::support::{Kind, PATIENCE, eventually};
+use crate::contract::testbed::*;
+use crate::support::{Kind, TEST_TIMEOUT, eventually};
 
 /// Leads for as long as it takes to finish `count` commands, and returns their numbers.
-async fn finish(rig: &Rig, count: usize) -> Vec<u32> {
-    let topics = &rig.config.destinations;
-    let leader = rig.leader().await;
+async fn finish(bed: &ContractTestbed, count: usize) -> Vec<u32> {
+    let topics = &bed.config.destinations;
+    let leader = bed.leader().await;
     let mut commands = leader.0.consume(&topics.commands, 100).await.unwrap();
     let deliveries = take(&mut commands.deliveries, count).await;
-    deliveries
-        .iter()
-        .for_each(|delivery| ack(&commands, delivery));
+    deliveries.iter().for_each(|delivery| ack(&commands, delivery));
     commands.acks.commit().await.unwrap();
     step_down(leader).await;
     numbers(deliveries.iter().map(|delivery| &delivery.stored))
 }
 
 /// Publishes each command in a transaction of its own, and commits it or not.
-async fn send_in_transactions(rig: &Rig, bodies: &[(&str, bool)]) {
-    let topics = &rig.config.destinations;
-    let mut properties = Client::of(&rig.config).0;
-    let producer: FutureProducer = properties
-        .set("transactional.id", &rig.config.prefix)
-        .create()
-        .unwrap();
-    producer.init_transactions(PATIENCE).unwrap();
+async fn send_in_transactions(bed: &ContractTestbed, bodies: &[(&str, bool)]) {
+    let topics = &bed.config.destinations;
+    let mut properties = Client::of(&bed.config).0;
+    let producer: FutureProducer =
+        properties.set("transactional.id", &bed.config.prefix).create().unwrap();
+    producer.init_transactions(TEST_TIMEOUT).unwrap();
     for &(body, commit) in bodies {
         producer.begin_transaction().unwrap();
         let record = FutureRecord::<str, _>::to(topics.commands.name()).payload(body);
-        producer.send(record, PATIENCE).await.unwrap();
+        producer.send(record, TEST_TIMEOUT).await.unwrap();
         match commit {
-            true => producer.commit_transaction(PATIENCE).unwrap(),
-            false => producer.abort_transaction(PATIENCE).unwrap(),
+            true => producer.commit_transaction(TEST_TIMEOUT).unwrap(),
+            false => producer.abort_transaction(TEST_TIMEOUT).unwrap(),
         }
     }
 }
@@ -53,84 +49,68 @@ async fn send_in_transactions(rig: &Rig, bodies: &[(&str, bool)]) {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn finished_commands_stay_finished_when_the_group_is_forgotten() {
-    let rig = Rig::new(Kind::Kafka).await;
-    let topics = &rig.config.destinations;
-    let (client, group) = (
-        Client::of(&rig.config),
-        format!("{}.bridge", rig.config.prefix),
-    );
-    fill(&rig.session().await, &topics.commands, 0..5).await;
-    assert_eq!(finish(&rig, 3).await, [0, 1, 2]);
+    let bed = ContractTestbed::new(Kind::Kafka).await;
+    let topics = &bed.config.destinations;
+    let (client, group) = (Client::of(&bed.config), format!("{}.bridge", bed.config.prefix));
+    fill(&bed.session().await, &topics.commands, 0..5).await;
+    assert_eq!(finish(&bed, 3).await, [0, 1, 2]);
 
     let mut partition = TopicPartitionList::new();
     partition.add_partition(topics.commands.name(), 0);
-    let committed = client
-        .consumer(&group)
-        .committed_offsets(partition, PATIENCE)
-        .unwrap();
+    let committed = client.consumer(&group).committed_offsets(partition, TEST_TIMEOUT).unwrap();
     assert_eq!(
         committed.elements()[0].offset(),
         Offset::Offset(3),
         "lag monitors see the committed offset"
     );
 
-    let forgotten = client
-        .admin()
-        .delete_groups(&[&group], &AdminOptions::new())
-        .await;
+    let forgotten = client.admin().delete_groups(&[&group], &AdminOptions::new()).await;
     forgotten.unwrap().remove(0).unwrap();
-    assert_eq!(finish(&rig, 2).await, [3, 4]);
+    assert_eq!(finish(&bed, 2).await, [3, 4]);
 }
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn a_recreated_topic_is_consumed_from_its_start_even_if_it_is_longer() {
-    let rig = Rig::new(Kind::Kafka).await;
-    let topics = &rig.config.destinations;
-    fill(&rig.session().await, &topics.commands, 0..3).await;
-    assert_eq!(finish(&rig, 3).await, [0, 1, 2]);
+    let bed = ContractTestbed::new(Kind::Kafka).await;
+    let topics = &bed.config.destinations;
+    fill(&bed.session().await, &topics.commands, 0..3).await;
+    assert_eq!(finish(&bed, 3).await, [0, 1, 2]);
 
-    Client::of(&rig.config).delete(topics.commands.name()).await;
-    fill(&rig.session().await, &topics.commands, 0..6).await;
-    assert_eq!(finish(&rig, 2).await, [0, 1]);
-    assert_eq!(finish(&rig, 4).await, [2, 3, 4, 5]);
+    Client::of(&bed.config).delete(topics.commands.name()).await;
+    fill(&bed.session().await, &topics.commands, 0..6).await;
+    assert_eq!(finish(&bed, 2).await, [0, 1]);
+    assert_eq!(finish(&bed, 4).await, [2, 3, 4, 5]);
 }
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn a_subscription_does_not_carry_its_offset_into_a_topic_that_is_recreated_at_once() {
-    let rig = Rig::new(Kind::Kafka).await;
-    let topics = &rig.config.destinations;
-    let (client, topic) = (Client::of(&rig.config), topics.commands.name());
-    let (session, _lease) = rig.leader().await;
+    let bed = ContractTestbed::new(Kind::Kafka).await;
+    let topics = &bed.config.destinations;
+    let (client, topic) = (Client::of(&bed.config), topics.commands.name());
+    let (session, _lease) = bed.leader().await;
     fill(&session, &topics.commands, 0..2).await;
     let mut commands = session.consume(&topics.commands, 10).await.unwrap();
     assert_eq!(delivered(&mut commands, 2).await, [0, 1]);
 
     client.delete(topic).await;
-    fill(&rig.session().await, &topics.commands, 10..15).await;
+    fill(&bed.session().await, &topics.commands, 10..15).await;
     let outcome = soon(commands.deliveries.next()).await.unwrap();
-    assert!(
-        outcome.is_err(),
-        "it skipped to {}",
-        number(&outcome.unwrap().stored)
-    );
+    assert!(outcome.is_err(), "it skipped to {}", number(&outcome.unwrap().stored));
 }
 
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn aborted_commands_are_not_delivered_and_the_commit_crosses_their_gap() {
-    let rig = Rig::new(Kind::Kafka).await;
-    let topics = &rig.config.destinations;
-    let (session, _lease) = rig.leader().await;
-    send_in_transactions(&rig, &[("1", true), ("2", false), ("3", true)]).await;
+    let bed = ContractTestbed::new(Kind::Kafka).await;
+    let topics = &bed.config.destinations;
+    let (session, _lease) = bed.leader().await;
+    send_in_transactions(&bed, &[("1", true), ("2", false), ("3", true)]).await;
 
     let mut commands = session.consume(&topics.commands, 10).await.unwrap();
     let deliveries = take(&mut commands.deliveries, 2).await;
-    assert_eq!(
-        numbers(deliveries.iter().map(|delivery| &delivery.stored)),
-        [1, 3]
-    );
+    assert_eq!(numbers(deliveries.iter().map(|delivery| &delivery.stored)), [1, 3]);
     ack(&commands, &deliveries[0]);
     let open = deliveries[1].stored.position.unwrap().offset;
     assert_eq!(commands.acks.commit().await.unwrap(), Offsets::single(open));
@@ -139,9 +119,9 @@ async fn aborted_commands_are_not_delivered_and_the_commit_crosses_their_gap() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn the_inbox_deletes_finished_records_and_keeps_waiting_ones() {
-    let rig = Rig::new(Kind::Kafka).await;
-    let topics = &rig.config.destinations;
-    let leader = rig.leader().await;
+    let bed = ContractTestbed::new(Kind::Kafka).await;
+    let topics = &bed.config.destinations;
+    let leader = bed.leader().await;
     let (session, inbox) = (&leader.0, &topics.inbox);
     let all = (0..10_002).map(|number| session.publish(inbox, message(number)));
     soon(try_join_all(all)).await.unwrap();
@@ -150,21 +130,11 @@ async fn the_inbox_deletes_finished_records_and_keeps_waiting_ones() {
         ack(&waiting, &delivery);
     }
     waiting.acks.commit().await.unwrap();
-    let start = async || {
-        session
-            .log()
-            .unwrap()
-            .offsets(inbox, SeekPosition::Start)
-            .await
-            .unwrap()
-    };
-    eventually("the trim", PATIENCE, async || {
-        start().await == Offsets::single(10_000)
-    })
-    .await;
+    let start = async || session.log().unwrap().offsets(inbox, SeekPosition::Start).await.unwrap();
+    eventually("the trim", TEST_TIMEOUT, async || start().await == Offsets::single(10_000)).await;
     step_down(leader).await;
 
-    let (session, _lease) = rig.leader().await;
+    let (session, _lease) = bed.leader().await;
     let mut waiting = session.consume(inbox, 10).await.unwrap();
     assert_eq!(delivered(&mut waiting, 2).await, [10_000, 10_001]);
 }
@@ -172,21 +142,21 @@ async fn the_inbox_deletes_finished_records_and_keeps_waiting_ones() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn deleted_markers_and_aborted_commands_are_no_loss() {
-    let (rig, removed) = (Rig::new(Kind::Kafka).await, Arc::default());
-    let topics = &rig.config.destinations;
-    let (leader, mut commands) = consume_counting(&rig, &topics.commands, &removed).await;
-    send_in_transactions(&rig, &[("1", true), ("2", false)]).await;
+    let (bed, removed) = (ContractTestbed::new(Kind::Kafka).await, Arc::default());
+    let topics = &bed.config.destinations;
+    let (leader, mut commands) = consume_counting(&bed, &topics.commands, &removed).await;
+    send_in_transactions(&bed, &[("1", true), ("2", false)]).await;
     losses::finish(&mut commands, &[1]).await;
-    eventually("the commit to pass the markers", PATIENCE, async || {
+    eventually("the commit to pass the markers", TEST_TIMEOUT, async || {
         assert!(commands.deliveries.next().now_or_never().is_none());
         commands.acks.commit().await.unwrap() == Offsets::single(4)
     })
     .await;
     step_down(leader).await;
 
-    let (server, topic) = (&rig.config.servers[0], topics.commands.name());
+    let (server, topic) = (&bed.config.servers[0], topics.commands.name());
     losses::remove_first(Kind::Kafka, server, topic, 4).await;
-    let (leader, mut commands) = consume_counting(&rig, &topics.commands, &removed).await;
+    let (leader, mut commands) = consume_counting(&bed, &topics.commands, &removed).await;
     fill(&leader.0, &topics.commands, [3]).await;
     losses::finish(&mut commands, &[3]).await;
     assert_eq!(removed.load(Ordering::Relaxed), 0);
@@ -195,15 +165,15 @@ async fn deleted_markers_and_aborted_commands_are_no_loss() {
 #[tokio::test]
 #[ignore = "needs Kafka"]
 async fn resetting_the_group_forward_skips_commands_for_good() {
-    let rig = Rig::new(Kind::Kafka).await;
-    let topics = &rig.config.destinations;
-    fill(&rig.session().await, &topics.commands, 0..6).await;
-    assert_eq!(finish(&rig, 2).await, [0, 1]);
+    let bed = ContractTestbed::new(Kind::Kafka).await;
+    let topics = &bed.config.destinations;
+    fill(&bed.session().await, &topics.commands, 0..6).await;
+    assert_eq!(finish(&bed, 2).await, [0, 1]);
 
     let (mut reset, topic) = (TopicPartitionList::new(), topics.commands.name());
-    (reset.add_partition_offset(topic, 0, Offset::Offset(4))).unwrap();
-    let operator = Client::of(&rig.config).consumer(&format!("{}.bridge", rig.config.prefix));
+    reset.add_partition_offset(topic, 0, Offset::Offset(4)).unwrap();
+    let operator = Client::of(&bed.config).consumer(&format!("{}.bridge", bed.config.prefix));
     operator.commit(&reset, CommitMode::Sync).unwrap();
-    assert!(finish(&rig, 0).await.is_empty());
-    assert_eq!(finish(&rig, 2).await, [4, 5]);
+    assert!(finish(&bed, 0).await.is_empty());
+    assert_eq!(finish(&bed, 2).await, [4, 5]);
 }

@@ -4,10 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use relay_bridge::broker;
-use relay_bridge::config::{BrokerConfig, SaslMechanism, Secret, TlsConfig};
+use relay_bridge::internals::broker;
+use relay_bridge::internals::config::{BrokerConfig, SaslMechanism, Secret, TlsConfig};
 
-use crate::support::tools::{stdout_of, unblocked};
+use crate::support::tools::{run_blocking, stdout_of};
 use crate::support::{Certificates, Kind, Options, Server};
 
 /// `server.port()` speaks SASL (PLAIN, SCRAM and OAUTHBEARER) over TLS.
@@ -33,10 +33,7 @@ impl SecuredKafka {
             options = options.arg("--add-scram").arg(credential);
         }
         let server = Server::stopped(Kind::Kafka, options);
-        let mut kafka = Self {
-            server,
-            certificates,
-        };
+        let mut kafka = Self { server, certificates };
 
         let port = kafka.server.port();
         let clients = format!(
@@ -85,10 +82,8 @@ super.users=User:ANONYMOUS;User:{admin};User:CN={client}
     /// Trusts the server, and has no credentials.
     pub fn config_at(&self, port: u16, prefix: &str) -> BrokerConfig {
         let mut config = BrokerConfig::from_url(&Kind::Kafka.url([port]), prefix).unwrap();
-        config.tls = Some(TlsConfig {
-            ca_file: Some(self.certificates.ca.clone()),
-            ..TlsConfig::default()
-        });
+        config.tls =
+            Some(TlsConfig { ca_file: Some(self.certificates.ca.clone()), ..TlsConfig::default() });
         config
     }
 
@@ -121,11 +116,9 @@ super.users=User:ANONYMOUS;User:{admin};User:CN={client}
     pub async fn run_script(&self, requirements: &str) {
         let tool = self.server.tool("unused");
         let mut script = String::new();
-        for (name, class) in [
-            ("topics", "TopicCommand"),
-            ("acls", "AclCommand"),
-            ("configs", "ConfigCommand"),
-        ] {
+        for (name, class) in
+            [("topics", "TopicCommand"), ("acls", "AclCommand"), ("configs", "ConfigCommand")]
+        {
             // The tool's wrapper script supplies its own --bootstrap-server.
             script += &format!(
                 "kafka-{name}.sh() {{ \"$0\" tool org.apache.kafka.tools.{class} \"${{@:3}}\"; }}\n"
@@ -136,10 +129,7 @@ super.users=User:ANONYMOUS;User:{admin};User:CN={client}
             .replace("min.insync.replicas=2", "min.insync.replicas=1");
         let mut bash = Command::new("bash");
         bash.args(["-ec", &script]).arg(tool.get_program());
-        bash.envs(
-            tool.get_envs()
-                .filter_map(|(name, value)| Some((name, value?))),
-        );
-        unblocked(move || stdout_of(&mut bash)).await;
+        bash.envs(tool.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        run_blocking(move || stdout_of(&mut bash)).await;
     }
 }

@@ -1,14 +1,14 @@
 //! TLS, SASL and ACLs. One test, because one server serves them all.
 
-use relay_bridge::broker::{self, Detail, Offsets, SeekPosition};
-use relay_bridge::config::{BrokerConfig, SaslMechanism, Secret};
+use relay_bridge::internals::broker::{self, Detail, Offsets, SeekPosition};
+use relay_bridge::internals::config::{BrokerConfig, SaslMechanism, Secret};
 
 use super::client::Client;
 use super::diagnostics::{advice, findings};
 use super::fence::{commands_for_unfenced, create_unfenced};
 use super::secured::SecuredKafka;
-use crate::contract::rig::*;
-use crate::support::{Certificates, PATIENCE, eventually};
+use crate::contract::testbed::*;
+use crate::support::{Certificates, TEST_TIMEOUT, eventually};
 
 #[tokio::test]
 #[ignore = "needs a private Kafka"]
@@ -38,9 +38,7 @@ async fn every_way_of_logging_in_works(kafka: &SecuredKafka) {
     let token = SecuredKafka::token(SecuredKafka::ADMIN, 3600);
     let missing = setup_problem(open(&with_token(kafka, &token)).await);
     assert!(missing.cause.contains("OAUTHBEARER"), "{missing}");
-    open(&kafka.config_as(SecuredKafka::ADMIN, "oauth"))
-        .await
-        .unwrap();
+    open(&kafka.config_as(SecuredKafka::ADMIN, "oauth")).await.unwrap();
     use_every_method(&with_token(kafka, &token)).await;
 }
 
@@ -59,18 +57,12 @@ async fn a_wrong_login_is_a_setup_error(kafka: &SecuredKafka) {
         config.kafka.sasl_mechanism = Some(mechanism);
         config.password = Some(Secret::new("hunter2"));
         let text = refusal(config).await;
-        assert!(
-            text.contains("broker.password") && !text.contains("hunter2"),
-            "{text}"
-        );
+        assert!(text.contains("broker.password") && !text.contains("hunter2"), "{text}");
     }
 
     let expired = SecuredKafka::token(SecuredKafka::ADMIN, -3600);
     let text = refusal(with_token(kafka, &expired)).await;
-    assert!(
-        text.contains("kafka.oauth_token") && !text.contains(&expired),
-        "{text}"
-    );
+    assert!(text.contains("kafka.oauth_token") && !text.contains(&expired), "{text}");
 
     let strangers = Certificates::generate();
     let mut distrustful = kafka.config_at(kafka.tls_port(), "wrong");
@@ -82,20 +74,15 @@ async fn a_wrong_login_is_a_setup_error(kafka: &SecuredKafka) {
 }
 
 fn restricted(kafka: &SecuredKafka) -> BrokerConfig {
-    BrokerConfig {
-        create: false,
-        ..kafka.config_as(SecuredKafka::USER, "acl")
-    }
+    BrokerConfig { create: false, ..kafka.config_as(SecuredKafka::USER, "acl") }
 }
 
 async fn the_printed_permissions_are_enough(kafka: &SecuredKafka) {
     let config = restricted(kafka);
     assert!(setup_problem(open(&config).await).cause.contains("ACLs"));
     kafka.provision(&config.prefix).await;
-    eventually("the ACLs to apply", PATIENCE, async || {
-        findings(&config).await.is_empty()
-    })
-    .await;
+    eventually("the ACLs to apply", TEST_TIMEOUT, async || findings(&config).await.is_empty())
+        .await;
     use_every_method(&config).await;
 }
 
@@ -117,17 +104,11 @@ async fn a_missing_permission_is_named(kafka: &SecuredKafka) {
     let session = open(&config).await.unwrap();
     let (topics, all) = (&config.destinations, config.destinations.all());
     let ends = async || {
-        let ends = all
-            .iter()
-            .map(|of| session.log().unwrap().offsets(of, SeekPosition::End));
+        let ends = all.iter().map(|of| session.log().unwrap().offsets(of, SeekPosition::End));
         futures_util::future::try_join_all(ends).await.unwrap()
     };
     let before = ends().await;
-    let causes: Vec<_> = findings(&config)
-        .await
-        .into_iter()
-        .map(|problem| problem.cause)
-        .collect();
+    let causes: Vec<_> = findings(&config).await.into_iter().map(|problem| problem.cause).collect();
     let denied = [
         "write to topic acl.events",
         "read topic acl.outbound as group acl.bridge",
@@ -138,28 +119,15 @@ async fn a_missing_permission_is_named(kafka: &SecuredKafka) {
     assert_eq!(causes, denied);
     assert_eq!(ends().await, before, "inspecting writes nothing");
 
-    assert_eq!(
-        setup_problem(session.consume(&topics.commands, 1).await).cause,
-        denied[1]
-    );
+    assert_eq!(setup_problem(session.consume(&topics.commands, 1).await).cause, denied[1]);
     assert_eq!(
         setup_problem(soon(session.publish(&topics.events, event(2))).await).cause,
         denied[0]
     );
-    assert!(
-        soon(session.publish(&topics.results, message(2)))
-            .await
-            .is_err()
-    );
+    assert!(soon(session.publish(&topics.results, message(2))).await.is_err());
 
-    kafka
-        .run_script(&revoke("--operation DescribeConfigs --topic acl.state"))
-        .await;
-    assert!(
-        setup_problem(open(&config).await)
-            .cause
-            .contains("DescribeConfigs")
-    );
+    kafka.run_script(&revoke("--operation DescribeConfigs --topic acl.state")).await;
+    assert!(setup_problem(open(&config).await).cause.contains("DescribeConfigs"));
 }
 
 async fn topics_that_the_user_may_not_alter_are_named(kafka: &SecuredKafka) {
@@ -169,19 +137,14 @@ async fn topics_that_the_user_may_not_alter_are_named(kafka: &SecuredKafka) {
     let operations =
         "--operation Read --operation Write --operation DescribeConfigs --operation Delete";
     let resources = "--resource-pattern-type prefixed --topic earlier";
-    let allow = format!(
-        "kafka-acls.sh - - --add --allow-principal User:{}",
-        SecuredKafka::USER
-    );
+    let allow = format!("kafka-acls.sh - - --add --allow-principal User:{}", SecuredKafka::USER);
     kafka
         .run_script(&format!(
             "{allow} {operations} {resources}\n{allow} --operation Read --group earlier.bridge"
         ))
         .await;
-    eventually("the ACLs to apply", PATIENCE, async || {
-        findings(&config).await.len() == 4
-    })
-    .await;
+    eventually("the ACLs to apply", TEST_TIMEOUT, async || findings(&config).await.len() == 4)
+        .await;
     assert_eq!(advice(&config).await, commands_for_unfenced(&config));
 }
 
@@ -201,10 +164,7 @@ async fn use_every_method(config: &BrokerConfig) {
         let mut watched = session.watch(to).await.unwrap();
         fill(&session, to, [1]).await;
         assert_eq!(number(&next(&mut watched).await), 1);
-        let from = log
-            .offsets(to, SeekPosition::At(jiff::Timestamp::UNIX_EPOCH))
-            .await
-            .unwrap();
+        let from = log.offsets(to, SeekPosition::At(jiff::Timestamp::UNIX_EPOCH)).await.unwrap();
         let until = log.offsets(to, SeekPosition::End).await.unwrap();
         let mut read = log.read(to, &from, &until, Detail::Whole).await.unwrap();
         assert_eq!(number(&next(&mut read).await), 1);
@@ -214,25 +174,13 @@ async fn use_every_method(config: &BrokerConfig) {
         let mut subscription = session.consume(to, 1).await.unwrap();
         let delivery = next(&mut subscription.deliveries).await;
         ack(&subscription, &delivery);
-        assert_eq!(
-            subscription.acks.commit().await.unwrap(),
-            Offsets::single(1)
-        );
+        assert_eq!(subscription.acks.commit().await.unwrap(), Offsets::single(1));
     }
     fill(&session, &topics.dead_letters, [1]).await;
-    let mut letters = session
-        .browse_dead_letters(&topics.dead_letters)
-        .await
-        .unwrap();
+    let mut letters = session.browse_dead_letters(&topics.dead_letters).await.unwrap();
     let (tag, _) = letters.next().await.unwrap().unwrap();
     letters.remove(&[tag]).await.unwrap();
-    assert_eq!(
-        session
-            .count_dead_letters(&topics.dead_letters)
-            .await
-            .unwrap(),
-        0
-    );
+    assert_eq!(session.count_dead_letters(&topics.dead_letters).await.unwrap(), 0);
 
     lease.renew().await.unwrap();
     step_down((session, lease)).await;

@@ -7,31 +7,25 @@ use relay_bridge::sim::Generation::Current;
 use tokio::time::sleep;
 
 use super::standby;
-use crate::contract::rig::*;
-use crate::inbound::stage::{Stage, options};
+use crate::contract::testbed::*;
+use crate::inbound::testbed::{InboundTestbed, options};
 use crate::support::{Kind, Proxy, Server, TestBroker, Topic, on_every_server};
 
 /// Nothing tells that a late write was refused, so this is the time that it gets to do harm.
 const LATE_WRITES_LAND_WITHIN: Duration = Duration::from_secs(2);
 
-on_every_server!(
-    a_deposed_leader_changes_nothing,
-    a_former_holder_replaces_no_value
-);
+on_every_server!(a_deposed_leader_changes_nothing, a_former_holder_replaces_no_value);
 
 async fn a_former_holder_replaces_no_value(kind: Kind) {
-    let rig = Rig::new(kind).await;
-    let (former, mut lease) = rig.leader().await;
+    let bed = ContractTestbed::new(kind).await;
+    let (former, mut lease) = bed.leader().await;
     former.load_state().await.unwrap();
     lease.release().await.unwrap();
-    let (successor, _lease) = rig.leader().await;
+    let (successor, _lease) = bed.leader().await;
     successor.load_state().await.unwrap();
     successor.save_state("cursor", "new".into()).await.unwrap();
     soon(former.save_state("cursor", "old".into())).await.ok();
-    assert_eq!(
-        successor.load_state().await.unwrap().values["cursor"],
-        "new"
-    );
+    assert_eq!(successor.load_state().await.unwrap().values["cursor"], "new");
 }
 
 async fn a_deposed_leader_changes_nothing(kind: Kind) {
@@ -44,13 +38,11 @@ async fn late_writes(server: &Server, (link, url): (Proxy, String)) {
     let broker = server.broker();
     let mut behind_the_link = TestBroker::at(server.kind(), url);
     behind_the_link.prefix.clone_from(&broker.prefix);
-    let (deposed, _lease) = Rig::on(behind_the_link).leader().await;
-    let (mut events, mut results) = (
-        Topic::open(&broker, "events").await,
-        Topic::open(&broker, "results").await,
-    );
-    let rig = Rig::on(broker);
-    let to = &rig.config.destinations;
+    let (deposed, _lease) = ContractTestbed::on(behind_the_link).leader().await;
+    let (mut events, mut results) =
+        (Topic::open(&broker, "events").await, Topic::open(&broker, "results").await);
+    let bed = ContractTestbed::on(broker);
+    let to = &bed.config.destinations;
     deposed.load_state().await.unwrap();
     deposed.save_state("cursor", "1".into()).await.unwrap();
     fill(&deposed, &to.events, [0]).await;
@@ -66,7 +58,7 @@ async fn late_writes(server: &Server, (link, url): (Proxy, String)) {
     assert!(waits(held).await);
     deposed.close().await;
 
-    let successor = rig.session().await;
+    let successor = bed.session().await;
     let mut lease = successor.lease("successor").await.unwrap();
     let wait = soon(lease.acquire()).await.unwrap();
     sleep(wait).await;
@@ -81,7 +73,7 @@ async fn late_writes(server: &Server, (link, url): (Proxy, String)) {
     // Here the late value has come first.
     successor.save_state("mark", "3".into()).await.unwrap();
     step_down((successor, lease)).await;
-    let (next, _lease) = rig.leader().await;
+    let (next, _lease) = bed.leader().await;
     let state = next.load_state().await.unwrap().values;
     assert_eq!([&state["cursor"], &state["mark"]], ["3", "3"]);
     let counts = (events.all().await.len(), results.all().await.len());
@@ -89,19 +81,19 @@ async fn late_writes(server: &Server, (link, url): (Proxy, String)) {
 }
 
 async fn late_events(server: &Server, (link, url): (Proxy, String)) {
-    let stage = Stage::new(options(Current), server.broker());
-    let first = stage.setup.clone().set("broker.url", url).lead().await;
-    let second = standby(&stage.setup).await;
-    stage.say_and_wait(30).await;
+    let bed = InboundTestbed::new(options(Current), server.broker());
+    let first = bed.setup.clone().set("broker.url", url).lead().await;
+    let second = standby(&bed.setup).await;
+    bed.say_and_wait(30).await;
 
     link.hold();
-    stage.say_and_wait(20).await;
+    bed.say_and_wait(20).await;
     link.heal();
     first.wait_role("standby").await;
     sleep(LATE_WRITES_LAND_WITHIN).await;
-    stage.say_and_wait(5).await;
+    bed.say_and_wait(5).await;
     second.wait_role("leader").await;
-    stage.assert_exact_but_for(20).await;
-    let mut letters = stage.topic("dead-letters").await;
+    bed.assert_exact_but_for(20).await;
+    let mut letters = bed.topic("dead-letters").await;
     assert_eq!(letters.all().await.len(), 0);
 }

@@ -3,31 +3,28 @@
 use std::time::Duration;
 
 use async_nats::jetstream::stream::Config;
-use relay_bridge::config::BrokerConfig;
+use relay_bridge::internals::config::BrokerConfig;
 
 use super::{client, failed_checks, prepare, stream_name};
-use crate::contract::rig::*;
+use crate::contract::testbed::*;
 use crate::support::{Kind, Options, Server};
 
 const MINUTE: Duration = Duration::from_secs(60);
 
-async fn events_stream(rig: &Rig) -> Config {
-    let stream = client(rig)
-        .await
-        .get_stream(stream_name(rig, "EVENTS"))
-        .await;
+async fn events_stream(bed: &ContractTestbed) -> Config {
+    let stream = client(bed).await.get_stream(stream_name(bed, "EVENTS")).await;
     stream.unwrap().cached_info().config.clone()
 }
 
 /// As an earlier release made it, with the server's default window.
-async fn create_events_stream(rig: &Rig) {
+async fn create_events_stream(bed: &ContractTestbed) {
     let config = Config {
-        name: stream_name(rig, "EVENTS"),
-        subjects: vec![format!("{}.>", rig.config.destinations.events)],
+        name: stream_name(bed, "EVENTS"),
+        subjects: vec![format!("{}.>", bed.config.destinations.events)],
         description: Some("someone's own words".into()),
         ..Config::default()
     };
-    client(rig).await.create_stream(config).await.unwrap();
+    client(bed).await.create_stream(config).await.unwrap();
 }
 
 /// What `run` and `check` both advise.
@@ -40,12 +37,12 @@ async fn advice(config: &BrokerConfig) -> Vec<String> {
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn an_earlier_streams_window_is_widened_and_nothing_else_changes() {
-    let rig = Rig::new(Kind::Nats).await;
-    create_events_stream(&rig).await;
-    let mut expected = events_stream(&rig).await;
-    assert_eq!(advice(&rig.config).await, [""; 0]);
+    let bed = ContractTestbed::new(Kind::Nats).await;
+    create_events_stream(&bed).await;
+    let mut expected = events_stream(&bed).await;
+    assert_eq!(advice(&bed.config).await, [""; 0]);
     expected.duplicate_window = 10 * MINUTE;
-    assert_eq!(events_stream(&rig).await, expected);
+    assert_eq!(events_stream(&bed).await, expected);
 }
 
 #[tokio::test]
@@ -57,16 +54,16 @@ async fn a_window_that_the_bridge_may_not_widen_is_named() {
          permissions: { publish: { deny: \"$JS.API.STREAM.UPDATE.*\" } } }] }",
     )
     .await;
-    let rig = Rig::on(server.broker());
-    create_events_stream(&rig).await;
-    let name = stream_name(&rig, "EVENTS");
+    let bed = ContractTestbed::on(server.broker());
+    create_events_stream(&bed).await;
+    let name = stream_name(&bed, "EVENTS");
     let command = format!("Run `nats stream edit {name} --dupe-window=10m`.");
-    assert_eq!(advice(&rig.config).await, [command]);
+    assert_eq!(advice(&bed.config).await, [command]);
 
     let server =
         start("jetstream { store_dir: \"{dir}/data\", limits { duplicate_window: \"1m\" } }").await;
-    let rig = Rig::on(server.broker());
-    fill(&rig.session().await, &rig.config.destinations.events, [1]).await;
-    assert_eq!(advice(&rig.config).await.len(), 2);
-    assert_eq!(events_stream(&rig).await.duplicate_window, MINUTE);
+    let bed = ContractTestbed::on(server.broker());
+    fill(&bed.session().await, &bed.config.destinations.events, [1]).await;
+    assert_eq!(advice(&bed.config).await.len(), 2);
+    assert_eq!(events_stream(&bed).await.duplicate_window, MINUTE);
 }

@@ -7,31 +7,27 @@ use std::time::Duration;
 use async_nats::jetstream::consumer::pull;
 use async_nats::jetstream::stream::{Config, DiscardPolicy, RetentionPolicy, StorageType};
 use futures_util::TryStreamExt;
-use relay_bridge::broker::{BrokerError, Detail, Offsets, Prepared};
-use relay_bridge::model::message::Message;
+use relay_bridge::internals::broker::{BrokerError, Detail, Offsets, Prepared};
+use relay_bridge::internals::model::Message;
 
 use super::{client, failed_checks, prepare, stream_name};
 use crate::contract::losses::{consume_counting, finish};
-use crate::contract::rig::*;
+use crate::contract::testbed::*;
 use crate::support::Kind;
 
-async fn create_stream(rig: &Rig, name: &str, subject: &str, settings: Config) {
+async fn create_stream(bed: &ContractTestbed, name: &str, subject: &str, settings: Config) {
     let config = Config {
-        name: stream_name(rig, name),
-        subjects: vec![format!("{}.{subject}", rig.config.prefix)],
+        name: stream_name(bed, name),
+        subjects: vec![format!("{}.{subject}", bed.config.prefix)],
         ..settings
     };
-    client(rig).await.create_stream(config).await.unwrap();
+    client(bed).await.create_stream(config).await.unwrap();
 }
 
 /// Takes over, finishes all of the next `count` commands but `unfinished`, and steps down.
-async fn lead(rig: &Rig, count: usize, unfinished: &[u32]) -> Vec<u32> {
-    let leader = rig.leader().await;
-    let mut commands = leader
-        .0
-        .consume(&rig.config.destinations.commands, 10)
-        .await
-        .unwrap();
+async fn lead(bed: &ContractTestbed, count: usize, unfinished: &[u32]) -> Vec<u32> {
+    let leader = bed.leader().await;
+    let mut commands = leader.0.consume(&bed.config.destinations.commands, 10).await.unwrap();
     let deliveries = take(&mut commands.deliveries, count).await;
     for delivery in &deliveries {
         if !unfinished.contains(&number(&delivery.stored)) {
@@ -46,85 +42,65 @@ async fn lead(rig: &Rig, count: usize, unfinished: &[u32]) -> Vec<u32> {
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn one_stream_may_hold_every_destination() {
-    let rig = Rig::new(Kind::Nats).await;
-    let names = rig.config.destinations.clone();
-    create_stream(&rig, "ALL", ">", Config::default()).await;
-    let session = rig.session().await;
-    for destination in [
-        &names.inbox,
-        &names.events,
-        &names.commands,
-        &names.dead_letters,
-        &names.events,
-    ] {
+    let bed = ContractTestbed::new(Kind::Nats).await;
+    let names = bed.config.destinations.clone();
+    create_stream(&bed, "ALL", ">", Config::default()).await;
+    let session = bed.session().await;
+    for destination in
+        [&names.inbox, &names.events, &names.commands, &names.dead_letters, &names.events]
+    {
         fill(&session, destination, 0..2).await;
     }
 
     let (start, end) = (Offsets::default(), Offsets::single(100));
-    let events = session
-        .log()
-        .unwrap()
-        .read(&names.events, &start, &end, Detail::Whole);
+    let events = session.log().unwrap().read(&names.events, &start, &end, Detail::Whole);
     let events: Vec<_> = soon(events.await.unwrap().try_collect()).await.unwrap();
     assert_eq!(numbers(&events), [0, 1]);
     assert_eq!(events[0].message.id.as_deref(), Some("0"));
-    assert_eq!(
-        session
-            .count_dead_letters(&names.dead_letters)
-            .await
-            .unwrap(),
-        2
-    );
-    assert_eq!(lead(&rig, 2, &[]).await, [0, 1]);
+    assert_eq!(session.count_dead_letters(&names.dead_letters).await.unwrap(), 2);
+    assert_eq!(lead(&bed, 2, &[]).await, [0, 1]);
 }
 
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn a_stream_that_keeps_finished_commands_resumes_at_the_committed_offset() {
-    let rig = Rig::new(Kind::Nats).await;
-    let names = rig.config.destinations.clone();
-    create_stream(&rig, "MINE", "outbound", Config::default()).await;
-    fill(&rig.session().await, &names.commands, 0..4).await;
-    assert_eq!(lead(&rig, 4, &[2]).await, [0, 1, 2, 3]);
-    assert!(lead(&rig, 0, &[]).await.is_empty());
-    assert_eq!(lead(&rig, 2, &[]).await, [2, 3]);
-    fill(&rig.session().await, &names.commands, [4]).await;
-    assert_eq!(lead(&rig, 1, &[]).await, [4]);
+    let bed = ContractTestbed::new(Kind::Nats).await;
+    let names = bed.config.destinations.clone();
+    create_stream(&bed, "MINE", "outbound", Config::default()).await;
+    fill(&bed.session().await, &names.commands, 0..4).await;
+    assert_eq!(lead(&bed, 4, &[2]).await, [0, 1, 2, 3]);
+    assert!(lead(&bed, 0, &[]).await.is_empty());
+    assert_eq!(lead(&bed, 2, &[]).await, [2, 3]);
+    fill(&bed.session().await, &names.commands, [4]).await;
+    assert_eq!(lead(&bed, 1, &[]).await, [4]);
 
     // The committed offset says nothing about a new stream of the same name.
-    client(&rig)
-        .await
-        .delete_stream(stream_name(&rig, "MINE"))
-        .await
-        .unwrap();
-    create_stream(&rig, "MINE", "outbound", Config::default()).await;
-    fill(&rig.session().await, &names.commands, 10..20).await;
-    assert_eq!(lead(&rig, 1, &[]).await, [10]);
+    client(&bed).await.delete_stream(stream_name(&bed, "MINE")).await.unwrap();
+    create_stream(&bed, "MINE", "outbound", Config::default()).await;
+    fill(&bed.session().await, &names.commands, 10..20).await;
+    assert_eq!(lead(&bed, 1, &[]).await, [10]);
 }
 
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn settings_that_break_a_guarantee_are_named_and_left_alone() {
-    let rig = Rig::new(Kind::Nats).await;
-    let names = rig.config.destinations.clone();
+    let bed = ContractTestbed::new(Kind::Nats).await;
+    let names = bed.config.destinations.clone();
     let forgetful = Config {
         storage: StorageType::Memory,
         max_age: Duration::from_secs(10),
         max_messages: 100,
         ..Config::default()
     };
-    create_stream(&rig, "A", "events.>", forgetful).await;
+    create_stream(&bed, "A", "events.>", forgetful).await;
     let by_interest = Config {
         retention: RetentionPolicy::Interest,
         max_age: Duration::from_secs(3600),
         ..Config::default()
     };
-    create_stream(&rig, "B", "outbound", by_interest).await;
+    create_stream(&bed, "B", "outbound", by_interest).await;
 
-    let Prepared {
-        broker: session,
-        warnings: problems,
-    } = prepare(&rig.config).await;
+    let Prepared { broker: session, warnings: problems } = prepare(&bed.config).await;
     let expected = [
         "A is kept in memory",
         "A keeps events for less",
@@ -137,7 +113,7 @@ async fn settings_that_break_a_guarantee_are_named_and_left_alone() {
     for (problem, cause) in problems.iter().zip(expected) {
         assert!(problem.cause.contains(cause), "{problem}");
     }
-    assert_eq!(failed_checks(&rig.config).await, problems);
+    assert_eq!(failed_checks(&bed.config).await, problems);
     let refusal = setup_problem(session.consume(&names.commands, 10).await);
     assert!(refusal.cause.contains("interest retention"));
 }
@@ -145,13 +121,12 @@ async fn settings_that_break_a_guarantee_are_named_and_left_alone() {
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn a_stream_in_the_way_is_named() {
-    for (name, subject, cause) in [
-        ("PART", "events.*", "holds only some"),
-        ("EVENTS", "other", "exists, but does not hold"),
-    ] {
-        let rig = Rig::new(Kind::Nats).await;
-        create_stream(&rig, name, subject, Config::default()).await;
-        let problem = setup_problem(open(&rig.config).await);
+    for (name, subject, cause) in
+        [("PART", "events.*", "holds only some"), ("EVENTS", "other", "exists, but does not hold")]
+    {
+        let bed = ContractTestbed::new(Kind::Nats).await;
+        create_stream(&bed, name, subject, Config::default()).await;
+        let problem = setup_problem(open(&bed.config).await);
         assert!(problem.cause.contains(cause), "{problem}");
     }
 }
@@ -159,22 +134,20 @@ async fn a_stream_in_the_way_is_named() {
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn a_streams_own_limits_count() {
-    let rig = Rig::new(Kind::Nats).await;
-    let names = rig.config.destinations.clone();
+    let bed = ContractTestbed::new(Kind::Nats).await;
+    let names = bed.config.destinations.clone();
     let small = Config {
         max_message_size: 1000,
         max_messages: 1,
         discard: DiscardPolicy::New,
         ..Config::default()
     };
-    create_stream(&rig, "SMALL", "inbox", small).await;
-    let session = rig.session().await;
+    create_stream(&bed, "SMALL", "inbox", small).await;
+    let session = bed.session().await;
     assert_eq!(session.size_limit(&names.inbox).unwrap(), 1000);
     let headers = "NATS/1.0\r\nNats-Msg-Id: 1\r\nContent-Type: application/json\r\n\r\n";
-    let sized = |size: usize| Message {
-        body: vec![b' '; size - headers.len()].into(),
-        ..message(1)
-    };
+    let sized =
+        |size: usize| Message { body: vec![b' '; size - headers.len()].into(), ..message(1) };
     let too_large = session.publish(&names.inbox, sized(1001)).await;
     assert!(matches!(too_large, Err(BrokerError::Refused(_))));
     session.publish(&names.inbox, sized(1000)).await.unwrap();
@@ -186,14 +159,11 @@ async fn a_streams_own_limits_count() {
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn what_a_limit_drops_under_a_running_leader_is_reported() {
-    let (rig, removed) = (Rig::new(Kind::Nats).await, Arc::default());
-    let names = rig.config.destinations.clone();
-    let small = Config {
-        max_messages: 12,
-        ..Config::default()
-    };
-    create_stream(&rig, "MINE", "outbound", small).await;
-    let (leader, mut commands) = consume_counting(&rig, &names.commands, &removed).await;
+    let (bed, removed) = (ContractTestbed::new(Kind::Nats).await, Arc::default());
+    let names = bed.config.destinations.clone();
+    let small = Config { max_messages: 12, ..Config::default() };
+    create_stream(&bed, "MINE", "outbound", small).await;
+    let (leader, mut commands) = consume_counting(&bed, &names.commands, &removed).await;
     // Nothing is fetched until the first poll.
     fill(&leader.0, &names.commands, 0..20).await;
     finish(&mut commands, &Vec::from_iter(8..20)).await;
@@ -205,26 +175,23 @@ async fn what_a_limit_drops_under_a_running_leader_is_reported() {
 #[tokio::test]
 #[ignore = "needs NATS"]
 async fn what_another_kind_of_consumer_finished_is_no_loss() {
-    let (rig, removed) = (Rig::new(Kind::Nats).await, Arc::default());
-    let names = rig.config.destinations.clone();
-    assert!(lead(&rig, 0, &[]).await.is_empty());
-    fill(&rig.session().await, &names.commands, 0..3).await;
+    let (bed, removed) = (ContractTestbed::new(Kind::Nats).await, Arc::default());
+    let names = bed.config.destinations.clone();
+    assert!(lead(&bed, 0, &[]).await.is_empty());
+    fill(&bed.session().await, &names.commands, 0..3).await;
 
-    let name = stream_name(&rig, "OUTBOUND");
-    let stream = client(&rig).await.get_stream(&name).await.unwrap();
+    let name = stream_name(&bed, "OUTBOUND");
+    let stream = client(&bed).await.get_stream(&name).await.unwrap();
     let name = format!("relay-bridge-{name}");
     stream.delete_consumer(&name).await.unwrap();
-    let config = pull::Config {
-        durable_name: Some(name),
-        ..Default::default()
-    };
+    let config = pull::Config { durable_name: Some(name), ..Default::default() };
     let other = stream.create_consumer(config).await.unwrap();
     let mut two = other.fetch().max_messages(2).messages().await.unwrap();
     while let Some(message) = two.try_next().await.unwrap() {
         message.double_ack().await.unwrap();
     }
 
-    let (_leader, mut commands) = consume_counting(&rig, &names.commands, &removed).await;
+    let (_leader, mut commands) = consume_counting(&bed, &names.commands, &removed).await;
     finish(&mut commands, &[2]).await;
     assert_eq!(removed.load(Ordering::Relaxed), 0);
 }

@@ -3,14 +3,14 @@
 use std::process::Command;
 
 use futures_util::TryStreamExt;
-use relay_bridge::broker::{self, Detail, Offsets, ReplyTo, SeekPosition};
-use relay_bridge::config::{BrokerConfig, Secret};
+use relay_bridge::internals::broker::{self, Detail, Offsets, ReplyTo, SeekPosition};
+use relay_bridge::internals::config::{BrokerConfig, Secret};
 
 use super::security::server_with;
 use super::{failed_checks, prepare};
-use crate::contract::rig::*;
+use crate::contract::testbed::*;
 use crate::support::Server;
-use crate::support::tools::{installed, stdout_of, unblocked};
+use crate::support::tools::{installed, run_blocking, stdout_of};
 
 /// A server with the printed permissions, less the lines in `withheld`, and the printed streams.
 async fn provisioned(create: bool, withheld: &[&str]) -> (Server, BrokerConfig) {
@@ -31,15 +31,9 @@ async fn provisioned(create: bool, withheld: &[&str]) -> (Server, BrokerConfig) 
     if !create {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-ec", &script]).env_clear();
-        shell
-            .env("HOME", server.dir())
-            .env("NATS_URL", server.url());
-        shell.envs([
-            ("NATS_USER", "admin"),
-            ("NATS_PASSWORD", "admin"),
-            ("REPLICAS", "1"),
-        ]);
-        unblocked(move || stdout_of(shell.env("PATH", installed("nats-cli")))).await;
+        shell.env("HOME", server.dir()).env("NATS_URL", server.url());
+        shell.envs([("NATS_USER", "admin"), ("NATS_PASSWORD", "admin"), ("REPLICAS", "1")]);
+        run_blocking(move || stdout_of(shell.env("PATH", installed("nats-cli")))).await;
     }
     (server, config)
 }
@@ -78,29 +72,15 @@ async fn the_printed_requirements_suffice() {
             fill(&session, destination, [2]).await;
             let position = SeekPosition::At(next(&mut watcher).await.time.unwrap());
             let log = session.log().unwrap();
-            let (from, until) = (
-                log.offsets(destination, position).await.unwrap(),
-                Offsets::single(9),
-            );
-            let found = log
-                .read(destination, &from, &until, Detail::Whole)
-                .await
-                .unwrap();
+            let (from, until) =
+                (log.offsets(destination, position).await.unwrap(), Offsets::single(9));
+            let found = log.read(destination, &from, &until, Detail::Whole).await.unwrap();
             assert_eq!(numbers(&found.try_collect::<Vec<_>>().await.unwrap()), [2]);
         }
-        let mut letters = session
-            .browse_dead_letters(&names.dead_letters)
-            .await
-            .unwrap();
+        let mut letters = session.browse_dead_letters(&names.dead_letters).await.unwrap();
         let (tag, _) = letters.next().await.unwrap().unwrap();
         letters.remove(&[tag, tag]).await.unwrap();
-        assert_eq!(
-            session
-                .count_dead_letters(&names.dead_letters)
-                .await
-                .unwrap(),
-            1
-        );
+        assert_eq!(session.count_dead_letters(&names.dead_letters).await.unwrap(), 1);
         lease.release().await.unwrap();
         assert!(waits(session.failed()).await);
     }
@@ -118,17 +98,10 @@ async fn a_missing_permission_is_named() {
     assert!(denied.cause.contains("relay.dead-letters"), "{denied}");
     assert!(denied.fix.contains("--requirements"));
 
-    for subject in [
-        "$JS.API.STREAM.CREATE.RELAY_INBOX",
-        "$JS.API.INFO",
-        "_INBOX.>",
-    ] {
+    for subject in ["$JS.API.STREAM.CREATE.RELAY_INBOX", "$JS.API.INFO", "_INBOX.>"] {
         let (_server, config) = provisioned(true, &[subject]).await;
         let denied = setup_problem(open(&config).await);
-        assert!(
-            denied.cause.contains(subject.trim_end_matches('>')),
-            "{denied}"
-        );
+        assert!(denied.cause.contains(subject.trim_end_matches('>')), "{denied}");
     }
 }
 
@@ -139,10 +112,7 @@ async fn a_reply_that_is_not_permitted_costs_nothing_else() {
     let lines = format!("authorization {{ users: [{user}] }}\nno_auth_user: a");
     let (_server, config) = server_with(&lines).await;
     let session = open(&config).await.unwrap();
-    let sender = ReplyTo {
-        address: "_INBOX.sender".into(),
-        correlation_id: None,
-    };
+    let sender = ReplyTo { address: "_INBOX.sender".into(), correlation_id: None };
     session.reply(&sender, message(1)).await;
     fill(&session, &config.destinations.results, [1]).await;
     assert!(waits(session.failed()).await);

@@ -2,11 +2,11 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use nkeys::KeyPair;
-use relay_bridge::broker;
-use relay_bridge::config::{BrokerConfig, Secret, TlsConfig};
+use relay_bridge::internals::broker;
+use relay_bridge::internals::config::{BrokerConfig, Secret, TlsConfig};
 use serde_json::{Value, json};
 
-use crate::contract::rig::*;
+use crate::contract::testbed::*;
 use crate::support::{Certificates, Kind, Options, Server};
 
 pub async fn server_with(lines: &str) -> (Server, BrokerConfig) {
@@ -16,20 +16,12 @@ pub async fn server_with(lines: &str) -> (Server, BrokerConfig) {
 }
 
 async fn works(config: &BrokerConfig) {
-    fill(
-        &open(config).await.unwrap(),
-        &config.destinations.events,
-        [1],
-    )
-    .await;
+    fill(&open(config).await.unwrap(), &config.destinations.events, [1]).await;
 }
 
 async fn fails(config: &BrokerConfig, cause: &str, fix: &str) {
     let problem = setup_problem(broker::connect(config).await);
-    assert!(
-        problem.cause.contains(cause) && problem.fix.contains(fix),
-        "{problem}"
-    );
+    assert!(problem.cause.contains(cause) && problem.fix.contains(fix), "{problem}");
     assert!(!problem.to_string().contains("hunter2"));
 }
 
@@ -60,10 +52,7 @@ async fn a_token_logs_in() {
 #[ignore = "needs NATS"]
 async fn an_nkey_logs_in() {
     let user = KeyPair::new_user();
-    let lines = format!(
-        "authorization {{ users: [{{ nkey: {} }}] }}",
-        user.public_key()
-    );
+    let lines = format!("authorization {{ users: [{{ nkey: {} }}] }}", user.public_key());
     let (_server, mut config) = server_with(&lines).await;
     config.nats.nkey = Some(Secret::new("hunter2"));
     fails(&config, "seed", "nats.nkey").await;
@@ -80,9 +69,7 @@ fn jwt(issuer: &KeyPair, subject: &KeyPair, mut claims: Value) -> String {
         json!({"typ": "JWT", "alg": "ed25519-nkey"}),
         json!({"iss": iss, "sub": sub, "iat": 1, "name": "test", "nats": claims}),
     ];
-    let signed = parts
-        .map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string()))
-        .join(".");
+    let signed = parts.map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
     let signature = BASE64_URL_SAFE_NO_PAD.encode(issuer.sign(signed.as_bytes()).unwrap());
     format!("{signed}.{signature}")
 }
@@ -106,11 +93,7 @@ async fn a_credentials_file_logs_in() {
     let preload = |account: &KeyPair, disk: i32| {
         let limits = json!({"subs": -1, "data": -1, "payload": -1, "conn": -1, "imports": -1,
             "exports": -1, "wildcards": true, "disk_storage": disk});
-        let jwt = jwt(
-            &operator,
-            account,
-            json!({"type": "account", "limits": limits}),
-        );
+        let jwt = jwt(&operator, account, json!({"type": "account", "limits": limits}));
         format!("{}: {jwt:?}", account.public_key())
     };
     let lines = format!(
@@ -132,10 +115,7 @@ async fn a_credentials_file_logs_in() {
     fails(&config, "refused the credentials", "nats.credentials_file").await;
     save(credentials(&account));
     works(&config).await;
-    save(format!(
-        "\u{feff}{}",
-        credentials(&account).replace('\n', "\r\n")
-    ));
+    save(format!("\u{feff}{}", credentials(&account).replace('\n', "\r\n")));
     works(&config).await;
 }
 
@@ -147,10 +127,7 @@ async fn tls_server(certificates: &Certificates, verify: bool) -> (Server, Broke
 }
 
 fn trusting(certificates: &Certificates) -> TlsConfig {
-    TlsConfig {
-        ca_file: Some(certificates.ca.clone()),
-        ..TlsConfig::default()
-    }
+    TlsConfig { ca_file: Some(certificates.ca.clone()), ..TlsConfig::default() }
 }
 
 #[tokio::test]

@@ -12,11 +12,13 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::support::command::run;
 use crate::support::ports::free_port;
-use crate::support::{Certificates, Front, Kind, PATIENCE, TestBroker, Testbed, eventually};
+use crate::support::{
+    Certificates, Kind, TEST_TIMEOUT, TestBroker, Testbed, TlsTerminator, eventually,
+};
 
 /// Answers `CONNECT` to `authority`, and is itself the TLS front of `relay`. Returns its URL.
 async fn proxy(authority: &str, certificates: &Certificates, relay: SocketAddr) -> String {
-    let front = Front::new(certificates, relay);
+    let front = TlsTerminator::new(certificates, relay);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     let expected = format!("CONNECT {authority} ");
@@ -28,7 +30,11 @@ async fn proxy(authority: &str, certificates: &Certificates, relay: SocketAddr) 
     url
 }
 
-async fn tunnel(mut client: TcpStream, expected: String, front: Front) -> anyhow::Result<()> {
+async fn tunnel(
+    mut client: TcpStream,
+    expected: String,
+    front: TlsTerminator,
+) -> anyhow::Result<()> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         head.push(client.read_u8().await?.into());
@@ -44,7 +50,9 @@ async fn requests_and_the_socket_go_through_the_proxy_under_a_private_authority(
     // Nothing listens there, so only the proxy leads to Relay.
     let authority = format!("localhost:{}", free_port());
     let proxy = proxy(&authority, &certificates, bed.sim.address()).await;
-    let distrusting = (bed.setup.clone())
+    let distrusting = bed
+        .setup
+        .clone()
         .env("RELAY_API_URL", format!("https://{authority}"))
         .env("HTTPS_PROXY", proxy)
         .env("NO_PROXY", "other.example");
@@ -87,10 +95,10 @@ async fn over_http2_the_polls_of_many_agents_hold_up_nobody() {
     let broker = TestBroker::shared(Kind::Sqlite).await;
     let bed = Testbed::new(Options::quiet(Generation::Cursor), broker).with_agents(130);
     let certificates = Certificates::generate();
-    let setup = (bed.setup.clone()).over_https(&certificates, bed.sim.address());
+    let setup = bed.setup.clone().over_https(&certificates, bed.sim.address());
     let _bridge = setup.await.lead().await;
     let agents = bed.sim.agents();
-    eventually("every agent's poll at once", PATIENCE, async || {
+    eventually("every agent's poll at once", TEST_TIMEOUT, async || {
         agents.iter().all(|agent| agent.counts().pollers == 1)
     })
     .await;

@@ -1,12 +1,12 @@
 //! The webhook port's limits on size, time, memory and connections.
 
-use relay_bridge::relay::webhook::{MAX_BODY_BYTES, MAX_CONNECTIONS, MAX_HEADER_BYTES};
+use relay_bridge::internals::relay::{MAX_BODY_BYTES, MAX_CONNECTIONS, MAX_HEADER_BYTES};
 use relay_bridge::sim::WEBHOOK_SECRET;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::support::{Bridge, PATIENCE, Testbed};
+use crate::support::{Bridge, TEST_TIMEOUT, Testbed};
 
 const START: &str = "POST /webhooks/relay HTTP/1.1\r\nhost: bridge\r\n";
 const FORGED: &str = "webhook-id: a\r\nwebhook-timestamp: 1\r\nwebhook-signature: v1,AAAA\r\n";
@@ -15,17 +15,13 @@ async fn start_with_webhooks() -> (Testbed, Bridge) {
     let bed = Testbed::on_sqlite().await;
     let bridge = bed.setup.clone().webhooks().lead().await;
     let agent = bed.sim.agent();
-    agent
-        .add_webhook(&bridge.webhook_url(), WEBHOOK_SECRET)
-        .unwrap();
+    agent.add_webhook(&bridge.webhook_url(), WEBHOOK_SECRET).unwrap();
     (bed, bridge)
 }
 
 /// The bridge may hang up before it has read everything.
 async fn send(bridge: &Bridge, head: &str, body: &[u8]) -> TcpStream {
-    let mut stream = TcpStream::connect(("127.0.0.1", bridge.webhook_port))
-        .await
-        .unwrap();
+    let mut stream = TcpStream::connect(("127.0.0.1", bridge.webhook_port)).await.unwrap();
     stream.write_all(head.as_bytes()).await.ok();
     stream.write_all(body).await.ok();
     stream
@@ -34,10 +30,7 @@ async fn send(bridge: &Bridge, head: &str, body: &[u8]) -> TcpStream {
 /// The status of the answer, or nothing if the connection ends without one.
 async fn status(mut stream: TcpStream) -> Option<String> {
     let mut start = [0; "HTTP/1.1 200".len()];
-    timeout(PATIENCE, stream.read_exact(&mut start))
-        .await
-        .unwrap()
-        .ok()?;
+    timeout(TEST_TIMEOUT, stream.read_exact(&mut start)).await.unwrap().ok()?;
     Some(String::from_utf8_lossy(&start[9..]).into())
 }
 
@@ -64,9 +57,7 @@ async fn what_is_too_large_or_too_slow_is_refused() {
     bed.round_trip(&bed.sim.agent()).await;
     assert_eq!(status(slow_body).await.as_deref(), Some("503"));
     assert_eq!(status(slow_head).await, None);
-    bridge
-        .wait_metric("webhook_connections_dropped_total", 1)
-        .await;
+    bridge.wait_metric("webhook_connections_dropped_total", 1).await;
 }
 
 #[tokio::test]
@@ -84,7 +75,7 @@ async fn many_unsigned_requests_cost_bounded_memory_and_no_real_delivery() {
             person.say("hello");
         }
     }
-    let counts = agent.wait_acknowledged(PATIENCE).await.unwrap();
+    let counts = agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap();
     assert_eq!((counts.acknowledged, counts.webhook_failures), (15, 0));
     let grown = bridge.process.peak_memory_mib() - before;
     assert!(grown < 128, "it grew by {grown} MiB");

@@ -11,5 +11,5 @@ mod refusals;
 mod requests;
 mod restarts;
 mod results;
-mod rig;
+mod testbed;
 mod volume;

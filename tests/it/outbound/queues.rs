@@ -5,72 +5,63 @@ use std::time::Duration;
 use relay_bridge::sim::{Counts, Effect, Fault, Generation, Injected, Options, Route};
 use serde_json::json;
 
-use super::rig::{Rig, text, texts, wait_hits, with};
-use crate::support::{Kind, PATIENCE, Record, on_every_broker};
+use super::testbed::{OutboundTestbed, text, texts, wait_hits, with};
+use crate::support::{Kind, Record, TEST_TIMEOUT, on_every_broker};
 
-on_every_broker!(
-    a_send_that_hangs_for_long_holds_up_no_other,
-    equal_commands_are_two_messages
-);
+on_every_broker!(a_send_that_hangs_for_long_holds_up_no_other, equal_commands_are_two_messages);
 
 /// The third attempt starts after 30 s, which is JetStream's default `ack_wait`.
 async fn a_send_that_hangs_for_long_holds_up_no_other(kind: Kind) {
-    let mut rig = Rig::start(kind).await;
-    let people = rig.people(2);
-    let hang = rig.fail_sends_to(&people[0], Effect::Hang);
-    rig.publish_numbered(&people, 0..7).await;
-    rig.results(3).await;
+    let mut bed = OutboundTestbed::start(kind).await;
+    let people = bed.people(2);
+    let hang = bed.fail_sends_to(&people[0], Effect::Hang);
+    bed.publish_numbered(&people, 0..7).await;
+    bed.results(3).await;
     wait_hits(&hang, 3).await;
 
     // The broker has been idle all that time.
-    rig.publish_numbered(&people, 7..8).await;
-    rig.results(4).await;
+    bed.publish_numbered(&people, 7..8).await;
+    bed.results(4).await;
     assert_eq!(texts(&people[0]), [""; 0]);
     hang.clear();
-    rig.assert_dealt(&people, 8).await;
+    bed.assert_dealt(&people, 8).await;
 }
 
 async fn equal_commands_are_two_messages(kind: Kind) {
-    let mut rig = Rig::start(kind).await;
-    let person = rig.agent.conversation("ana");
+    let mut bed = OutboundTestbed::start(kind).await;
+    let person = bed.agent.conversation("ana");
     let plain = Record::from(&text(&person, "plain"));
     let mut blank_key = Record::from(&text(&person, "blank"));
     blank_key.headers.insert("bridge-key".into(), String::new());
-    rig.commands
-        .publish([plain.clone(), plain, blank_key.clone(), blank_key])
-        .await;
-    rig.results(4).await;
+    bed.commands.publish([plain.clone(), plain, blank_key.clone(), blank_key]).await;
+    bed.results(4).await;
     assert_eq!(texts(&person), ["plain", "plain", "blank", "blank"]);
 }
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn on_rabbitmq_the_same_id_and_body_are_one_message_with_two_results() {
-    let mut rig = Rig::start(Kind::RabbitMq).await;
-    let person = rig.agent.conversation("ana");
-    let command = |words| Record {
-        id: Some("constant".into()),
-        ..Record::from(&text(&person, words))
-    };
-    rig.commands
-        .publish(["one", "one", "two"].map(command))
-        .await;
-    assert!(rig.results(3).await.iter().all(|it| it["status"] == "sent"));
+    let mut bed = OutboundTestbed::start(Kind::RabbitMq).await;
+    let person = bed.agent.conversation("ana");
+    let command =
+        |words| Record { id: Some("constant".into()), ..Record::from(&text(&person, words)) };
+    bed.commands.publish(["one", "one", "two"].map(command)).await;
+    assert!(bed.results(3).await.iter().all(|it| it["status"] == "sent"));
     assert_eq!(texts(&person), ["one", "two"]);
 }
 
 #[tokio::test]
 async fn retry_after_is_honoured_by_that_conversation_alone() {
-    let mut rig = Rig::start(Kind::Sqlite).await;
-    let (parked, slowed) = (rig.agent.conversation("bo"), rig.agent.conversation("cy"));
-    let parking = rig.fail_sends_to(&parked, Effect::retry_after(429, 3600));
+    let mut bed = OutboundTestbed::start(Kind::Sqlite).await;
+    let (parked, slowed) = (bed.agent.conversation("bo"), bed.agent.conversation("cy"));
+    let parking = bed.fail_sends_to(&parked, Effect::retry_after(429, 3600));
     let limit = Fault::new(Route::Send, Effect::retry_after(429, 3));
-    rig.sim.inject(limit.conversation(&slowed).times(1));
-    rig.commands.publish([&text(&parked, "later")]).await;
+    bed.sim.inject(limit.conversation(&slowed).times(1));
+    bed.commands.publish([&text(&parked, "later")]).await;
     wait_hits(&parking, 1).await;
-    rig.performed(text(&slowed, "soon")).await;
+    bed.performed(text(&slowed, "soon")).await;
 
-    let mut attempts = rig.sim.requests();
+    let mut attempts = bed.sim.requests();
     attempts.retain(|request| request.path.contains(slowed.id()));
     assert!(attempts[1].received - attempts[0].received >= Duration::from_secs(3));
     assert_eq!(parking.hits(), 1);
@@ -78,30 +69,25 @@ async fn retry_after_is_honoured_by_that_conversation_alone() {
 
 #[tokio::test]
 async fn an_id_in_upper_case_waits_in_the_same_queue() {
-    let mut rig = Rig::start(Kind::Sqlite).await;
-    let (person, other) = (rig.agent.conversation("ana"), rig.agent.conversation("bo"));
-    rig.fail_sends_to(&person, Effect::retry_after(429, 3600));
+    let mut bed = OutboundTestbed::start(Kind::Sqlite).await;
+    let (person, other) = (bed.agent.conversation("ana"), bed.agent.conversation("bo"));
+    bed.fail_sends_to(&person, Effect::retry_after(429, 3600));
     let shouted = json!({"conversation_id": person.id().to_uppercase()});
     let first = text(&person, "first");
-    rig.commands
-        .publish([&first, &with(first.clone(), shouted)])
-        .await;
-    rig.performed(text(&other, "passes")).await;
-    rig.wait_holding(2).await;
+    bed.commands.publish([&first, &with(first.clone(), shouted)]).await;
+    bed.performed(text(&other, "passes")).await;
+    bed.wait_holding(2).await;
 }
 
 #[tokio::test]
 async fn pacing_stays_under_the_limits_of_a_conversation_and_of_an_agent() {
     let paced = async |generation, conversations, count| {
-        let options = Options {
-            rate_limits: true,
-            ..Options::quiet(generation)
-        };
-        let mut rig = Rig::against(options).await;
-        let people = rig.people(conversations);
-        rig.publish_numbered(&people, 0..count).await;
-        rig.assert_dealt(&people, count).await;
-        assert_eq!(rig.agent.counts().rate_limited, 0);
+        let options = Options { rate_limits: true, ..Options::quiet(generation) };
+        let mut bed = OutboundTestbed::against(options).await;
+        let people = bed.people(conversations);
+        bed.publish_numbered(&people, 0..count).await;
+        bed.assert_dealt(&people, count).await;
+        assert_eq!(bed.agent.counts().rate_limited, 0);
     };
     tokio::join!(
         paced(Generation::Current, 1, 12),
@@ -113,43 +99,41 @@ async fn pacing_stays_under_the_limits_of_a_conversation_and_of_an_agent() {
 
 #[tokio::test]
 async fn only_a_send_is_followed_before_its_result_is_stored_and_by_one_command() {
-    let mut rig = Rig::start(Kind::Sqlite).await;
-    let (ana, bo) = (rig.agent.conversation("ana"), rig.agent.conversation("bo"));
-    let wait = |route| (rig.sim).inject(Fault::new(route, Effect::Hang));
+    let mut bed = OutboundTestbed::start(Kind::Sqlite).await;
+    let (ana, bo) = (bed.agent.conversation("ana"), bed.agent.conversation("bo"));
+    let wait = |route| bed.sim.inject(Fault::new(route, Effect::Hang));
     let waits = [Route::Send, Route::Typing].map(wait);
     let typing = json!({"action": "typing", "conversation_id": bo.id()});
     let sends =
         ["1", "2", "3"].map(|words| with(text(&ana, words), json!({"correlation_id": words})));
-    rig.commands.publish(&sends).await;
-    rig.commands.publish([&typing, &text(&bo, "after")]).await;
-    rig.wait_holding(5).await;
+    bed.commands.publish(&sends).await;
+    bed.commands.publish([&typing, &text(&bo, "after")]).await;
+    bed.wait_holding(5).await;
 
-    let file = rusqlite::Connection::open(rig.broker.url.trim_start_matches("sqlite:")).unwrap();
+    let file = rusqlite::Connection::open(bed.broker.url.trim_start_matches("sqlite:")).unwrap();
     file.execute_batch("BEGIN IMMEDIATE").unwrap();
     waits.iter().for_each(Injected::clear);
     let performed = |counts: &Counts| counts.sent >= 2 && counts.actions == 1;
-    rig.agent.wait_until(PATIENCE, performed).await.unwrap();
+    bed.agent.wait_until(TEST_TIMEOUT, performed).await.unwrap();
     tokio::time::sleep(Duration::from_millis(500)).await;
     assert_eq!(texts(&ana), ["1", "2"]);
     assert_eq!(texts(&bo), [""; 0]);
 
     drop(file);
-    let results = rig.results(5).await.iter();
-    let numbers: Vec<_> = results
-        .filter_map(|one| one["correlation_id"].as_str())
-        .collect();
+    let results = bed.results(5).await.iter();
+    let numbers: Vec<_> = results.filter_map(|one| one["correlation_id"].as_str()).collect();
     assert_eq!(numbers, ["1", "2", "3"]);
     assert_eq!(texts(&bo), ["after"]);
 }
 
 #[tokio::test]
 async fn a_result_does_not_wait_for_the_next_command_of_its_conversation() {
-    let mut rig = Rig::start(Kind::Sqlite).await;
-    let people = rig.people(1);
+    let mut bed = OutboundTestbed::start(Kind::Sqlite).await;
+    let people = bed.people(1);
     let third = Fault::new(Route::Send, Effect::Hang).after(2);
-    let hang = rig.sim.inject(third);
-    rig.publish_numbered(&people, 0..4).await;
-    assert_eq!(rig.results(2).await.len(), 2);
+    let hang = bed.sim.inject(third);
+    bed.publish_numbered(&people, 0..4).await;
+    assert_eq!(bed.results(2).await.len(), 2);
     hang.clear();
-    rig.assert_dealt(&people, 4).await;
+    bed.assert_dealt(&people, 4).await;
 }

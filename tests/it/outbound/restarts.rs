@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use relay_bridge::sim::{Effect, Fault, Route};
 
-use super::rig::{Rig, text, texts, wait_hits};
+use super::testbed::{OutboundTestbed, text, texts, wait_hits};
 use crate::support::{Bridge, Kind, on_every_broker};
 
 on_every_broker!(
@@ -29,105 +29,86 @@ fn interruptions(bridge: &Bridge) -> usize {
 }
 
 async fn a_successor_sends_what_a_killed_leader_left_and_nothing_else(kind: Kind) {
-    let mut rig = Rig::start(kind).await;
-    let people = rig.people(4);
-    let effects = [
-        Effect::Hang,
-        Effect::status(401),
-        Effect::Delay(Duration::from_secs(600)),
-    ];
+    let mut bed = OutboundTestbed::start(kind).await;
+    let people = bed.people(4);
+    let effects = [Effect::Hang, Effect::status(401), Effect::Delay(Duration::from_secs(600))];
     let faults = effects.into_iter().zip(&people).map(|(effect, person)| {
-        let second_send = Fault::new(Route::Send, effect)
-            .conversation(person)
-            .after(1);
-        rig.sim.inject(second_send)
+        let second_send = Fault::new(Route::Send, effect).conversation(person).after(1);
+        bed.sim.inject(second_send)
     });
     let faults: Vec<_> = faults.collect();
-    rig.publish_numbered(&people, 0..20).await;
+    bed.publish_numbered(&people, 0..20).await;
     for fault in &faults {
         wait_hits(fault, 1).await;
     }
-    rig.results(3 + 5).await;
+    bed.results(3 + 5).await;
     // By the end of one more round trip, RabbitMQ has the acknowledgements.
-    rig.performed(text(&rig.agent.conversation("late"), "Hi"))
-        .await;
+    bed.performed(text(&bed.agent.conversation("late"), "Hi")).await;
 
-    rig.bridge.kill();
-    rig.sim.clear_faults();
-    rig.publish_numbered(&people, 20..24).await;
-    rig.bridge.restart();
-    rig.assert_dealt(&people, 24).await;
-    let requests = rig.sim.requests();
-    let unhindered = requests
-        .iter()
-        .filter(|it| it.path.contains(people[3].id()));
+    bed.bridge.kill();
+    bed.sim.clear_faults();
+    bed.publish_numbered(&people, 20..24).await;
+    bed.bridge.restart();
+    bed.assert_dealt(&people, 24).await;
+    let requests = bed.sim.requests();
+    let unhindered = requests.iter().filter(|it| it.path.contains(people[3].id()));
     assert_eq!(unhindered.count(), 6);
 }
 
 async fn sigterm_into_a_backlog_repeats_no_request(kind: Kind) {
-    let count = if super::volume::is_full_size() {
-        10_000
-    } else {
-        400
-    };
-    let mut rig = Rig::start(kind).await;
-    let people = rig.people(20);
-    stop_promptly(&mut rig.bridge).await;
-    rig.publish_numbered(&people, 0..count).await;
-    rig.sim
-        .inject(Fault::new(Route::Send, Effect::Delay(Duration::from_secs(1))).after(40));
-    rig.bridge.restart();
-    rig.wait_sent(50).await;
-    stop_promptly(&mut rig.bridge).await;
-    assert!(rig.agent.counts().sent < count);
+    let count = if super::volume::is_full_size() { 10_000 } else { 400 };
+    let mut bed = OutboundTestbed::start(kind).await;
+    let people = bed.people(20);
+    stop_promptly(&mut bed.bridge).await;
+    bed.publish_numbered(&people, 0..count).await;
+    bed.sim.inject(Fault::new(Route::Send, Effect::Delay(Duration::from_secs(1))).after(40));
+    bed.bridge.restart();
+    bed.wait_sent(50).await;
+    stop_promptly(&mut bed.bridge).await;
+    assert!(bed.agent.counts().sent < count);
 
-    rig.sim.clear_faults();
-    rig.bridge.restart();
-    rig.assert_dealt(&people, count).await;
-    assert!(rig.agent.counts().replayed_sends <= interruptions(&rig.bridge) * people.len());
+    bed.sim.clear_faults();
+    bed.bridge.restart();
+    bed.assert_dealt(&people, count).await;
+    assert!(bed.agent.counts().replayed_sends <= interruptions(&bed.bridge) * people.len());
 }
 
 async fn replicas_come_and_go_during_slow_sends(kind: Kind) {
-    let mut rig = Rig::start(kind).await;
-    let people = rig.people(3);
-    rig.sim.inject(Fault::new(
-        Route::Send,
-        Effect::Delay(Duration::from_millis(500)),
-    ));
+    let mut bed = OutboundTestbed::start(kind).await;
+    let people = bed.people(3);
+    bed.sim.inject(Fault::new(Route::Send, Effect::Delay(Duration::from_millis(500))));
     let mut interrupted = 0;
     for first in [0, 30] {
-        rig.publish_numbered(&people, first..first + 15).await;
-        let replica = rig.setup.start();
+        bed.publish_numbered(&people, first..first + 15).await;
+        let replica = bed.setup.start();
         replica.wait_role("standby").await;
-        rig.publish_numbered(&people, first + 15..first + 30).await;
-        rig.wait_sent(rig.agent.counts().sent + 1).await;
-        stop_promptly(&mut rig.bridge).await;
-        interrupted += interruptions(&rig.bridge);
-        rig.bridge = replica;
-        rig.bridge.wait_role("leader").await;
+        bed.publish_numbered(&people, first + 15..first + 30).await;
+        bed.wait_sent(bed.agent.counts().sent + 1).await;
+        stop_promptly(&mut bed.bridge).await;
+        interrupted += interruptions(&bed.bridge);
+        bed.bridge = replica;
+        bed.bridge.wait_role("leader").await;
     }
-    rig.sim.clear_faults();
-    rig.assert_dealt(&people, 60).await;
-    interrupted += interruptions(&rig.bridge);
-    assert!(rig.agent.counts().replayed_sends <= interrupted * people.len());
+    bed.sim.clear_faults();
+    bed.assert_dealt(&people, 60).await;
+    interrupted += interruptions(&bed.bridge);
+    assert!(bed.agent.counts().replayed_sends <= interrupted * people.len());
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs RabbitMQ"]
 async fn a_long_text_without_a_key_arrives_once_through_a_sigterm() {
-    let mut rig = Rig::start(Kind::RabbitMq).await;
-    let person = rig.agent.conversation("person");
+    let mut bed = OutboundTestbed::start(Kind::RabbitMq).await;
+    let person = bed.agent.conversation("person");
     let slow = Effect::Delay(Duration::from_millis(500));
-    rig.sim.inject(Fault::new(Route::Send, slow));
+    bed.sim.inject(Fault::new(Route::Send, slow));
     let pieces = ["a", "b", "c"].map(|letter| letter.repeat(9000));
-    rig.commands
-        .publish([&text(&person, &pieces.join(" "))])
-        .await;
-    rig.wait_sent(1).await;
-    assert!(rig.bridge.terminate().await.success());
+    bed.commands.publish([&text(&person, &pieces.join(" "))]).await;
+    bed.wait_sent(1).await;
+    assert!(bed.bridge.terminate().await.success());
 
-    rig.bridge.restart();
-    rig.commands.publish([&text(&person, "end")]).await;
-    rig.results(2).await;
+    bed.bridge.restart();
+    bed.commands.publish([&text(&person, "end")]).await;
+    bed.results(2).await;
     assert_eq!(texts(&person), [&pieces[..], &["end".into()]].concat());
 }

@@ -2,8 +2,8 @@
 
 use relay_bridge::sim::{Effect, Fault, Generation, Options, Route, Sim};
 
-use super::rig::{Rig, text, wait_hits};
-use crate::support::{Bridge, Kind, Record, Setup, TestBroker, on_every_broker};
+use super::testbed::{OutboundTestbed, text, wait_hits};
+use crate::support::{Bridge, BridgeSetup, Kind, Record, TestBroker, on_every_broker};
 
 on_every_broker!(
     none_is_lost_doubled_or_reordered_by_faults_and_kills,
@@ -15,45 +15,34 @@ pub fn is_full_size() -> bool {
 }
 
 async fn none_is_lost_doubled_or_reordered_by_faults_and_kills(kind: Kind) {
-    let (count, kills) = if is_full_size() {
-        (20_000, 5)
-    } else {
-        (2_000, 2)
-    };
-    let options = Options {
-        frugal: true,
-        ..Options::quiet(Generation::Current)
-    };
-    let mut rig = Rig::new(TestBroker::shared(kind).await, options, |_, setup| setup).await;
-    rig.has_id = |number| number % 3 == 0;
-    let people = rig.people(500);
-    assert!(rig.bridge.terminate().await.success());
-    rig.publish_numbered(&people, 0..count).await;
-    let effects = [
-        Effect::retry_after(429, 1),
-        Effect::status(500),
-        Effect::Html(502),
-        Effect::LoseResponse,
-    ];
-    let faults = effects.map(|effect| rig.sim.inject(Fault::new(Route::Send, effect).share(0.03)));
+    let (count, kills) = if is_full_size() { (20_000, 5) } else { (2_000, 2) };
+    let options = Options { frugal: true, ..Options::quiet(Generation::Current) };
+    let mut bed =
+        OutboundTestbed::new(TestBroker::shared(kind).await, options, |_, setup| setup).await;
+    bed.has_id = |number| number % 3 == 0;
+    let people = bed.people(500);
+    assert!(bed.bridge.terminate().await.success());
+    bed.publish_numbered(&people, 0..count).await;
+    let effects =
+        [Effect::retry_after(429, 1), Effect::status(500), Effect::Html(502), Effect::LoseResponse];
+    let faults = effects.map(|effect| bed.sim.inject(Fault::new(Route::Send, effect).share(0.03)));
 
     let mut killed_at = vec![];
     for kill in 1..=kills {
-        rig.bridge.restart();
-        let further = rig.agent.counts().sent + 1;
-        rig.wait_sent(further.max(count * kill / (kills + 1)).min(count))
-            .await;
-        rig.bridge.kill();
-        killed_at.push(rig.agent.counts().sent);
+        bed.bridge.restart();
+        let further = bed.agent.counts().sent + 1;
+        bed.wait_sent(further.max(count * kill / (kills + 1)).min(count)).await;
+        bed.bridge.kill();
+        killed_at.push(bed.agent.counts().sent);
     }
-    rig.bridge.restart();
-    rig.wait_sent(count).await;
-    rig.assert_dealt(&people, count).await;
-    assert!(rig.dead_letters().await.is_empty());
+    bed.bridge.restart();
+    bed.wait_sent(count).await;
+    bed.assert_dealt(&people, count).await;
+    assert!(bed.dead_letters().await.is_empty());
 
     let hits = faults.map(|fault| fault.hits());
     assert!(!hits.contains(&0));
-    let (results, counts) = (rig.results(count).await.len(), rig.agent.counts());
+    let (results, counts) = (bed.results(count).await.len(), bed.agent.counts());
     println!(
         "{kind:?}: {} sent, {} replays, {results} results; killed at {killed_at:?}; \
          429, 500, 502, lost: {hits:?}",
@@ -73,24 +62,21 @@ async fn a_backlog_behind_a_hanging_relay_stays_in_the_broker(kind: Kind) {
         true => (10_000, 300_000, 100),
         false => (50, 2_000, 20_000),
     };
-    let (broker, options) = (
-        TestBroker::shared(kind).await,
-        Options::quiet(Generation::Current),
-    );
-    let narrow = |_: &Sim, setup: Setup| setup.set("outbound.window", window);
-    let mut rig = Rig::new(broker, options, narrow).await;
-    let person = rig.agent.conversation("ana");
-    let hang = rig.fail_sends_to(&person, Effect::Hang);
+    let (broker, options) = (TestBroker::shared(kind).await, Options::quiet(Generation::Current));
+    let narrow = |_: &Sim, setup: BridgeSetup| setup.set("outbound.window", window);
+    let mut bed = OutboundTestbed::new(broker, options, narrow).await;
+    let person = bed.agent.conversation("ana");
+    let hang = bed.fail_sends_to(&person, Effect::Hang);
     let command = Record::from(&text(&person, &"x".repeat(size)));
-    rig.commands.publish(vec![command.clone(); window]).await;
-    rig.wait_holding(window).await;
-    let before = resident_bytes(&rig.bridge);
+    bed.commands.publish(vec![command.clone(); window]).await;
+    bed.wait_holding(window).await;
+    let before = resident_bytes(&bed.bridge);
 
     let backlog = count * command.body.len();
-    rig.commands.publish(vec![command; count]).await;
+    bed.commands.publish(vec![command; count]).await;
     wait_hits(&hang, hang.hits() + 1).await;
-    rig.wait_holding(window).await;
-    let after = resident_bytes(&rig.bridge);
+    bed.wait_holding(window).await;
+    let after = resident_bytes(&bed.bridge);
     println!("{kind:?}: {before} bytes resident, then {after} with {backlog} more waiting");
     assert!(after < before + backlog / 2);
 }

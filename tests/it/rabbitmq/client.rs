@@ -3,10 +3,9 @@
 use lapin::options::{BasicGetOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Connection, ConnectionProperties};
-use relay_bridge::model::destination::Destination;
-use relay_bridge::model::message::Message;
+use relay_bridge::internals::model::{Destination, Message};
 
-use crate::contract::rig::{Rig, Session, soon};
+use crate::contract::testbed::{ContractTestbed, Session, soon};
 use crate::support::{Kind, TestBroker};
 
 pub async fn connect(url: &str) -> Channel {
@@ -14,10 +13,10 @@ pub async fn connect(url: &str) -> Channel {
     connection.await.unwrap().create_channel().await.unwrap()
 }
 
-pub async fn shared() -> (Rig, Channel) {
+pub async fn shared() -> (ContractTestbed, Channel) {
     let broker = TestBroker::shared(Kind::RabbitMq).await;
     let client = connect(&broker.url).await;
-    (Rig::on(broker), client)
+    (ContractTestbed::on(broker), client)
 }
 
 pub async fn declare(client: &Channel, queue: &str, arguments: &[(&str, AMQPValue)]) {
@@ -44,16 +43,12 @@ pub async fn drain(client: &Channel, queue: &str) -> Vec<lapin::message::Deliver
 
 pub async fn bodies(client: &Channel, queue: &str) -> Vec<String> {
     let found = drain(client, queue).await.into_iter();
-    found
-        .map(|delivery| String::from_utf8(delivery.data).unwrap())
-        .collect()
+    found.map(|delivery| String::from_utf8(delivery.data).unwrap()).collect()
 }
 
 /// Publishes in order, a thousand at a time.
 pub async fn flood(session: &Session, to: &Destination, messages: impl Iterator<Item = Message>) {
     use futures_util::stream::{self, StreamExt, TryStreamExt};
     let pending = stream::iter(messages).map(|message| session.publish(to, message));
-    soon(pending.buffered(1000).try_for_each(async |_| Ok(())))
-        .await
-        .unwrap();
+    soon(pending.buffered(1000).try_for_each(async |_| Ok(()))).await.unwrap();
 }

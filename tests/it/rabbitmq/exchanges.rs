@@ -3,22 +3,19 @@
 use lapin::options::ExchangeDeclareOptions;
 use lapin::types::FieldTable;
 use lapin::{BasicProperties, Channel, ExchangeKind};
-use relay_bridge::broker::BrokerError;
-use relay_bridge::config::RabbitMqQueue;
+use relay_bridge::internals::broker::BrokerError;
+use relay_bridge::internals::config::RabbitMqQueue;
 use relay_bridge::sim::{Generation, Options, Sim};
 
 use super::client::*;
 use super::inspect;
 use crate::config::finish;
-use crate::contract::rig::*;
-use crate::support::tools::unblocked;
-use crate::support::{Kind, PATIENCE, Setup, TestBroker, eventually};
+use crate::contract::testbed::*;
+use crate::support::tools::run_blocking;
+use crate::support::{BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, eventually};
 
 pub async fn declare_exchange(client: &Channel, name: &str, kind: &str, durable: bool) {
-    let options = ExchangeDeclareOptions {
-        durable,
-        ..Default::default()
-    };
+    let options = ExchangeDeclareOptions { durable, ..Default::default() };
     let kind = ExchangeKind::Custom(kind.into());
     let declared = client.exchange_declare(name.into(), kind, options, FieldTable::default());
     declared.await.unwrap();
@@ -31,13 +28,8 @@ pub async fn delete_exchange(client: &Channel, name: &str) {
 
 async fn publish(client: &Channel, exchange: &str, key: &str, body: &str) {
     let (options, properties) = (Default::default(), BasicProperties::default());
-    let sent = client.basic_publish(
-        exchange.into(),
-        key.into(),
-        options,
-        body.as_bytes(),
-        properties,
-    );
+    let sent =
+        client.basic_publish(exchange.into(), key.into(), options, body.as_bytes(), properties);
     sent.await.unwrap();
 }
 
@@ -46,26 +38,23 @@ async fn publish(client: &Channel, exchange: &str, key: &str, body: &str) {
 async fn a_direct_exchange_for_commands_fails_run_and_check_and_the_usual_keys_wait() {
     let sim = Sim::start(Options::quiet(Generation::Current)).unwrap();
     let broker = TestBroker::shared(Kind::RabbitMq).await;
-    let (client, setup) = (connect(&broker.url).await, Setup::new(&sim, &broker));
+    let (client, setup) = (connect(&broker.url).await, BridgeSetup::new(&sim, &broker));
     let commands = format!("{}.outbound", broker.prefix);
     declare_exchange(&client, &commands, "direct", false).await;
 
     let mut check = setup.command(&["check"]);
-    let (status, checked, _) = unblocked(move || finish(&mut check)).await;
+    let (status, checked, _) = run_blocking(move || finish(&mut check)).await;
     assert_eq!(status, 1, "{checked}");
     let mut bridge = setup.start();
     assert_eq!(bridge.wait_exit().await.code(), Some(1));
     for said in [checked, bridge.log()] {
-        assert!(
-            said.contains("`direct`") && said.contains("durable `topic`"),
-            "{said}"
-        );
+        assert!(said.contains("`direct`") && said.contains("durable `topic`"), "{said}");
     }
 
     // Only a tool that publishes commands minds.
     for (tool, status) in [("dead-letters list", 0), ("dead-letters redrive --all", 1)] {
         let mut tool = setup.command(&tool.split(' ').collect::<Vec<_>>());
-        let ended = unblocked(move || finish(&mut tool)).await;
+        let ended = run_blocking(move || finish(&mut tool)).await;
         assert_eq!(ended.0, status, "{ended:?}");
     }
 
@@ -76,29 +65,24 @@ async fn a_direct_exchange_for_commands_fails_run_and_check_and_the_usual_keys_w
     }
     delete_exchange(&client, &commands).await;
     bridge.restart();
-    eventually("both", PATIENCE, async || ana.transcript().len() == 2).await;
+    eventually("both", TEST_TIMEOUT, async || ana.transcript().len() == 2).await;
 }
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn every_other_pairing_of_exchange_and_type_works() {
     for kind in ["direct", "fanout", "headers"] {
-        let (rig, client) = shared().await;
-        let names = rig.config.destinations.clone();
-        for destination in [
-            &names.events,
-            &names.results,
-            &names.dead_letters,
-            &names.inbox,
-        ] {
+        let (bed, client) = shared().await;
+        let names = bed.config.destinations.clone();
+        for destination in [&names.events, &names.results, &names.dead_letters, &names.inbox] {
             declare_exchange(&client, destination.name(), kind, false).await;
         }
-        declare_exchange(&client, &rig.config.state_name, kind, false).await;
+        declare_exchange(&client, &bed.config.state_name, kind, false).await;
         let for_commands = if kind == "direct" { "topic" } else { kind };
         declare_exchange(&client, names.commands.name(), for_commands, true).await;
 
-        let (session, _lease) = rig.leader().await;
-        for check in inspect(&rig.config).await {
+        let (session, _lease) = bed.leader().await;
+        for check in inspect(&bed.config).await {
             assert!(check.outcome.is_ok(), "{check:?}");
         }
         for destination in [&names.events, &names.results, &names.dead_letters] {
@@ -118,15 +102,15 @@ async fn every_other_pairing_of_exchange_and_type_works() {
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn patterns_hold_on_a_direct_exchange_of_events() {
-    let (mut rig, client) = shared().await;
-    let names = rig.config.destinations.clone();
+    let (mut bed, client) = shared().await;
+    let names = bed.config.destinations.clone();
     declare_exchange(&client, names.events.name(), "direct", true).await;
     let queues = ["message.*", "#"].map(|pattern| RabbitMqQueue {
-        name: format!("{}.{pattern}", rig.config.prefix),
+        name: format!("{}.{pattern}", bed.config.prefix),
         bindings: vec![pattern.into()],
     });
-    rig.config.rabbitmq.queues = queues.to_vec();
-    let session = rig.session().await;
+    bed.config.rabbitmq.queues = queues.to_vec();
+    let session = bed.session().await;
     for name in ["message.received", "chat.created"] {
         let event = typed_event(name, name);
         session.publish(&names.events, event).await.unwrap();
@@ -134,47 +118,25 @@ async fn patterns_hold_on_a_direct_exchange_of_events() {
     let some = drain(&client, &queues[0].name).await;
     let keys = Vec::from_iter(some.iter().map(|event| event.routing_key.as_str()));
     assert_eq!(keys, ["message.received"]);
-    assert!(
-        !some[0]
-            .properties
-            .headers()
-            .as_ref()
-            .unwrap()
-            .contains_key("BCC")
-    );
+    assert!(!some[0].properties.headers().as_ref().unwrap().contains_key("BCC"));
     assert_eq!(drain(&client, &queues[1].name).await.len(), 2);
 }
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn a_route_that_breaks_later_or_that_the_bridge_may_not_mend_is_noticed() {
-    let (mut rig, client) = shared().await;
-    let (session, commands) = (
-        rig.session().await,
-        rig.config.destinations.commands.to_string(),
-    );
+    let (mut bed, client) = shared().await;
+    let (session, commands) = (bed.session().await, bed.config.destinations.commands.to_string());
     delete_exchange(&client, &commands).await;
     declare_exchange(&client, &commands, "direct", true).await;
     soon(session.failed()).await;
-    assert!(matches!(
-        open(&rig.config).await,
-        Err(BrokerError::Setup(_))
-    ));
+    assert!(matches!(open(&bed.config).await, Err(BrokerError::Setup(_))));
 
     delete_exchange(&client, &commands).await;
     declare_exchange(&client, &commands, "topic", true).await;
-    rig.config.create = false;
-    assert!(
-        setup_problem(open(&rig.config).await)
-            .cause
-            .contains("not bound")
-    );
-    let checks = inspect(&rig.config).await.into_iter();
+    bed.config.create = false;
+    assert!(setup_problem(open(&bed.config).await).cause.contains("not bound"));
+    let checks = inspect(&bed.config).await.into_iter();
     let failed = checks.filter_map(|check| check.outcome.err());
-    assert_eq!(
-        failed
-            .filter(|problem| problem.cause.contains("not bound"))
-            .count(),
-        1
-    );
+    assert_eq!(failed.filter(|problem| problem.cause.contains("not bound")).count(), 1);
 }

@@ -1,14 +1,14 @@
 //! TLS, logins, virtual hosts and permissions, on one server that demands them.
 
-use relay_bridge::broker::{self, BrokerError, ReplyTo};
-use relay_bridge::config::{BrokerConfig, Secret, TlsConfig};
+use relay_bridge::internals::broker::{self, BrokerError, ReplyTo};
+use relay_bridge::internals::config::{BrokerConfig, Secret, TlsConfig};
 use serde_json::{Value, json};
 
 use super::client::*;
 use super::exchanges::{declare_exchange, delete_exchange};
 use super::{inspect, prepare};
-use crate::contract::rig::*;
-use crate::support::{Certificates, Kind, Options, PATIENCE, Server, eventually};
+use crate::contract::testbed::*;
+use crate::support::{Certificates, Kind, Options, Server, TEST_TIMEOUT, eventually};
 
 const PASSWORD: &str = "p\"a$s#s@w:o/r%d ü";
 const VHOST: &str = "team/a b";
@@ -25,9 +25,7 @@ fn login(server: &Server, user: &str, vhost: &str) -> BrokerConfig {
 async fn import(server: &Server, definitions: &str) {
     let file = server.dir().join("definitions.json");
     std::fs::write(&file, definitions).unwrap();
-    server
-        .rabbitmqctl(&["import_definitions", file.to_str().unwrap()])
-        .await;
+    server.rabbitmqctl(&["import_definitions", file.to_str().unwrap()]).await;
 }
 
 fn accounts() -> Value {
@@ -53,24 +51,18 @@ fn tls_options(certificates: &Certificates) -> Options {
 fn over_tls(server: &Server, certificates: &Certificates) -> BrokerConfig {
     let mut config = BrokerConfig::from_url(&server.url(), "relay").unwrap();
     config.servers = vec![format!("localhost:{}", server.spare_port())];
-    config.tls = Some(TlsConfig {
-        ca_file: Some(certificates.ca.clone()),
-        ..TlsConfig::default()
-    });
+    config.tls = Some(TlsConfig { ca_file: Some(certificates.ca.clone()), ..TlsConfig::default() });
     config
 }
 
 async fn refused(config: &BrokerConfig, cause: &str, fix: &str) {
     // A server's first handshake can outlast the adapter's connect timeout.
-    let answer = eventually("a verdict", PATIENCE, async || match open(config).await {
+    let answer = eventually("a verdict", TEST_TIMEOUT, async || match open(config).await {
         Err(BrokerError::Unavailable(why)) => Err(why),
         answer => Ok(answer),
     });
     let problem = setup_problem(answer.await);
-    assert!(
-        problem.cause.contains(cause) && problem.fix.contains(fix),
-        "{problem}"
-    );
+    assert!(problem.cause.contains(cause) && problem.fix.contains(fix), "{problem}");
     assert!(!problem.to_string().contains(PASSWORD));
 }
 
@@ -85,12 +77,7 @@ async fn tls_logins_and_permissions_work_or_say_what_is_wrong() {
     missing_permissions_are_named(&server).await;
 
     let mut config = over_tls(&server, &certificates);
-    fill(
-        &open(&config).await.unwrap(),
-        &config.destinations.events,
-        [1],
-    )
-    .await;
+    fill(&open(&config).await.unwrap(), &config.destinations.events, [1]).await;
     let strangers = Certificates::generate();
     refused(&over_tls(&server, &strangers), "certificate", "ca_file").await;
     config.tls = None;
@@ -103,12 +90,8 @@ async fn tls_logins_and_permissions_work_or_say_what_is_wrong() {
 async fn the_printed_requirements_suffice(server: &Server) {
     let config = login(server, "least", VHOST);
     let names = &config.destinations;
-    import(
-        server,
-        &broker::requirements(&config, &names.all()).unwrap(),
-    )
-    .await;
-    let session = eventually("the import", PATIENCE, async || open(&config).await).await;
+    import(server, &broker::requirements(&config, &names.all()).unwrap()).await;
+    let session = eventually("the import", TEST_TIMEOUT, async || open(&config).await).await;
     for check in inspect(&config).await {
         assert!(check.outcome.is_ok(), "{check:?}");
     }
@@ -116,10 +99,7 @@ async fn the_printed_requirements_suffice(server: &Server) {
     soon(lease.acquire()).await.unwrap();
     session.save_state("origin", "x".into()).await.unwrap();
 
-    let watched = [
-        session.watch(&names.events).await,
-        session.watch(&names.results).await,
-    ];
+    let watched = [session.watch(&names.events).await, session.watch(&names.results).await];
     for destination in &names.all() {
         fill(&session, destination, [1]).await;
     }
@@ -133,31 +113,16 @@ async fn the_printed_requirements_suffice(server: &Server) {
         subscription.acks.commit().await.unwrap();
     }
     fill(&session, &names.dead_letters, [2]).await;
-    assert!(
-        session
-            .count_dead_letters(&names.dead_letters)
-            .await
-            .unwrap()
-            > 0
-    );
-    let mut browser = session
-        .browse_dead_letters(&names.dead_letters)
-        .await
-        .unwrap();
+    assert!(session.count_dead_letters(&names.dead_letters).await.unwrap() > 0);
+    let mut browser = session.browse_dead_letters(&names.dead_letters).await.unwrap();
     let (tag, _) = browser.next().await.unwrap().unwrap();
     browser.remove(&[tag]).await.unwrap();
 
     let sender = connect(&format!("{}/team%2Fa%20b", server.url())).await;
     declare(&sender, "sender", &[]).await;
-    let to = ReplyTo {
-        address: "sender".into(),
-        correlation_id: None,
-    };
+    let to = ReplyTo { address: "sender".into(), correlation_id: None };
     session.reply(&to, message(3)).await;
-    eventually("the reply", PATIENCE, async || {
-        bodies(&sender, "sender").await == ["3"]
-    })
-    .await;
+    eventually("the reply", TEST_TIMEOUT, async || bodies(&sender, "sender").await == ["3"]).await;
     lease.release().await.unwrap();
 
     // What was imported is what the bridge would have made.
@@ -169,7 +134,7 @@ async fn the_printed_requirements_suffice(server: &Server) {
     session.close().await;
     delete_exchange(&sender, "relay.outbound").await;
     declare_exchange(&sender, "relay.outbound", "direct", true).await;
-    eventually("the refusal", PATIENCE, async || {
+    eventually("the refusal", TEST_TIMEOUT, async || {
         (open(&config).await).is_err_and(|error| error.to_string().contains("drops commands"))
     })
     .await;
@@ -178,54 +143,21 @@ async fn the_printed_requirements_suffice(server: &Server) {
 }
 
 async fn wrong_logins_are_named(server: &Server) {
-    refused(
-        &login(server, "nobody", VHOST),
-        "Login was refused",
-        "broker.password",
-    )
-    .await;
-    refused(
-        &login(server, "least", "nowhere"),
-        "nowhere",
-        "Create the virtual host",
-    )
-    .await;
-    refused(
-        &login(server, "least", "/"),
-        "access to vhost",
-        "permissions",
-    )
-    .await;
+    refused(&login(server, "nobody", VHOST), "Login was refused", "broker.password").await;
+    refused(&login(server, "least", "nowhere"), "nowhere", "Create the virtual host").await;
+    refused(&login(server, "least", "/"), "access to vhost", "permissions").await;
 }
 
 async fn missing_permissions_are_named(server: &Server) {
     let mut config = login(server, "powerless", VHOST);
     let checks = inspect(&config).await;
     for subject in ["exchange relay.events", "queue relay.outbound"] {
-        let check = checks
-            .iter()
-            .find(|check| check.subject == subject)
-            .unwrap();
-        assert!(
-            check
-                .outcome
-                .as_ref()
-                .unwrap_err()
-                .cause
-                .contains("refused")
-        );
+        let check = checks.iter().find(|check| check.subject == subject).unwrap();
+        assert!(check.outcome.as_ref().unwrap_err().cause.contains("refused"));
     }
-    let publish = async {
-        open(&config)
-            .await?
-            .publish(&config.destinations.events, event(1))
-            .await
-    };
-    assert!(
-        setup_problem(soon(publish).await)
-            .fix
-            .contains("permissions")
-    );
+    let publish =
+        async { open(&config).await?.publish(&config.destinations.events, event(1)).await };
+    assert!(setup_problem(soon(publish).await).fix.contains("permissions"));
     config.create = true;
     refused(&config, "refused for user 'powerless'", "permissions").await;
 }
@@ -248,15 +180,10 @@ async fn a_client_certificate_is_accepted_and_can_be_the_login() {
     let tls = config.tls.as_mut().unwrap();
     tls.cert_file = Some(certificates.client.cert.clone());
     tls.key_file = Some(certificates.client.key.clone());
-    fill(
-        &open(&config).await.unwrap(),
-        &config.destinations.events,
-        [1],
-    )
-    .await;
+    fill(&open(&config).await.unwrap(), &config.destinations.events, [1]).await;
 
     (config.username, config.password) = (None, None);
-    let session = eventually("the import", PATIENCE, async || open(&config).await).await;
+    let session = eventually("the import", TEST_TIMEOUT, async || open(&config).await).await;
     fill(&session, &config.destinations.events, [2]).await;
     assert!(server.log().contains("user 'relay-bridge' authenticated"));
 }

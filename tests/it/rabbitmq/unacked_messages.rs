@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use relay_bridge::broker::{LEASE_DURATION, LONGEST_WRITE};
-use relay_bridge::model::destination::{Destination, DestinationKind};
+use relay_bridge::internals::broker::{LEASE_DURATION, LONGEST_WRITE};
+use relay_bridge::internals::model::{Destination, DestinationKind};
 
 use super::client::*;
-use crate::contract::rig::*;
+use crate::contract::testbed::*;
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn the_wait_depends_on_how_the_last_holder_left() {
-    let (rig, _client) = shared().await;
+    let (bed, _client) = shared().await;
     let turns = [
         ("a", Duration::ZERO, false),
         ("a", LONGEST_WRITE, false),
@@ -22,7 +22,7 @@ async fn the_wait_depends_on_how_the_last_holder_left() {
         ("c", Duration::ZERO, false),
     ];
     for (holder, wait, releases) in turns {
-        let session = rig.session().await;
+        let session = bed.session().await;
         let mut lease = session.lease(holder).await.unwrap();
         assert_eq!(soon(lease.acquire()).await.unwrap(), wait, "{holder}");
         if releases {
@@ -36,9 +36,9 @@ async fn the_wait_depends_on_how_the_last_holder_left() {
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn a_waiting_standby_gets_the_whole_state_and_disturbs_nothing() {
-    let (rig, _client) = shared().await;
-    let (leader, lease) = rig.leader().await;
-    let (standby, quitter) = (rig.session().await, rig.session().await);
+    let (bed, _client) = shared().await;
+    let (leader, lease) = bed.leader().await;
+    let (standby, quitter) = (bed.session().await, bed.session().await);
     let mut gives_up = quitter.lease("quitter").await.unwrap();
     assert!(waits(gives_up.acquire()).await);
     let mut next_lease = standby.lease("standby").await.unwrap();
@@ -48,14 +48,9 @@ async fn a_waiting_standby_gets_the_whole_state_and_disturbs_nothing() {
     expected.insert("cursor".into(), "last".into());
     let lead = async {
         for cursor in 0..200 {
-            leader
-                .save_state("cursor", cursor.to_string().into())
-                .await
-                .unwrap();
+            leader.save_state("cursor", cursor.to_string().into()).await.unwrap();
         }
-        let saves = expected
-            .iter()
-            .map(|(key, value)| leader.save_state(key, value.clone()));
+        let saves = expected.iter().map(|(key, value)| leader.save_state(key, value.clone()));
         try_join_all(saves).await.unwrap();
         assert!(standby.load_state().await.unwrap().values.is_empty());
         assert!(standby.save_state("cursor", "stray".into()).await.is_err());
@@ -70,35 +65,30 @@ async fn a_waiting_standby_gets_the_whole_state_and_disturbs_nothing() {
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn commands_outlast_more_sessions_than_the_default_delivery_limit_in_order() {
-    let (rig, _client) = shared().await;
-    let names = rig.config.destinations.clone();
-    flood(&rig.session().await, &names.commands, (0..50).map(message)).await;
+    let (bed, _client) = shared().await;
+    let names = bed.config.destinations.clone();
+    flood(&bed.session().await, &names.commands, (0..50).map(message)).await;
     for round in 0..25 {
-        let (session, _lease) = rig.leader().await;
+        let (session, _lease) = bed.leader().await;
         let mut commands = session.consume(&names.commands, 100).await.unwrap();
         let polled = if round % 2 == 0 { 50 } else { 3 };
-        assert_eq!(
-            delivered(&mut commands, polled as usize).await,
-            Vec::from_iter(0..polled)
-        );
+        assert_eq!(delivered(&mut commands, polled as usize).await, Vec::from_iter(0..polled));
     }
 }
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn a_burst_of_acks_is_safe_once_committed() {
-    let (rig, _client) = shared().await;
-    let names = rig.config.destinations.clone();
+    let (bed, _client) = shared().await;
+    let names = bed.config.destinations.clone();
     for round in 0..3 {
-        let (session, _lease) = rig.leader().await;
+        let (session, _lease) = bed.leader().await;
         let sent = round * 3000..(round + 1) * 3000;
         flood(&session, &names.commands, sent.clone().map(message)).await;
         let mut commands = session.consume(&names.commands, 10_000).await.unwrap();
         let held = take(&mut commands.deliveries, sent.len()).await;
         assert_eq!(number(&held[0].stored), sent.start);
-        held.iter()
-            .rev()
-            .for_each(|delivery| ack(&commands, delivery));
+        held.iter().rev().for_each(|delivery| ack(&commands, delivery));
         commands.acks.commit().await.unwrap();
     }
 }
@@ -107,25 +97,19 @@ async fn a_burst_of_acks_is_safe_once_committed() {
 #[ignore = "needs RabbitMQ"]
 async fn a_hundred_thousand_dead_letters_keep_their_order() {
     const COUNT: u32 = 100_000;
-    let (rig, _client) = shared().await;
-    let names = rig.config.destinations.clone();
-    let session = rig.session().await;
+    let (bed, _client) = shared().await;
+    let names = bed.config.destinations.clone();
+    let session = bed.session().await;
     flood(&session, &names.dead_letters, (0..COUNT).map(message)).await;
     for looked_at in [COUNT, 10] {
-        let mut browser = session
-            .browse_dead_letters(&names.dead_letters)
-            .await
-            .unwrap();
+        let mut browser = session.browse_dead_letters(&names.dead_letters).await.unwrap();
         for expected in 0..looked_at {
             let (_, stored) = browser.next().await.unwrap().unwrap();
             assert_eq!(number(&stored), expected);
         }
     }
 
-    let mut browser = session
-        .browse_dead_letters(&names.dead_letters)
-        .await
-        .unwrap();
+    let mut browser = session.browse_dead_letters(&names.dead_letters).await.unwrap();
     let mut tags = Vec::new();
     while let Some((tag, stored)) = browser.next().await.unwrap() {
         assert_eq!(number(&stored) as usize, tags.len());
@@ -134,10 +118,7 @@ async fn a_hundred_thousand_dead_letters_keep_their_order() {
     assert_eq!(tags.len(), COUNT as usize);
     browser.remove(&tags[1..]).await.unwrap();
     drop(browser);
-    let mut browser = session
-        .browse_dead_letters(&names.dead_letters)
-        .await
-        .unwrap();
+    let mut browser = session.browse_dead_letters(&names.dead_letters).await.unwrap();
     let (tag, oldest) = browser.next().await.unwrap().unwrap();
     assert_eq!(number(&oldest), 0);
     assert!(browser.next().await.unwrap().is_none());
@@ -147,9 +128,9 @@ async fn a_hundred_thousand_dead_letters_keep_their_order() {
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn a_second_browser_waits_for_the_first() {
-    let (rig, _client) = shared().await;
-    let names = rig.config.destinations.clone();
-    let (one, other) = (rig.session().await, rig.session().await);
+    let (bed, _client) = shared().await;
+    let names = bed.config.destinations.clone();
+    let (one, other) = (bed.session().await, bed.session().await);
     fill(&one, &names.dead_letters, 0..3).await;
     let first = one.browse_dead_letters(&names.dead_letters).await.unwrap();
     let mut second = other.browse_dead_letters(&names.dead_letters);
@@ -164,17 +145,17 @@ async fn a_second_browser_waits_for_the_first() {
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
 async fn each_dead_letter_queue_has_its_own_lock() {
-    let (mut rig, client) = shared().await;
-    let other = format!("{}.other", rig.config.prefix);
+    let (mut bed, client) = shared().await;
+    let other = format!("{}.other", bed.config.prefix);
     let other = Destination::new(DestinationKind::DeadLetters, other);
-    rig.extra_destinations.push(other.clone());
-    let session = rig.session().await;
+    bed.extra_destinations.push(other.clone());
+    let session = bed.session().await;
 
     // Every release takes this lock for the default queue.
-    let lock = format!("{}.temporary.browsing", rig.config.state_name);
+    let lock = format!("{}.temporary.browsing", bed.config.state_name);
     let exclusive = lapin::options::QueueDeclareOptions::exclusive();
     let locked = client.queue_declare(lock.into(), exclusive, Default::default());
     locked.await.unwrap();
-    assert!(waits(session.browse_dead_letters(&rig.config.destinations.dead_letters)).await);
+    assert!(waits(session.browse_dead_letters(&bed.config.destinations.dead_letters)).await);
     session.browse_dead_letters(&other).await.unwrap();
 }

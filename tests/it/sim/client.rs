@@ -8,7 +8,7 @@ use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::client::IntoClientRequest;
 use tokio_tungstenite::tungstenite::{self, Message};
 
-use crate::support::PATIENCE;
+use crate::support::TEST_TIMEOUT;
 
 pub struct Client {
     pub sim: Sim,
@@ -22,26 +22,20 @@ impl Client {
     }
 
     pub fn new(options: Options) -> Self {
-        relay_bridge::util::tls::choose_provider();
+        relay_bridge::internals::util::tls::choose_provider();
         let sim = Sim::start(options).unwrap();
         let http = reqwest::Client::builder()
             .tls_certs_only([])
             .no_proxy()
-            .timeout(PATIENCE)
+            .timeout(TEST_TIMEOUT)
             .build()
             .unwrap();
-        Self {
-            agent: sim.agent(),
-            sim,
-            http,
-        }
+        Self { agent: sim.agent(), sim, http }
     }
 
     pub fn request(&self, method: &str, path: &str) -> reqwest::RequestBuilder {
         let url = format!("{}{path}", self.sim.url());
-        self.http
-            .request(method.parse().unwrap(), url)
-            .bearer_auth(self.agent.token())
+        self.http.request(method.parse().unwrap(), url).bearer_auth(self.agent.token())
     }
 
     pub async fn get(&self, path: &str) -> (u16, Value) {
@@ -53,24 +47,16 @@ impl Client {
     }
 
     pub async fn post_keyed(&self, path: &str, key: &str, body: Value) -> (u16, Value) {
-        answer(
-            self.request("POST", path)
-                .header("idempotency-key", key)
-                .json(&body),
-        )
-        .await
+        answer(self.request("POST", path).header("idempotency-key", key).json(&body)).await
     }
 
     /// A socket and its `ready` frame, or the status that refused it.
     pub async fn connect(&self, query: &str) -> Result<(Socket, Value), u16> {
         let address = self.sim.address();
-        let mut request = format!("ws://{address}/v1/websocket{query}")
-            .into_client_request()
-            .unwrap();
+        let mut request =
+            format!("ws://{address}/v1/websocket{query}").into_client_request().unwrap();
         let bearer = format!("Bearer {}", self.agent.token());
-        request
-            .headers_mut()
-            .insert("authorization", bearer.parse().unwrap());
+        request.headers_mut().insert("authorization", bearer.parse().unwrap());
         match tokio_tungstenite::client_async(request, TcpStream::connect(address).await.unwrap())
             .await
         {
@@ -87,10 +73,7 @@ impl Client {
 
 pub async fn answer(request: reqwest::RequestBuilder) -> (u16, Value) {
     let response = request.send().await.unwrap();
-    (
-        response.status().as_u16(),
-        response.json().await.unwrap_or_default(),
-    )
+    (response.status().as_u16(), response.json().await.unwrap_or_default())
 }
 
 /// The status and `error.code` of a refusal, such as `409 conflict`.
@@ -108,7 +91,7 @@ pub struct Socket(WebSocketStream<TcpStream>);
 impl Socket {
     /// The next frame; a close frame is `{"closed": code}`, and a cut connection `null`.
     pub async fn next(&mut self) -> Value {
-        match tokio::time::timeout(PATIENCE, self.0.next()).await.unwrap() {
+        match tokio::time::timeout(TEST_TIMEOUT, self.0.next()).await.unwrap() {
             Some(Ok(Message::Text(text))) => serde_json::from_str(&text).unwrap(),
             Some(Ok(Message::Close(Some(frame)))) => json!({"closed": u16::from(frame.code)}),
             _ => Value::Null,
@@ -120,8 +103,7 @@ impl Socket {
     }
 
     pub async fn ack(&mut self, sequence: &str) {
-        self.send(&json!({"type": "ack", "through_sequence": sequence}).to_string())
-            .await;
+        self.send(&json!({"type": "ack", "through_sequence": sequence}).to_string()).await;
     }
 
     /// Proves that all frames sent before were handled, and that none was waiting.

@@ -9,13 +9,13 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use jiff::Timestamp;
 use parking_lot::Mutex;
-use relay_bridge::broker::Settlement;
-use relay_bridge::config::{AgentConfig, RelayConfig, Secret};
-use relay_bridge::relay::source::{Ack, Acked, Capacity, Gap, Halted, Resume, Sink};
-use relay_bridge::relay::webhook::{Endpoint, Webhooks};
-use relay_bridge::relay::{Agent, Relay, RelayError};
+use relay_bridge::internals::broker::Settlement;
+use relay_bridge::internals::config::{AgentConfig, RelayConfig, Secret};
+use relay_bridge::internals::relay::{
+    Ack, Acked, Agent, Capacity, Endpoint, Gap, Halted, Relay, RelayError, Resume, Sink, Webhooks,
+};
+use relay_bridge::internals::util::clock;
 use relay_bridge::sim::{Effect, Fault, Generation, Options, Route, Sim, WEBHOOK_SECRET};
-use relay_bridge::util::clock;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -91,10 +91,7 @@ async fn run(version: Generation, seed: u64) -> Vec<(Timestamp, Bytes)> {
     assert_eq!(started.elapsed().as_secs(), 15);
     let agent = Agent::identify(&relay, &config).await.unwrap();
 
-    let recorder = Arc::new(Recorder {
-        events: Mutex::default(),
-        capacity: Capacity::new(1),
-    });
+    let recorder = Arc::new(Recorder { events: Mutex::default(), capacity: Capacity::new(1) });
     let (person, stop) = (simulated.conversation("person"), CancellationToken::new());
     let pull = agent.pull(&*recorder, &stop);
     // Each of thousands of idle agents holds one.

@@ -4,23 +4,17 @@ use relay_bridge::sim::Generation::{After, Current, Cursor};
 use serde_json::{Value, json};
 
 use super::client::{Client, refusal};
-use crate::support::PATIENCE;
+use crate::support::TEST_TIMEOUT;
 
 #[tokio::test]
 async fn the_three_probes_tell_the_api_versions_apart_and_touch_nothing() {
-    for (version, expected) in [
-        (Current, [200, 404, 404]),
-        (Cursor, [404, 200, 422]),
-        (After, [404, 200, 200]),
-    ] {
+    for (version, expected) in
+        [(Current, [200, 404, 404]), (Cursor, [404, 200, 422]), (After, [404, 200, 200])]
+    {
         let client = Client::quiet(version);
         client.agent.conversation("person").say("a");
         let mut statuses = Vec::new();
-        for path in [
-            "/v1/webhook-subscriptions",
-            "/v1/agents/me",
-            "/v1/events?after=2147483647",
-        ] {
+        for path in ["/v1/webhook-subscriptions", "/v1/agents/me", "/v1/events?after=2147483647"] {
             statuses.push(client.get(path).await.0);
         }
         assert_eq!(statuses, expected);
@@ -33,33 +27,16 @@ async fn the_three_probes_tell_the_api_versions_apart_and_touch_nothing() {
 async fn a_page_holds_the_exact_bytes_and_is_acknowledged_by_the_next_poll() {
     let client = Client::quiet(Cursor);
     let event = client.agent.conversation("person").say("a");
-    let rewritten = serde_json::from_slice::<Value>(&event.body)
-        .unwrap()
-        .to_string();
+    let rewritten = serde_json::from_slice::<Value>(&event.body).unwrap().to_string();
     assert_ne!(rewritten.as_bytes(), event.body);
 
-    let page = client
-        .request("GET", "/v1/events?timeout=0")
-        .send()
-        .await
-        .unwrap()
-        .bytes()
-        .await
-        .unwrap();
-    assert_eq!(
-        page,
-        [br#"{"events":["#, &*event.body, br#"],"next_cursor":1}"#].concat()
-    );
+    let page =
+        client.request("GET", "/v1/events?timeout=0").send().await.unwrap().bytes().await.unwrap();
+    assert_eq!(page, [br#"{"events":["#, &*event.body, br#"],"next_cursor":1}"#].concat());
     assert!(!client.agent.is_acknowledged(&event));
 
     let (status, ahead) = client.get("/v1/events?timeout=0&cursor=2").await;
-    assert_eq!(
-        (
-            status,
-            &ahead["error"]["details"]["highest_delivered_cursor"]
-        ),
-        (422, &json!(1))
-    );
+    assert_eq!((status, &ahead["error"]["details"]["highest_delivered_cursor"]), (422, &json!(1)));
     assert_eq!(
         client.get("/v1/events?timeout=0&cursor=1").await.1,
         json!({"events": [], "next_cursor": 1})
@@ -70,11 +47,7 @@ async fn a_page_holds_the_exact_bytes_and_is_acknowledged_by_the_next_poll() {
 #[tokio::test]
 async fn a_held_poll_ends_with_an_event_a_newer_poll_or_a_webhook() {
     let client = Client::quiet(Cursor);
-    let held = || {
-        client
-            .agent
-            .wait_until(PATIENCE, |counts| counts.pollers == 1)
-    };
+    let held = || client.agent.wait_until(TEST_TIMEOUT, |counts| counts.pollers == 1);
     let poll = || client.get("/v1/events?timeout=30&cursor=1");
 
     let (woken, _) = tokio::join!(client.get("/v1/events?timeout=30"), async {
@@ -92,9 +65,7 @@ async fn a_held_poll_ends_with_an_event_a_newer_poll_or_a_webhook() {
 
     let (conflict, _) = tokio::join!(poll(), async {
         held().await.unwrap();
-        client
-            .post("/v1/webhooks", json!({"url": client.sim.url()}))
-            .await
+        client.post("/v1/webhooks", json!({"url": client.sim.url()})).await
     });
     assert_eq!(refusal(conflict), "409 conflict");
 }
@@ -106,14 +77,8 @@ async fn an_expired_cursor_stays_expired_until_it_is_reconciled() {
     chat.say("expired");
     client.agent.expire_pending();
     let fresh = chat.say("fresh");
-    assert_eq!(
-        refusal(client.get("/v1/events?timeout=0").await),
-        "410 cursor_expired"
-    );
-    assert_eq!(
-        refusal(client.get("/v1/events?timeout=0&cursor=1").await),
-        "422 invalid_request"
-    );
+    assert_eq!(refusal(client.get("/v1/events?timeout=0").await), "410 cursor_expired");
+    assert_eq!(refusal(client.get("/v1/events?timeout=0&cursor=1").await), "422 invalid_request");
 
     let reconcile = |key, cursor| {
         client.post_keyed(
@@ -144,14 +109,8 @@ async fn on_after_a_client_may_rewind_and_expiry_leaves_a_silent_hole() {
     assert_eq!(client.get("/v1/events?after=2").await.1["has_more"], false);
     let (_, page) = client.get("/v1/events?limit=1").await;
     assert_eq!(
-        (
-            &page["events"][0]["sequence"],
-            &page["events"][0]["chat_id"]
-        ),
+        (&page["events"][0]["sequence"], &page["events"][0]["chat_id"]),
         (&json!(2), &json!(chat.id()))
     );
-    assert_eq!(
-        (&page["latest"], &page["has_more"]),
-        (&json!(3), &json!(true))
-    );
+    assert_eq!((&page["latest"], &page["has_more"]), (&json!(3), &json!(true)));
 }

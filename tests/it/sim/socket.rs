@@ -10,10 +10,7 @@ use super::client::Client;
 
 #[tokio::test]
 async fn the_window_moves_only_with_acknowledgements() {
-    let client = Client::new(Options {
-        max_in_flight: 2,
-        ..Options::quiet(Current)
-    });
+    let client = Client::new(Options { max_in_flight: 2, ..Options::quiet(Current) });
     let chat = client.agent.conversation("person");
     let events = ["a", "b", "c"].map(|text| chat.say(text));
     let (mut socket, _) = client.connect("").await.unwrap();
@@ -25,19 +22,13 @@ async fn the_window_moves_only_with_acknowledgements() {
         socket.ack(sequence).await;
         assert_eq!(socket.next().await["code"], code);
     }
-    for malformed in [
-        r#"{"type":"ack","through_sequence":1}"#,
-        r#"{"type": "ping"}"#,
-    ] {
+    for malformed in [r#"{"type":"ack","through_sequence":1}"#, r#"{"type": "ping"}"#] {
         socket.send(malformed).await;
         assert_eq!(socket.next().await["code"], "invalid_frame");
     }
     socket.ack("1").await;
     assert_eq!(socket.next().await["sequence"], "3");
-    assert_eq!(
-        events.map(|event| client.agent.is_acknowledged(&event)),
-        [true, false, false]
-    );
+    assert_eq!(events.map(|event| client.agent.is_acknowledged(&event)), [true, false, false]);
     assert_eq!(client.agent.violations().len(), 4);
 }
 
@@ -57,10 +48,7 @@ async fn a_lost_acknowledgement_brings_the_event_back_under_a_new_sequence() {
     let (mut socket, ready) = client.connect("").await.unwrap();
     let again = socket.next().await;
     assert_eq!(again["event"], first["event"]);
-    assert_eq!(
-        (&ready["acked_through"], &again["sequence"]),
-        (&json!("1001"), &json!("1002"))
-    );
+    assert_eq!((&ready["acked_through"], &again["sequence"]), (&json!("1001"), &json!("1002")));
     let counts = client.agent.counts();
     assert_eq!((counts.acknowledged, counts.most_sockets), (0, 1));
 }
@@ -78,18 +66,11 @@ async fn nothing_flows_until_the_full_sync_is_completed_at_its_boundary() {
     assert_eq!(socket.next().await["type"], "full_sync");
     socket.ack("1").await;
     assert_eq!(socket.next().await["code"], "full_sync_required");
-    socket
-        .send(r#"{"type":"full_sync_complete","through_sequence":"2"}"#)
-        .await;
+    socket.send(r#"{"type":"full_sync_complete","through_sequence":"2"}"#).await;
     assert_eq!(socket.next().await["code"], "full_sync_mismatch");
-    socket
-        .send(r#"{"type":"full_sync_complete","through_sequence":"1"}"#)
-        .await;
+    socket.send(r#"{"type":"full_sync_complete","through_sequence":"1"}"#).await;
     let frame = socket.next().await;
-    assert_eq!(
-        (&frame["sequence"], &frame["event"]["event_id"]),
-        (&json!("2"), &json!(*fresh.id))
-    );
+    assert_eq!((&frame["sequence"], &frame["event"]["event_id"]), (&json!("2"), &json!(*fresh.id)));
     assert_eq!(client.agent.resyncs().len(), 1);
 }
 
@@ -97,10 +78,7 @@ async fn nothing_flows_until_the_full_sync_is_completed_at_its_boundary() {
 async fn a_subscription_or_a_revoked_token_closes_sockets_and_refuses_new_ones() {
     let client = Client::quiet(Current);
     let (mut socket, _) = client.connect("").await.unwrap();
-    let webhook = client
-        .agent
-        .add_webhook(client.sim.url(), WEBHOOK_SECRET)
-        .unwrap();
+    let webhook = client.agent.add_webhook(client.sim.url(), WEBHOOK_SECRET).unwrap();
     assert_eq!(socket.next().await["reason"], "webhook_configured");
     assert_eq!(socket.next().await["closed"], 4410);
     assert_eq!(client.connect("").await.err(), Some(409));
@@ -141,18 +119,12 @@ async fn a_filter_destroys_events_and_an_observer_cannot_acknowledge() {
     client.agent.conversation("person").say("a");
     let (mut observer, ready) = client.connect("?observe=true").await.unwrap();
     assert_eq!(ready["observational"], true);
-    assert_eq!(
-        observer.next().await["event"]["event_type"],
-        "contact.added"
-    );
+    assert_eq!(observer.next().await["event"]["event_type"], "contact.added");
     observer.next().await;
     observer.ack("1").await;
     assert_eq!(observer.next().await["code"], "invalid_frame");
 
-    let (mut socket, _) = client
-        .connect("?subscribed_events=message.received")
-        .await
-        .unwrap();
+    let (mut socket, _) = client.connect("?subscribed_events=message.received").await.unwrap();
     let frame = socket.next().await;
     assert_eq!(
         (&frame["sequence"], &frame["event"]["event_type"]),

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use relay_bridge::broker::LONGEST_WRITE;
-use relay_bridge::broker::memory::WriteFault;
+use relay_bridge::internals::broker::LONGEST_WRITE;
+use relay_bridge::internals::broker::memory::WriteFault;
 use relay_bridge::sim::{self, Agent, Effect, Route};
 use tokio::time::sleep;
 
@@ -72,7 +72,7 @@ impl Fault {
                     WriteFault::LandLate(up_to(LONGEST_WRITE, random)),
                     WriteFault::LandLate(LONGEST_WRITE - up_to(Duration::from_millis(50), random)),
                 ];
-                (links.iter()).for_each(|link| link.inject_randomly(0.15, &faults));
+                links.iter().for_each(|link| link.inject_randomly(0.15, &faults));
             }
             Self::LoseAcks => {
                 agents.iter().for_each(|agent| agent.lose_acks(true));
@@ -88,7 +88,7 @@ impl Fault {
                 for effect in [Effect::status(500), Effect::Html(502), Effect::LoseResponse] {
                     sim.inject(sim::Fault::new(Route::Any, effect).share(0.3));
                 }
-                (agents.iter()).for_each(|agent| agent.fail_sockets("ack_failed"));
+                agents.iter().for_each(|agent| agent.fail_sockets("ack_failed"));
             }
             Self::RelayDown => sim.go_down().await.unwrap(),
             Self::DropSockets => {

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{Request, StatusCode};
 use parking_lot::Mutex;
-use relay_bridge::bridge::Bridge;
-use relay_bridge::broker::memory::{MemoryClient, SimulatedLink};
-use relay_bridge::config::Config;
-use relay_bridge::relay::Relay;
-use relay_bridge::relay::webhook::Webhooks;
+use relay_bridge::internals::bridge::Bridge;
+use relay_bridge::internals::broker::memory::{MemoryClient, SimulatedLink};
+use relay_bridge::internals::config::Config;
+use relay_bridge::internals::relay::{Relay, Webhooks};
+use relay_bridge::internals::telemetry::{Health, Role};
 use relay_bridge::sim::Sim;
-use relay_bridge::telemetry::health::{Health, Role};
 use tokio_util::sync::CancellationToken;
 
 pub struct Replica {

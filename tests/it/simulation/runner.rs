@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::{fmt, panic, thread};
 
 use parking_lot::Mutex;
-use relay_bridge::util::clock;
+use relay_bridge::internals::util::clock;
 use tracing::subscriber::DefaultGuard;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::format::Writer;
@@ -73,10 +73,7 @@ pub fn run_seeds(count: u64) -> Outcome {
         }
     });
     let failed = failed.into_inner();
-    assert!(
-        failed.is_empty(),
-        "seeds {failed:?} have failed. Replay one with SIMULATION_SEED."
-    );
+    assert!(failed.is_empty(), "seeds {failed:?} have failed. Replay one with SIMULATION_SEED.");
     totals.into_inner()
 }
 

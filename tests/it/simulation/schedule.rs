@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use fastrand::Rng;
-use relay_bridge::broker::LEASE_DURATION;
-use relay_bridge::broker::memory::Flavor;
+use relay_bridge::internals::broker::LEASE_DURATION;
+use relay_bridge::internals::broker::memory::Flavor;
 use tokio::time::sleep;
 
 use super::fault::{Fault, up_to};

@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use relay_bridge::broker::memory::{Flavor, MemoryBroker, WriteFault, WriteKind};
-use relay_bridge::broker::{BrokerError, Connector, LONGEST_WRITE, in_time};
-use relay_bridge::model::destination::{Destination, DestinationKind};
-use relay_bridge::model::message::Message;
+use relay_bridge::internals::broker::memory::{Flavor, MemoryBroker, WriteFault, WriteKind};
+use relay_bridge::internals::broker::{BrokerError, Connector, LONGEST_WRITE, in_time};
+use relay_bridge::internals::model::{Destination, DestinationKind, Message};
 use tokio::time::sleep;
 
 use super::runner::simulate;
@@ -39,7 +38,7 @@ async fn each_write_fault_does_what_it_says() {
         let client = broker.client();
         let connection = client.connect().await.unwrap();
         let session = connection.prepare(&events).await.unwrap().broker;
-        (client.link).inject(WriteKind::Publish(DestinationKind::Events), fault);
+        client.link.inject(WriteKind::Publish(DestinationKind::Events), fault);
         let publish = || in_time(session.publish(&events[0], Message::default()));
         let answered = match publish().await {
             Ok(_) => "confirmed",
@@ -65,16 +64,10 @@ fn one_write_in_doubt_loses_and_doubles_nothing() {
         WriteKind::SaveState,
         WriteKind::Lease,
     ];
-    let faults = [
-        WriteFault::LoseRequest,
-        WriteFault::LoseConfirmation,
-        WriteFault::LandLate(JUST_IN_TIME),
-    ];
+    let faults =
+        [WriteFault::LoseRequest, WriteFault::LoseConfirmation, WriteFault::LandLate(JUST_IN_TIME)];
     for flavor in [Flavor::PartitionedLog, Flavor::Stream] {
-        for (write, fault) in writes
-            .iter()
-            .flat_map(|&write| faults.map(|fault| (write, fault)))
-        {
+        for (write, fault) in writes.iter().flat_map(|&write| faults.map(|fault| (write, fault))) {
             println!("{flavor:?}, {write:?}: {fault:?}");
             simulate(0, async {
                 let mut testbed = SimulatedTestbed::start(scenario(flavor)).await;
@@ -99,9 +92,7 @@ fn a_refused_event_becomes_a_dead_letter_and_the_others_go_on() {
         testbed.settle().await;
         testbed.traffic.say(CONVERSATIONS);
 
-        let letters = testbed
-            .broker
-            .messages(&testbed.destinations().dead_letters);
+        let letters = testbed.broker.messages(&testbed.destinations().dead_letters);
         let bodies = Vec::from_iter(letters.into_iter().map(|letter| letter.message.body));
         assert_eq!(bodies, [refused.body]);
         // The checker has not heard of the refused event, so it would count a copy as altered.

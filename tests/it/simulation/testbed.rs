@@ -5,12 +5,11 @@ use std::ops::AddAssign;
 use std::sync::Arc;
 use std::time::Duration;
 
-use relay_bridge::broker::memory::{Flavor, MemoryBroker};
-use relay_bridge::config::Config;
-use relay_bridge::model::destination::{Destination, Destinations};
-use relay_bridge::model::message::Message;
+use relay_bridge::internals::broker::memory::{Flavor, MemoryBroker};
+use relay_bridge::internals::config::Config;
+use relay_bridge::internals::model::{Destination, Destinations, Message};
+use relay_bridge::internals::telemetry::Role;
 use relay_bridge::sim::{self, Effect, Route, Sim, WEBHOOK_SECRET};
-use relay_bridge::telemetry::health::Role;
 use tokio::time::sleep;
 
 use super::replica::Replica;
@@ -131,7 +130,7 @@ impl SimulatedTestbed {
     }
 
     fn find(&self, role: Role) -> Option<usize> {
-        (self.replicas.iter()).position(|replica| replica.role() == Some(role))
+        self.replicas.iter().position(|replica| replica.role() == Some(role))
     }
 
     /// Ends every fault, and restarts what has crashed or stopped.
@@ -141,9 +140,7 @@ impl SimulatedTestbed {
         sim.clear_faults();
         let send_takes = Effect::Delay(Duration::from_millis(20));
         sim.inject(sim::Fault::new(Route::Send, send_takes));
-        self.replicas
-            .iter()
-            .for_each(|replica| replica.link().heal());
+        self.replicas.iter().for_each(|replica| replica.link().heal());
         for replica in self.replicas.iter() {
             replica.revive(&self.config, sim).await;
         }
@@ -151,9 +148,7 @@ impl SimulatedTestbed {
 
     /// Waits until the replicas have caught up by themselves, one leading and one standing by.
     pub async fn settle(&mut self) {
-        let Destinations {
-            commands, inbox, ..
-        } = self.destinations();
+        let Destinations { commands, inbox, .. } = self.destinations();
         eventually("the bridge to catch up", RECOVERS_WITHIN, async || {
             self.traffic.is_caught_up()?;
             let waiting = [commands, inbox].map(|queue| self.broker.count_unacknowledged(queue));
@@ -191,7 +186,7 @@ impl SimulatedTestbed {
         }
 
         let mut outcome = Outcome {
-            dead_letters: (self.broker).count_unacknowledged(&self.destinations().dead_letters),
+            dead_letters: self.broker.count_unacknowledged(&self.destinations().dead_letters),
             takeovers: self.takeovers,
             daily_checks: needs_daily_check.into(),
             timeline: self.timeline(),
@@ -215,9 +210,7 @@ impl SimulatedTestbed {
     async fn run_daily_check(&self) {
         tracing::info!("a day passes");
         sleep(DAY).await;
-        self.replicas[0]
-            .revive(&self.config, &self.traffic.sim)
-            .await;
+        self.replicas[0].revive(&self.config, &self.traffic.sim).await;
         sleep(RETRY_WINDOW).await;
         self.replicas[0].stop().await;
     }
@@ -300,7 +293,7 @@ fn balance_webhooks(agent: &sim::Agent, path: &str, replicas: Arc<[Replica; 2]>)
         let (replicas, chosen) = (replicas.clone(), fastrand::usize(..2));
         async move { replicas[chosen].answer_webhook(request).await }
     };
-    (agent.add_webhook_handler(path, WEBHOOK_SECRET, handler)).unwrap();
+    agent.add_webhook_handler(path, WEBHOOK_SECRET, handler).unwrap();
 }
 
 impl AddAssign for Outcome {

@@ -11,9 +11,9 @@ use std::{
 use tempfile::TempDir;
 
 use super::{
-    Kind, PATIENCE, TestBroker, eventually,
+    Kind, TEST_TIMEOUT, TestBroker, eventually,
     process::Process,
-    tools::{cache, in_checkout, lock_file, python, stdout_of, unblocked},
+    tools::{cache, in_checkout, lock_file, python, run_blocking, stdout_of},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -38,15 +38,13 @@ impl Bot {
     /// Bots create no destinations, so start the bridge first.
     pub async fn start(self, broker: &TestBroker) -> RunningBot {
         let kind = broker.kind;
-        let mut command = unblocked(move || self.command(kind)).await;
-        command
-            .env("BROKER_URL", &broker.url)
-            .env("RELAY_PREFIX", &broker.prefix);
+        let mut command = run_blocking(move || self.command(kind)).await;
+        command.env("BROKER_URL", &broker.url).env("RELAY_PREFIX", &broker.prefix);
 
         let _folder = TempDir::new().unwrap();
         let process = Process::spawn(&command, &_folder.path().join("log"));
         let mut bot = RunningBot { process, _folder };
-        eventually("the bot to start", PATIENCE, async || {
+        eventually("the bot to start", TEST_TIMEOUT, async || {
             assert!(bot.process.is_running(), "the {self:?} bot ended");
             bot.process.log().contains("Reading ")
         })
@@ -76,11 +74,9 @@ impl Bot {
                     "EchoBot",
                 ],
             ),
-            (Bot::TypeScript, Kind::RabbitMq) => built(
-                "typescript",
-                "npm ci && npm run build",
-                &["node", "dist/bot.js"],
-            ),
+            (Bot::TypeScript, Kind::RabbitMq) => {
+                built("typescript", "npm ci && npm run build", &["node", "dist/bot.js"])
+            }
             _ => panic!("there is no {self:?} bot for {kind:?}"),
         }
     }
@@ -88,7 +84,7 @@ impl Bot {
 
 impl Drop for RunningBot {
     fn drop(&mut self) {
-        self.process.explain_failure();
+        self.process.print_log_on_panic();
     }
 }
 

@@ -11,17 +11,17 @@ use tempfile::TempDir;
 
 use super::ports::free_port;
 use super::process::Process;
-use super::tools::{stdout_of, unblocked};
-use super::{PATIENCE, TestBroker, eventually};
+use super::tools::{run_blocking, stdout_of};
+use super::{TEST_TIMEOUT, TestBroker, eventually};
 
 /// A bridge's settings. Each `start` is one more replica, on ports of its own.
 #[derive(Clone)]
-pub struct Setup {
+pub struct BridgeSetup {
     binary: PathBuf,
     environment: BTreeMap<String, String>,
 }
 
-impl Setup {
+impl BridgeSetup {
     /// For the simulator's first agent.
     pub fn new(sim: &Sim, broker: &TestBroker) -> Self {
         let empty = Self {
@@ -74,7 +74,7 @@ impl Setup {
     /// Runs a command that must succeed, and returns what it prints.
     pub async fn output_of(&self, arguments: &[&str]) -> String {
         let mut command = self.command(arguments);
-        unblocked(move || stdout_of(&mut command)).await
+        run_blocking(move || stdout_of(&mut command)).await
     }
 
     pub async fn dead_letter_ids(&self) -> Vec<String> {
@@ -84,7 +84,7 @@ impl Setup {
     }
 
     fn run_on(&self, admin_port: u16, webhook_port: u16) -> Command {
-        (self.clone())
+        self.clone()
             .set("admin.listen", format!("127.0.0.1:{admin_port}"))
             .set("webhook.listen", format!("127.0.0.1:{webhook_port}"))
             .command(&["run"])
@@ -114,7 +114,7 @@ impl Setup {
 }
 
 pub fn http_client() -> reqwest::Client {
-    relay_bridge::util::tls::choose_provider();
+    relay_bridge::internals::util::tls::choose_provider();
     let builder = reqwest::Client::builder().no_proxy().tls_certs_only([]);
     builder.build().unwrap()
 }
@@ -144,14 +144,12 @@ impl Bridge {
     /// `/status`, or null while the bridge does not answer.
     pub async fn status(&self) -> Value {
         let page = self.get("/status").await;
-        page.map_or(Value::Null, |(_, body)| {
-            serde_json::from_str(&body).unwrap()
-        })
+        page.map_or(Value::Null, |(_, body)| serde_json::from_str(&body).unwrap())
     }
 
     /// Waits until the bridge is ready as `leader` or `standby`.
     pub async fn wait_role(&self, role: &str) {
-        eventually(role, PATIENCE, async || match self.status().await {
+        eventually(role, TEST_TIMEOUT, async || match self.status().await {
             status if status["role"] == role && status["ready"] == true => Ok(()),
             status => Err(status),
         })
@@ -160,7 +158,7 @@ impl Bridge {
 
     /// Waits until `/readyz` fails with a reason that holds `words`.
     pub async fn wait_not_ready(&self, words: &str) {
-        eventually(words, PATIENCE, async || match self.get("/readyz").await {
+        eventually(words, TEST_TIMEOUT, async || match self.get("/readyz").await {
             Some((503, why)) if why.contains(words) => Ok(()),
             other => Err(other),
         })
@@ -170,7 +168,7 @@ impl Bridge {
     /// Waits until the series, named without `relay_bridge_`, is at least `least`.
     pub async fn wait_metric(&self, series: &str, least: u32) {
         let start = format!("relay_bridge_{series} ");
-        eventually(series, PATIENCE, async || {
+        eventually(series, TEST_TIMEOUT, async || {
             let (_, page) = self.get("/metrics").await?;
             let value = page.lines().find_map(|line| line.strip_prefix(&start))?;
             (value.parse::<f64>().unwrap() >= least.into()).then_some(())
@@ -184,10 +182,7 @@ impl Bridge {
     }
 
     pub async fn wait_exit(&mut self) -> ExitStatus {
-        eventually("the bridge to exit", PATIENCE, async || {
-            self.process.exit_status()
-        })
-        .await
+        eventually("the bridge to exit", TEST_TIMEOUT, async || self.process.exit_status()).await
     }
 
     /// SIGTERM, and the exit that follows.
@@ -207,7 +202,7 @@ impl Bridge {
     }
 
     /// Like `restart`, with other settings.
-    pub fn restart_with(&mut self, setup: &Setup) {
+    pub fn restart_with(&mut self, setup: &BridgeSetup) {
         self.command = setup.run_on(self.admin_port, self.webhook_port);
         self.restart();
     }
@@ -219,6 +214,6 @@ impl Bridge {
 
 impl Drop for Bridge {
     fn drop(&mut self) {
-        self.process.explain_failure();
+        self.process.print_log_on_panic();
     }
 }

@@ -1,7 +1,7 @@
 //! Three private native servers that replicate among themselves.
 
 use super::{
-    Kind, Options, PATIENCE, Server, eventually, ports::Ports, servers::acquire_start_slot,
+    Kind, Options, Server, TEST_TIMEOUT, eventually, ports::Ports, servers::acquire_start_slot,
 };
 
 pub struct Cluster {
@@ -16,10 +16,7 @@ impl Cluster {
 
     pub async fn start_with(kind: Kind, options: Options) -> Self {
         let ports = [(); 3].map(|()| Ports::reserve());
-        let peers = ports
-            .each_ref()
-            .map(|ports| ports.get(0).to_string())
-            .join(" ");
+        let peers = ports.each_ref().map(|ports| ports.get(0).to_string()).join(" ");
         let secret = uuid::Uuid::new_v4().simple().to_string();
         let options = options.env("NODE_PEERS", peers).env("NODE_SECRET", secret);
         let nodes = ports.map(|ports| Server::on(ports, kind, options.clone()));
@@ -46,39 +43,29 @@ impl Cluster {
         for node in stopped {
             node.wait_listening().await;
         }
-        self.whole().await;
+        self.wait_all_joined().await;
     }
 
     /// A URL that names every node.
     pub fn url(&self) -> String {
-        self.nodes[0]
-            .kind()
-            .url(self.nodes.iter().map(Server::port))
+        self.nodes[0].kind().url(self.nodes.iter().map(Server::port))
     }
 
     /// Waits until all three nodes are members, as after restarting one.
-    pub async fn whole(&self) {
+    pub async fn wait_all_joined(&self) {
         match self.nodes[0].kind() {
             Kind::Nats => {
-                eventually(
-                    "JetStream's leader to see both peers",
-                    PATIENCE,
-                    async || {
-                        for node in &self.nodes {
-                            if current_jetstream_peers(node).await == Some(2) {
-                                return true;
-                            }
+                eventually("JetStream's leader to see both peers", TEST_TIMEOUT, async || {
+                    for node in &self.nodes {
+                        if current_jetstream_peers(node).await == Some(2) {
+                            return true;
                         }
-                        false
-                    },
-                )
+                    }
+                    false
+                })
                 .await
             }
-            Kind::RabbitMq => drop(
-                self.nodes[0]
-                    .rabbitmqctl(&["await_online_nodes", "3"])
-                    .await,
-            ),
+            Kind::RabbitMq => drop(self.nodes[0].rabbitmqctl(&["await_online_nodes", "3"]).await),
             // A Kafka node listens only once the controller has let it in.
             Kind::Kafka | Kind::Sqlite => {}
         }

@@ -11,14 +11,14 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-use super::{PATIENCE, Setup, eventually};
+use super::{BridgeSetup, TEST_TIMEOUT, eventually};
 
 /// Runs a command to its end, with no input. `arguments` are separated by spaces.
-pub async fn run(setup: &Setup, arguments: &str) -> CommandOutput {
+pub async fn run(setup: &BridgeSetup, arguments: &str) -> CommandOutput {
     start(setup, arguments).finish().await
 }
 
-pub fn start(setup: &Setup, arguments: &str) -> RunningCommand {
+pub fn start(setup: &BridgeSetup, arguments: &str) -> RunningCommand {
     RunningCommand::start(setup.command(&Vec::from_iter(arguments.split(' '))))
 }
 
@@ -52,11 +52,7 @@ impl RunningCommand {
             .stderr(stderr.reopen().unwrap())
             .kill_on_drop(true)
             .spawn();
-        Self {
-            child: child.unwrap(),
-            stdout,
-            stderr,
-        }
+        Self { child: child.unwrap(), stdout, stderr }
     }
 
     pub async fn write(&mut self, input: impl AsRef<[u8]>) {
@@ -70,7 +66,7 @@ impl RunningCommand {
 
     /// Waits for `words` on either stream.
     pub async fn wait_for_output(&mut self, words: &str) {
-        eventually(words, PATIENCE, async || {
+        eventually(words, TEST_TIMEOUT, async || {
             let has_ended = self.child.try_wait().unwrap().is_some();
             let said = self.stdout() + &text_of(&self.stderr);
             assert!(said.contains(words) || !has_ended, "no `{words}` in {said}");
@@ -87,14 +83,10 @@ impl RunningCommand {
 
     /// Closes stdin, and waits for the exit.
     pub async fn finish(mut self) -> CommandOutput {
-        let status = timeout(PATIENCE, self.child.wait()).await;
+        let status = timeout(TEST_TIMEOUT, self.child.wait()).await;
         let (stdout, stderr) = (self.stdout(), text_of(&self.stderr));
         let status = status.unwrap_or_else(|_| panic!("it did not end:\n{stdout}{stderr}"));
-        CommandOutput {
-            status: status.unwrap().code().unwrap(),
-            stdout,
-            stderr,
-        }
+        CommandOutput { status: status.unwrap().code().unwrap(), stdout, stderr }
     }
 }
 
@@ -102,10 +94,7 @@ impl CommandOutput {
     #[track_caller]
     pub fn exits_with(self, status: i32, on_stderr: &str) -> Self {
         let as_expected = self.status == status && self.stderr.contains(on_stderr);
-        assert!(
-            as_expected,
-            "expected {status} and `{on_stderr}`: {self:#?}"
-        );
+        assert!(as_expected, "expected {status} and `{on_stderr}`: {self:#?}");
         self
     }
 

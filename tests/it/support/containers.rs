@@ -12,7 +12,7 @@ use testcontainers::{
     runners::SyncRunner,
 };
 
-use super::{Kind, PATIENCE, ports::free_port};
+use super::{Kind, TEST_TIMEOUT, ports::free_port};
 
 struct Running {
     url: String,
@@ -25,10 +25,7 @@ pub(super) fn url(kind: Kind) -> Result<String, String> {
     static RUNNING: [OnceLock<Result<Running, String>>; 3] = [const { OnceLock::new() }; 3];
     let running =
         RUNNING[kind as usize].get_or_init(|| start(kind).map_err(|error| error.to_string()));
-    running
-        .as_ref()
-        .map(|running| running.url.clone())
-        .map_err(String::clone)
+    running.as_ref().map(|running| running.url.clone()).map_err(String::clone)
 }
 
 fn start(kind: Kind) -> Result<Running, TestcontainersError> {
@@ -38,7 +35,7 @@ fn start(kind: Kind) -> Result<Running, TestcontainersError> {
         GenericImage::new(name, tag)
             .with_wait_for(WaitFor::message_on_either_std(ready))
             .with_mapped_port(port, inner_port.tcp())
-            .with_startup_timeout(PATIENCE)
+            .with_startup_timeout(TEST_TIMEOUT)
     };
     let request = match kind {
         Kind::Kafka => kafka_settings(port).into_iter().fold(
@@ -65,10 +62,7 @@ fn kafka_settings(port: u16) -> Vec<(&'static str, String)> {
         ("CONTROLLER_QUORUM_VOTERS", "1@localhost:9093"),
         ("CONTROLLER_LISTENER_NAMES", "CONTROLLER"),
         ("INTER_BROKER_LISTENER_NAME", "INTERNAL"),
-        (
-            "LISTENERS",
-            "CLIENT://:9092,CONTROLLER://:9093,INTERNAL://:9094",
-        ),
+        ("LISTENERS", "CLIENT://:9092,CONTROLLER://:9093,INTERNAL://:9094"),
         ("ADVERTISED_LISTENERS", &advertised),
         (
             "LISTENER_SECURITY_PROTOCOL_MAP",

@@ -17,10 +17,7 @@ impl Kind {
             Kind::RabbitMq => "amqp://guest:guest@",
             Kind::Sqlite => panic!("SQLite has no server"),
         };
-        let hosts: Vec<_> = ports
-            .into_iter()
-            .map(|port| format!("127.0.0.1:{port}"))
-            .collect();
+        let hosts: Vec<_> = ports.into_iter().map(|port| format!("127.0.0.1:{port}")).collect();
         format!("{start}{}", hosts.join(","))
     }
 }

@@ -29,11 +29,7 @@ impl Ports {
     }
 
     pub fn get(&self, index: u16) -> u16 {
-        assert!(
-            index < Self::COUNT,
-            "only {} ports are reserved",
-            Self::COUNT
-        );
+        assert!(index < Self::COUNT, "only {} ports are reserved", Self::COUNT);
         self.first + index
     }
 }

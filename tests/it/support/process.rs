@@ -47,11 +47,7 @@ impl Process {
             .stderr(output)
             .spawn()
             .unwrap();
-        Self {
-            _watchdog_stdin: child.stdin.take(),
-            child,
-            log: log.into(),
-        }
+        Self { _watchdog_stdin: child.stdin.take(), child, log: log.into() }
     }
 
     pub fn pid(&self) -> Pid {
@@ -88,7 +84,7 @@ impl Process {
     }
 
     /// Shows the end of the log among a failing test's output.
-    pub fn explain_failure(&self) {
+    pub fn print_log_on_panic(&self) {
         if std::thread::panicking() {
             let log = self.log();
             let lines: Vec<_> = log.lines().collect();

@@ -49,11 +49,7 @@ impl Proxy {
         let port = listener.local_addr().unwrap().port();
         let (faults, watcher) = watch::channel(NetworkFaults::default());
         let accepting = tokio::spawn(accept(listener, target, watcher));
-        Self {
-            port,
-            faults,
-            _accepting: AbortOnDropHandle::new(accepting),
-        }
+        Self { port, faults, _accepting: AbortOnDropHandle::new(accepting) }
     }
 
     pub fn port(&self) -> u16 {
@@ -97,9 +93,7 @@ impl Proxy {
         self.faults.send_modify(|faults| {
             *faults = NetworkFaults {
                 cuts: faults.cuts,
-                held: faults
-                    .held
-                    .map(|at| if faults.silent { Instant::now() } else { at }),
+                held: faults.held.map(|at| if faults.silent { Instant::now() } else { at }),
                 ..NetworkFaults::default()
             }
         });
@@ -139,8 +133,7 @@ async fn connect(
     let (from_client, to_client) = client.into_split();
     let (from_server, to_server) = server.into_split();
     tokio::try_join!(
-        forward(from_client, to_server, faults.clone(), |faults| faults
-            .request_delay),
+        forward(from_client, to_server, faults.clone(), |faults| faults.request_delay),
         forward(from_server, to_client, faults, |faults| faults.reply_delay),
     )
     .map(drop)
@@ -168,7 +161,7 @@ async fn forward(
     let write = async move {
         while let Some((sent, chunk)) = in_flight.recv().await {
             wait_until_deliverable(&mut faults, sent, delay).await;
-            let just_held = (faults.borrow().held).is_some_and(|at| at.elapsed() < CLOSE_DELAY);
+            let just_held = faults.borrow().held.is_some_and(|at| at.elapsed() < CLOSE_DELAY);
             if just_held && chunk.is_empty() {
                 sleep(CLOSE_DELAY).await;
             }

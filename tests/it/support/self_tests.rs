@@ -9,7 +9,8 @@ use tokio::{
 };
 
 use super::{
-    Kind, PATIENCE, Proxy, TestBroker, eventually, on_every_broker, ports::Ports, process::Process,
+    Kind, Proxy, TEST_TIMEOUT, TestBroker, eventually, on_every_broker, ports::Ports,
+    process::Process,
 };
 
 /// Long enough for a byte to cross a healthy link.
@@ -18,9 +19,7 @@ const TRANSIT_TIME: Duration = Duration::from_millis(200);
 async fn proxied_connection() -> (Proxy, TcpListener, TcpStream, TcpStream) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let proxy = Proxy::to(listener.local_addr().unwrap().port()).await;
-    let client = TcpStream::connect(("127.0.0.1", proxy.port()))
-        .await
-        .unwrap();
+    let client = TcpStream::connect(("127.0.0.1", proxy.port())).await.unwrap();
     let (server, _) = listener.accept().await.unwrap();
     (proxy, listener, client, server)
 }
@@ -60,14 +59,9 @@ async fn a_cut_closes_both_ends_even_when_healed_at_once() {
     assert!(client.read_u8().await.is_err());
     assert!(server.read_u8().await.is_err());
 
-    let mut client = TcpStream::connect(("127.0.0.1", proxy.port()))
-        .await
-        .unwrap();
+    let mut client = TcpStream::connect(("127.0.0.1", proxy.port())).await.unwrap();
     client.write_u8(3).await.unwrap();
-    assert_eq!(
-        listener.accept().await.unwrap().0.read_u8().await.unwrap(),
-        3
-    );
+    assert_eq!(listener.accept().await.unwrap().0.read_u8().await.unwrap(), 3);
 }
 
 #[test]
@@ -83,27 +77,19 @@ async fn a_dropped_process_takes_its_children_along() {
     let folder = tempfile::tempdir().unwrap();
     let held = std::fs::File::create(folder.path().join("held")).unwrap();
     let mut command = Command::new("sh");
-    command
-        .current_dir(&folder)
-        .args(["-c", "flock held sh -c 'echo holding; sleep 600' & wait"]);
+    command.current_dir(&folder).args(["-c", "flock held sh -c 'echo holding; sleep 600' & wait"]);
     let process = Process::spawn(&command, &folder.path().join("log"));
-    eventually("the child", PATIENCE, async || {
-        process.log().contains("holding")
-    })
-    .await;
+    eventually("the child", TEST_TIMEOUT, async || process.log().contains("holding")).await;
     assert!(held.try_lock().is_err());
 
     drop(process);
-    eventually("the child to end", PATIENCE, async || held.try_lock()).await;
+    eventually("the child to end", TEST_TIMEOUT, async || held.try_lock()).await;
 }
 
 on_every_broker!(tests_on_a_shared_broker_have_their_own_prefix);
 
 async fn tests_on_a_shared_broker_have_their_own_prefix(kind: Kind) {
-    let (one, other) = (
-        TestBroker::shared(kind).await,
-        TestBroker::shared(kind).await,
-    );
+    let (one, other) = (TestBroker::shared(kind).await, TestBroker::shared(kind).await);
     assert_ne!(one.prefix, other.prefix);
     assert_eq!(one.url == other.url, kind != Kind::Sqlite);
 }

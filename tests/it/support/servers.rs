@@ -17,10 +17,10 @@ use tokio::{
 };
 
 use super::{
-    Kind, PATIENCE, Proxy, TestBroker, eventually,
+    Kind, Proxy, TEST_TIMEOUT, TestBroker, eventually,
     ports::Ports,
     process::Process,
-    tools::{in_checkout, installed, stdout_of, try_lock, unblocked},
+    tools::{in_checkout, installed, run_blocking, stdout_of, try_lock},
 };
 
 /// Additions to a server's launch script. In each, `{dir}` stands for the server's folder, `{port}`
@@ -95,13 +95,7 @@ impl Server {
 
     pub(super) fn on(ports: Ports, kind: Kind, options: Options) -> Self {
         let folder = TempDir::with_prefix(format!("{}-", script_name(kind))).unwrap();
-        let server = Self {
-            kind,
-            options,
-            runs: Vec::new(),
-            folder,
-            ports,
-        };
+        let server = Self { kind, options, runs: Vec::new(), folder, ports };
         let config = ("extra.conf".into(), server.options.config.clone());
         for (name, content) in server.options.files.iter().chain([&config]) {
             fs::write(server.dir().join(name), server.expand(content)).unwrap();
@@ -133,9 +127,7 @@ impl Server {
 
     /// What NATS's monitoring endpoint says at `/jsz`, `/connz` and the like, if it answers.
     pub async fn nats_report(&self, path: &str) -> Option<serde_json::Value> {
-        let mut monitor = TcpStream::connect(("127.0.0.1", self.ports.get(1)))
-            .await
-            .ok()?;
+        let mut monitor = TcpStream::connect(("127.0.0.1", self.ports.get(1))).await.ok()?;
         let request = format!("GET {path} HTTP/1.0\r\n\r\n");
         monitor.write_all(request.as_bytes()).await.ok()?;
         let mut response = String::new();
@@ -175,10 +167,7 @@ impl Server {
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.runs
-            .last()
-            .expect("the server was never started")
-            .signal(signal);
+        self.runs.last().expect("the server was never started").signal(signal);
     }
 
     pub fn freeze(&self) {
@@ -205,7 +194,7 @@ impl Server {
         if self.is_running() {
             self.thaw();
             self.signal(Signal::SIGTERM);
-            eventually("the server to stop", PATIENCE, async || !self.is_running()).await;
+            eventually("the server to stop", TEST_TIMEOUT, async || !self.is_running()).await;
         }
     }
 
@@ -227,7 +216,7 @@ impl Server {
     pub async fn run_tool(&self, name: &str, arguments: &[&str]) -> String {
         let mut tool = self.tool(name);
         tool.args(arguments);
-        unblocked(move || stdout_of(&mut tool)).await
+        run_blocking(move || stdout_of(&mut tool)).await
     }
 
     /// The command behind [`Server::run_tool`], for a tool that reads input or may fail.
@@ -240,39 +229,27 @@ impl Server {
 
     pub(super) fn launch(&mut self) {
         let mut command = self.command();
-        command.arg("run").args(
-            self.options
-                .arguments
-                .iter()
-                .map(|argument| self.expand(argument)),
-        );
-        self.runs
-            .push(Process::spawn(&command, &self.dir().join("log")));
+        command
+            .arg("run")
+            .args(self.options.arguments.iter().map(|argument| self.expand(argument)));
+        self.runs.push(Process::spawn(&command, &self.dir().join("log")));
     }
 
     /// All three servers open their client port as the last step of starting.
     pub(super) async fn wait_listening(&mut self) {
         let what = format!("{:?} to listen", self.kind);
-        eventually(&what, PATIENCE * 2, async || {
+        eventually(&what, TEST_TIMEOUT * 2, async || {
             assert!(self.is_running(), "{:?} ended while starting", self.kind);
-            TcpStream::connect(("127.0.0.1", self.port()))
-                .await
-                .map(drop)
+            TcpStream::connect(("127.0.0.1", self.port())).await.map(drop)
         })
         .await;
     }
 
     fn command(&self) -> Command {
         let mut command = Command::new(in_checkout("tests/servers").join(script_name(self.kind)));
+        command.env("NODE_DIR", self.dir()).env("NODE_PORT", self.port().to_string());
         command
-            .env("NODE_DIR", self.dir())
-            .env("NODE_PORT", self.port().to_string());
-        command.envs(
-            self.options
-                .environment
-                .iter()
-                .map(|(name, value)| (name, self.expand(value))),
-        );
+            .envs(self.options.environment.iter().map(|(name, value)| (name, self.expand(value))));
         command
     }
 
@@ -286,7 +263,7 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         if let Some(run) = self.runs.last() {
-            run.explain_failure();
+            run.print_log_on_panic();
         }
     }
 }
@@ -303,12 +280,8 @@ fn script_name(kind: Kind) -> &'static str {
 /// Installs the server, so that a download counts against no deadline, and waits for a slot. A JVM
 /// or Erlang VM takes a whole core while it starts, so the machine starts one per core at a time.
 pub(super) async fn acquire_start_slot(kind: Kind) -> Option<File> {
-    let package = if kind == Kind::RabbitMq {
-        "rabbitmq-server"
-    } else {
-        script_name(kind)
-    };
-    unblocked(move || installed(package)).await;
+    let package = if kind == Kind::RabbitMq { "rabbitmq-server" } else { script_name(kind) };
+    run_blocking(move || installed(package)).await;
     if kind == Kind::Nats {
         return None;
     }

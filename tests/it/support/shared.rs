@@ -1,11 +1,11 @@
 //! The brokers that all tests share. A test keeps to its own prefix and never breaks them.
 
-use relay_bridge::broker::{Configured, Session};
-use relay_bridge::config::BrokerConfig;
-use relay_bridge::model::destination::{Destination, DestinationKind, Destinations};
+use relay_bridge::internals::broker::{Configured, Session};
+use relay_bridge::internals::config::BrokerConfig;
+use relay_bridge::internals::model::{Destination, DestinationKind, Destinations};
 use tempfile::TempDir;
 
-use super::{Kind, containers, tools::unblocked};
+use super::{Kind, containers, tools::run_blocking};
 
 /// Where a test may publish: a broker and a prefix that nobody else uses.
 pub struct TestBroker {
@@ -25,29 +25,20 @@ impl TestBroker {
         };
         let url = match std::env::var(variable) {
             Ok(url) if !url.is_empty() => url,
-            _ => unblocked(move || containers::url(kind))
-                .await
-                .unwrap_or_else(|error| {
-                    panic!(
-                        "{variable} is not set and Docker gave no {kind:?} ({error}). \
+            _ => run_blocking(move || containers::url(kind)).await.unwrap_or_else(|error| {
+                panic!(
+                    "{variable} is not set and Docker gave no {kind:?} ({error}). \
                      Use `tests/run`, or first `eval \"$(tests/brokers up)\"`."
-                    )
-                }),
+                )
+            }),
         };
         Self::at(kind, url)
     }
 
     /// A new prefix on a private server, or behind a proxy.
     pub fn at(kind: Kind, url: impl Into<String>) -> Self {
-        let unique: String = std::iter::repeat_with(fastrand::lowercase)
-            .take(12)
-            .collect();
-        Self {
-            kind,
-            url: url.into(),
-            prefix: format!("test-{unique}"),
-            _folder: None,
-        }
+        let unique: String = std::iter::repeat_with(fastrand::lowercase).take(12).collect();
+        Self { kind, url: url.into(), prefix: format!("test-{unique}"), _folder: None }
     }
 
     /// The destinations under this prefix, with their default names.
@@ -70,9 +61,6 @@ impl TestBroker {
     fn temporary_sqlite() -> Self {
         let folder = TempDir::new().unwrap();
         let url = format!("sqlite:{}", folder.path().join("broker.db").display());
-        Self {
-            _folder: Some(folder),
-            ..Self::at(Kind::Sqlite, url)
-        }
+        Self { _folder: Some(folder), ..Self::at(Kind::Sqlite, url) }
     }
 }

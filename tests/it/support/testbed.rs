@@ -3,18 +3,18 @@
 use std::fs;
 use std::path::PathBuf;
 
-use relay_bridge::bridge::state::State;
+use relay_bridge::internals::bridge::State;
 use relay_bridge::sim::{Agent, Conversation, Generation, Options, Sim};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::command::{self, CommandOutput, RunningCommand};
-use super::{Kind, PATIENCE, Setup, TestBroker, Topic};
+use super::{BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, Topic};
 
 pub struct Testbed {
     pub sim: Sim,
     pub broker: TestBroker,
-    pub setup: Setup,
+    pub setup: BridgeSetup,
     secrets: TempDir,
 }
 
@@ -24,16 +24,13 @@ impl Testbed {
     }
 
     pub async fn on(kind: Kind) -> Self {
-        Self::new(
-            Options::quiet(Generation::Current),
-            TestBroker::shared(kind).await,
-        )
+        Self::new(Options::quiet(Generation::Current), TestBroker::shared(kind).await)
     }
 
     pub fn new(options: Options, broker: TestBroker) -> Self {
         let sim = Sim::start(options).unwrap();
         Self {
-            setup: Setup::new(&sim, &broker),
+            setup: BridgeSetup::new(&sim, &broker),
             secrets: TempDir::new().unwrap(),
             sim,
             broker,
@@ -46,7 +43,8 @@ impl Testbed {
         self.setup = self.setup.env("RELAY_AGENT_TOKEN", "");
         for (n, agent) in self.sim.agents().iter().enumerate() {
             let file = self.write_secret(agent.handle(), &agent.token());
-            self.setup = (self.setup)
+            self.setup = self
+                .setup
                 .set(&format!("agents.{n}.name"), agent.handle())
                 .set(&format!("agents.{n}.token_file"), file.display());
         }
@@ -93,10 +91,10 @@ impl Testbed {
     pub async fn round_trip(&self, agent: &Agent) {
         let (person, before) = (agent.conversation("ana"), agent.counts().sent);
         person.say("hello");
-        assert_eq!(agent.wait_acknowledged(PATIENCE).await.unwrap().lost, 0);
+        assert_eq!(agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap().lost, 0);
         let answer = json!({"agent": agent.id(), "conversation_id": person.id(), "text": "hi"});
         self.publish_command(&answer).await;
-        agent.wait_sent(before + 1, PATIENCE).await.unwrap();
+        agent.wait_sent(before + 1, TEST_TIMEOUT).await.unwrap();
     }
 
     /// As if a bridge for another Relay had led the prefix.

@@ -15,9 +15,7 @@ pub fn in_checkout(path: &str) -> PathBuf {
 /// The interpreter of a virtual environment that holds `tests/requirements.txt`.
 pub fn python() -> Command {
     let mut python = program("python", "python");
-    python
-        .env("PYTHONUNBUFFERED", "1")
-        .env("PYTHONDONTWRITEBYTECODE", "1");
+    python.env("PYTHONUNBUFFERED", "1").env("PYTHONDONTWRITEBYTECODE", "1");
     python
 }
 
@@ -29,23 +27,16 @@ pub fn tool(name: &str) -> Command {
 /// Runs a command to its end and returns its standard output. Fails the test if the command fails.
 pub fn stdout_of(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| {
-        panic!(
-            "cannot run {:?}; is it installed? {error}",
-            command.get_program()
-        )
+        panic!("cannot run {:?}; is it installed? {error}", command.get_program())
     });
     let stdout = String::from_utf8_lossy(&output.stdout);
     let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        output.status.success(),
-        "{command:?}: {}\n{stdout}{stderr}",
-        output.status
-    );
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
     stdout.into_owned()
 }
 
 /// Runs blocking work, such as [`stdout_of`], without holding up the test's runtime.
-pub async fn unblocked<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     let outcome = tokio::task::spawn_blocking(work).await;
     outcome.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
 }
@@ -60,9 +51,7 @@ fn program(package: &str, name: &str) -> Command {
 }
 
 pub fn installed(name: &str) -> PathBuf {
-    stdout_of(Command::new(in_checkout("tests/install")).arg(name))
-        .trim_end()
-        .into()
+    stdout_of(Command::new(in_checkout("tests/install")).arg(name)).trim_end().into()
 }
 
 /// The folder that all checkouts share, as in `tests/install`.
@@ -86,17 +75,10 @@ pub(super) fn try_lock(name: &str) -> Option<File> {
 
 /// A library for `LD_PRELOAD` that puts a process's clock this many seconds ahead.
 pub async fn wrong_clock(offset: i64) -> tempfile::TempPath {
-    let library = tempfile::NamedTempFile::with_suffix(".so")
-        .unwrap()
-        .into_temp_path();
+    let library = tempfile::NamedTempFile::with_suffix(".so").unwrap().into_temp_path();
     let mut compile = Command::new("cc");
-    compile.args([
-        "-shared",
-        "-fPIC",
-        &format!("-DCLOCK_OFFSET={offset}"),
-        "-o",
-    ]);
+    compile.args(["-shared", "-fPIC", &format!("-DCLOCK_OFFSET={offset}"), "-o"]);
     compile.args([&*library, &in_checkout("tests/fixtures/wrong-clock.c")]);
-    unblocked(move || stdout_of(&mut compile)).await;
+    run_blocking(move || stdout_of(&mut compile)).await;
     library
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 /// A deadline that only a hang will reach, even on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What a check returns: `true`, `Some` or `Ok` ends the wait.
 pub trait CheckResult {

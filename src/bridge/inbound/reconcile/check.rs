@@ -52,12 +52,10 @@ pub async fn check(
     let limits = &feed.inbound.history_limits;
     let throttle = HistoryThrottle::paced(limits, &feed.recipient.metrics.history_requests);
     let history = feed.agent.history().throttled(&throttle);
-    let (is_all, is_active) = (
-        matches!(scope, CheckScope::All),
-        matches!(scope, CheckScope::Active),
-    );
+    let (is_all, is_active) =
+        (matches!(scope, CheckScope::All), matches!(scope, CheckScope::Active));
     if is_all {
-        (feed.cache().coverage()).advance_gap(CheckStage::Pending, CheckStage::Checking);
+        feed.cache().coverage().advance_gap(CheckStage::Pending, CheckStage::Checking);
     }
     let now = relay_time(feed, history).await?;
     let open_gap = feed.cache().coverage().open_gap.clone();
@@ -70,15 +68,14 @@ pub async fn check(
         (_, None) => (CLOCK_MARGIN, GapReason::OtherConsumer),
     };
     let until = now.checked_sub(delay).unwrap_or(now);
-    let is_suspicion = open_gap
-        .as_ref()
-        .is_some_and(|it| !it.certain && it.stage != CheckStage::Checked);
+    let is_suspicion =
+        open_gap.as_ref().is_some_and(|it| !it.certain && it.stage != CheckStage::Checked);
     wait_for_delivery(feed, until, is_suspicion).await?;
 
     let _turn = limits.checks.acquire().await;
     let start = start_of(feed, now);
     let checked_until = feed.cache().coverage().checked_until.filter(|_| is_active);
-    let active_since = (checked_until.unwrap_or(until).checked_sub(ACTIVE_FOR)).unwrap_or(until);
+    let active_since = checked_until.unwrap_or(until).checked_sub(ACTIVE_FOR).unwrap_or(until);
     let stored = feed.cache().ids.snapshot(active_since);
     let mut chats = match scope {
         _ if matches!(start, CompareFrom::At(since) if since >= until) => Vec::new(),
@@ -98,11 +95,7 @@ pub async fn check(
         checked_until: checked_until.and_then(|time| time.checked_sub(CLOCK_MARGIN).ok()),
     };
     let is_first_pass = is_all || is_active;
-    let gap = GapWriter::new(
-        feed,
-        open_gap.unwrap_or_else(|| OpenGap::suspected(reason)),
-        until,
-    );
+    let gap = GapWriter::new(feed, open_gap.unwrap_or_else(|| OpenGap::suspected(reason)), until);
     let fills = stream::iter(chats).map(|chat| fill(comparison, &gap, chat));
     let mut fills = fills.buffer_unordered(CHATS_AT_ONCE);
     let (mut unread, mut unreadable, mut refused) = (Vec::new(), Vec::new(), Vec::new());
@@ -134,11 +127,7 @@ pub async fn check(
         );
     }
     let last_error = last_error.filter(|_| !unread.is_empty());
-    Ok(Checked {
-        until,
-        unread,
-        error: last_error,
-    })
+    Ok(Checked { until, unread, error: last_error })
 }
 
 async fn fill(
@@ -177,10 +166,7 @@ pub async fn relay_time(feed: &Feed, history: History<'_>) -> Result<Timestamp, 
 pub fn start_of(feed: &Feed, now: Timestamp) -> CompareFrom {
     let mut agent = feed.cache();
     let coverage = agent.coverage();
-    let noticed_at = coverage
-        .open_gap
-        .as_ref()
-        .and_then(|open_gap| open_gap.noticed_at);
+    let noticed_at = coverage.open_gap.as_ref().and_then(|open_gap| open_gap.noticed_at);
     let first_start = CompareFrom::LastReplyBefore(noticed_at.unwrap_or(now));
     coverage.since.map_or(first_start, CompareFrom::At)
 }

@@ -50,10 +50,8 @@ impl<'a> Comparison<'a> {
             CompareFrom::At(since) => (Some(since), None),
             CompareFrom::LastReplyBefore(time) => (None, Some(time)),
         };
-        let (mut pages, mut missing) = (
-            self.history.messages(chat, since),
-            MissingMessages::default(),
-        );
+        let (mut pages, mut missing) =
+            (self.history.messages(chat, since), MissingMessages::default());
         while let Some(page) = pages.next().await? {
             for message in &page {
                 let time = Some(message.created_at);
@@ -68,18 +66,12 @@ impl<'a> Comparison<'a> {
                     _ => {}
                 }
             }
-            if (page.last()).is_some_and(|oldest| Some(oldest.created_at) < self.checked_until) {
+            if page.last().is_some_and(|oldest| Some(oldest.created_at) < self.checked_until) {
                 break;
             }
             if missing.bytes > SMALL_BYTES && missing.large_chat_permit.is_none() {
-                missing.large_chat_permit = self
-                    .feed
-                    .inbound
-                    .history_limits
-                    .large_chats
-                    .acquire()
-                    .await
-                    .ok();
+                missing.large_chat_permit =
+                    self.feed.inbound.history_limits.large_chats.acquire().await.ok();
             }
         }
         Ok(missing)

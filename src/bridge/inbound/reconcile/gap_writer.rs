@@ -49,10 +49,7 @@ impl<'a> GapWriter<'a> {
             self.publish(unreadable).await?;
             let (agent, reason) = (&self.feed.recipient.agent, self.open_gap.reason);
             let (cause, fix) = (reason.cause(), reason.fix());
-            warn!(
-                agent,
-                cause, fix, "events were missed; backfilling messages from history"
-            );
+            warn!(agent, cause, fix, "events were missed; backfilling messages from history");
             self.feed.recipient.metrics.gaps.inc();
             let mut agent = self.feed.change();
             let open = agent.coverage().open_gap.as_mut();
@@ -97,7 +94,7 @@ impl<'a> GapWriter<'a> {
     /// Publishes a chat's backfill events after the gap event, which may be an earlier gap's.
     pub async fn fill(&self, chat: &str, events: &[Bytes]) -> Result<(), Halted> {
         let is_failing = |open_gap: &OpenGap| open_gap.failing_chats.contains(&chat_hash(chat));
-        let told = (self.feed.cache().coverage().open_gap.as_ref()).is_some_and(is_failing);
+        let told = self.feed.cache().coverage().open_gap.as_ref().is_some_and(is_failing);
         if !events.is_empty() && !told {
             self.announce(&[]).await?;
         }
@@ -114,7 +111,7 @@ impl<'a> GapWriter<'a> {
             let bytes = batch.iter().map(Bytes::len).sum();
             let _room = feed.capacity().reserve(batch.len(), bytes).await;
             offer_all(feed, batch.to_vec()).await?;
-            (feed.recipient.metrics.messages_backfilled).inc_by(batch.len() as u64);
+            feed.recipient.metrics.messages_backfilled.inc_by(batch.len() as u64);
         }
         Ok(())
     }

@@ -124,9 +124,7 @@ impl Reconciler<'_> {
     async fn step(&self) -> Result<FinishedStep, Halted> {
         let feed = self.feed;
         if self.staged.pages() > 0 {
-            return Box::pin(self.release())
-                .await
-                .map(|()| FinishedStep::Released);
+            return Box::pin(self.release()).await.map(|()| FinishedStep::Released);
         }
         let due = loop {
             let has_open_gap = feed.cache().coverage().needs_check();
@@ -139,20 +137,12 @@ impl Reconciler<'_> {
         };
         // While a chat is unread, a check of all the others frees no ids.
         let crowded = || {
-            self.unread.is_empty()
-                && feed
-                    .inbound
-                    .checkpointer
-                    .cache()
-                    .holds_many_ids(&feed.source)
+            self.unread.is_empty() && feed.inbound.checkpointer.cache().holds_many_ids(&feed.source)
         };
         let (due, scope) = match due {
             CheckKind::Active if !crowded() => (due, CheckScope::Active),
             CheckKind::Active | CheckKind::All => (CheckKind::All, CheckScope::All),
-            CheckKind::Unread => (
-                due,
-                CheckScope::Unread(self.unread.values().cloned().collect()),
-            ),
+            CheckKind::Unread => (due, CheckScope::Unread(self.unread.values().cloned().collect())),
         };
         let started = Instant::now();
         match Box::pin(check(feed, scope, self.schedule.retries_refusals())).await {
@@ -191,10 +181,8 @@ impl Reconciler<'_> {
                 self.verifies = Some(checked.until);
             }
             CheckKind::Unread => {
-                if let Some(open_gap) = coverage
-                    .open_gap
-                    .as_mut()
-                    .filter(|open_gap| open_gap.is_known())
+                if let Some(open_gap) =
+                    coverage.open_gap.as_mut().filter(|open_gap| open_gap.is_known())
                     && !checked.unread.is_empty()
                 {
                     let failing = checked.unread.iter().take(MOST_FAILING_CHATS);
@@ -216,10 +204,7 @@ impl Reconciler<'_> {
             None if (due != CheckKind::Active || self.unread.is_empty())
                 && self.schedule.recovered() =>
             {
-                info!(
-                    agent = self.feed.recipient.agent,
-                    "history can be read again"
-                );
+                info!(agent = self.feed.recipient.agent, "history can be read again");
             }
             None => {}
         }
@@ -227,13 +212,9 @@ impl Reconciler<'_> {
 
     fn read_again(&mut self, chats: Vec<Chat>) {
         // A message may come after the list was made, and before the chat is read.
-        let unlisted = |chat: Chat| Chat {
-            last_message_at: None,
-            ..chat
-        };
+        let unlisted = |chat: Chat| Chat { last_message_at: None, ..chat };
         let chats = chats.into_iter().map(unlisted);
-        self.unread
-            .extend(chats.map(|chat| (chat.id.clone(), chat)));
+        self.unread.extend(chats.map(|chat| (chat.id.clone(), chat)));
     }
 
     fn note_failure(&mut self, error: &RelayError) {
@@ -264,17 +245,15 @@ impl Reconciler<'_> {
         let waiting = std::mem::take(&mut *feed.signals.staging.lock());
         let open_gap = feed.cache().coverage().open_gap.clone();
         if let Some(open_gap) = open_gap.filter(|open_gap| !open_gap.announced) {
-            (feed.cache().coverage()).advance_gap(CheckStage::Pending, CheckStage::Checking);
+            feed.cache().coverage().advance_gap(CheckStage::Pending, CheckStage::Checking);
             let prefetch = prefetch::prefetch(feed).await;
             self.staged.append(&prefetch.events).await?;
             self.staged_room.extend(prefetch.room);
             let until = prefetch.until.unwrap_or_else(clock::now);
             let unreadable = Vec::from_iter(prefetch.unreadable);
-            GapWriter::new(feed, open_gap, until)
-                .announce(&unreadable)
-                .await?;
+            GapWriter::new(feed, open_gap, until).announce(&unreadable).await?;
             if prefetch.until.is_some() {
-                (feed.cache().coverage()).advance_gap(CheckStage::Checking, CheckStage::Checked);
+                feed.cache().coverage().advance_gap(CheckStage::Checking, CheckStage::Checked);
                 self.verifies = prefetch.until;
                 self.unread.clear();
                 self.read_again(prefetch.unread);
@@ -295,11 +274,7 @@ impl Reconciler<'_> {
     async fn release(&self) -> Result<(), Halted> {
         let (feed, mut newest) = (self.feed, Timestamp::MIN);
         for number in 0..self.staged.pages() {
-            let times = self
-                .staged
-                .page(number)?
-                .into_iter()
-                .flat_map(|it| it.time());
+            let times = self.staged.page(number)?.into_iter().flat_map(|it| it.time());
             newest = times.fold(newest, Timestamp::max);
             tokio::task::yield_now().await;
         }
@@ -313,12 +288,7 @@ impl Reconciler<'_> {
         }
         for number in 0..self.staged.pages() {
             let mut events = self.staged.page(number)?;
-            events.retain(|event| {
-                !event
-                    .message_id
-                    .as_ref()
-                    .is_some_and(|id| stored.contains(id))
-            });
+            events.retain(|event| !event.message_id.as_ref().is_some_and(|id| stored.contains(id)));
             let bodies: Vec<_> = events.into_iter().map(|event| event.body).collect();
             gap.backfill(&bodies).await?;
             tokio::task::yield_now().await;

@@ -44,7 +44,7 @@ pub async fn prefetch(feed: &Feed) -> Prefetch<'_> {
     let (mut prefetch, done): (Prefetch, HashSet<String>) =
         (prefetch.into_inner(), done.into_inner());
     let hanging =
-        (prefetch.reading.drain()).filter(|(_, since)| since.elapsed() > LIVE_EVENTS_WAIT_FOR / 2);
+        prefetch.reading.drain().filter(|(_, since)| since.elapsed() > LIVE_EVENTS_WAIT_FOR / 2);
     prefetch.unreadable.extend(hanging.map(|(id, _)| id));
     prefetch.unread.retain(|chat| !done.contains(&chat.id));
     prefetch
@@ -110,8 +110,7 @@ impl<'a> Prefetch<'a> {
     /// Returns whether all that the chat has missed is now in `events`.
     fn add(&mut self, feed: &'a Feed, missing: MissingMessages) -> bool {
         let fits = missing.events.iter().all(|event| event.len() <= PAGE_BYTES);
-        let room =
-            (feed.inbound.history_limits.staged_bytes).try_acquire_many(missing.bytes as u32);
+        let room = feed.inbound.history_limits.staged_bytes.try_acquire_many(missing.bytes as u32);
         let Some(room) = room.ok().filter(|_| fits) else {
             return false;
         };

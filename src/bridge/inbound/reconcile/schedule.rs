@@ -67,9 +67,8 @@ impl Schedule {
             has_unread.then_some((retry_at, CheckKind::Unread)),
         ];
         let earliest = others.into_iter().flatten().min_by_key(|(at, _)| *at);
-        let (at, due) = earliest
-            .filter(|(at, _)| *at < self.all_at)
-            .unwrap_or((self.all_at, CheckKind::All));
+        let (at, due) =
+            earliest.filter(|(at, _)| *at < self.all_at).unwrap_or((self.all_at, CheckKind::All));
         (at.max(self.paused_until), due)
     }
 
@@ -94,7 +93,7 @@ impl Schedule {
 
     /// Whether a refusal may still be temporary, given how long reads have failed.
     pub fn retries_refusals(&self) -> bool {
-        (self.failing).is_none_or(|(since, _)| since.elapsed() < REFUSALS_RETRIED_FOR)
+        self.failing.is_none_or(|(since, _)| since.elapsed() < REFUSALS_RETRIED_FOR)
     }
 
     /// Holds every check back until the next retry.
@@ -149,19 +148,14 @@ mod tests {
             schedule.finished(due, at);
             checks.push(due);
         }
-        assert_eq!(
-            checks.iter().filter(|&&due| due == CheckKind::All).count(),
-            1
-        );
+        assert_eq!(checks.iter().filter(|&&due| due == CheckKind::All).count(), 1);
         assert_eq!(checks.len(), 72);
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_failing_chat_is_retried_each_minute_or_sooner_for_an_hour() {
-        let (mut schedule, began) = (
-            Schedule::new(&Coverage::default(), None, Timestamp::MIN),
-            Instant::now(),
-        );
+        let (mut schedule, began) =
+            (Schedule::new(&Coverage::default(), None, Timestamp::MIN), Instant::now());
         while began.elapsed() < Duration::from_secs(3600) {
             schedule.failed();
             let (at, due) = schedule.next(false, true);

@@ -73,7 +73,7 @@ impl StreamAcknowledger {
 
     pub fn deliver(&self, pulled: &PulledMessage) {
         let mut progress = self.progress.lock();
-        (progress.unfinished).insert(pulled.sequence, pulled.ack_subject.clone());
+        progress.unfinished.insert(pulled.sequence, pulled.ack_subject.clone());
         let delivered = &mut progress.delivered;
         delivered.sequence = delivered.sequence.max(pulled.sequence.saturating_add(1));
         delivered.time = delivered.time.max(pulled.stored.time.unwrap_or_default());
@@ -92,9 +92,7 @@ impl StreamAcknowledger {
         sequence: u64,
     ) {
         let counter = progress.delivered.losses.as_mut();
-        let gone = counter.map_or(0, |counter| {
-            step(counter, sequence, self.stream.is_shared())
-        });
+        let gone = counter.map_or(0, |counter| step(counter, sequence, self.stream.is_shared()));
         if gone > 0 {
             (self.report_lost)(gone.saturating_sub(std::mem::take(&mut progress.own_deletions)));
             self.urgent.notify_one();
@@ -103,7 +101,7 @@ impl StreamAcknowledger {
 
     /// Makes the commits that cannot wait for the caller's next one, until `stop` or a failure.
     pub async fn commit_when_urgent(&self, stop: CancellationToken) {
-        while (stop.run_until_cancelled(self.urgent.notified()).await).is_some() {
+        while stop.run_until_cancelled(self.urgent.notified()).await.is_some() {
             if let Err(cause) = self.commit().await {
                 return drop(self.bucket.client.latch.fail(cause));
             }
@@ -129,11 +127,7 @@ impl Acknowledger for StreamAcknowledger {
         let (finished, offset) = {
             let mut progress = self.progress.lock();
             let mut offset = progress.delivered;
-            offset.sequence = *progress
-                .unfinished
-                .keys()
-                .next()
-                .unwrap_or(&offset.sequence);
+            offset.sequence = *progress.unfinished.keys().next().unwrap_or(&offset.sequence);
             if let Some(counter) = &mut offset.losses {
                 counter.unacked += progress.unfinished.len() as u64;
             }

@@ -48,15 +48,9 @@ impl CommittedOffset {
         let (state, waiting) = client.api.state_and_count(name, filter).await?;
         let end = state.last_sequence.saturating_add(1);
         let fresh_counter = if stream.retention == RetentionPolicy::WorkQueue {
-            let oldest = client
-                .api
-                .first_message(name, filter, state.first_sequence)
-                .await?;
+            let oldest = client.api.first_message(name, filter, state.first_sequence).await?;
             self.sequence = oldest.map_or(end, |oldest| oldest.sequence);
-            LossCounter {
-                next: end,
-                unacked: waiting,
-            }
+            LossCounter { next: end, unacked: waiting }
         } else {
             let new = self.first_unseen(client, stream, end).await?;
             if new < self.sequence {
@@ -84,11 +78,8 @@ impl CommittedOffset {
         stream: &ResolvedStream,
         end: u64,
     ) -> Result<u64> {
-        let first_from = |sequence| {
-            client
-                .api
-                .first_message(&stream.name, &stream.filter, sequence)
-        };
+        let first_from =
+            |sequence| client.api.first_message(&stream.name, &stream.filter, sequence);
         let limit = self.sequence.min(end);
         let (mut low, mut high) = (limit.min(1), limit);
         // A binary search, which nearly always ends at its first probe: the last finished message.

@@ -40,10 +40,7 @@ pub async fn subscribe(
 ) -> Result<Subscription> {
     if stream.retention == RetentionPolicy::Interest {
         return Err(BrokerError::setup(
-            format!(
-                "stream {} has interest retention, so a takeover would empty it",
-                stream.name
-            ),
+            format!("stream {} has interest retention, so a takeover would empty it", stream.name),
             "Create it anew with work-queue retention.",
         ));
     }
@@ -67,11 +64,7 @@ pub async fn subscribe(
     // expects. Creating it again reveals one, and needs no further permission.
     if committed.losses.is_some()
         && !keeps_finished
-        && (client
-            .api
-            .create_consumer(&stream.name, &config, true)
-            .await?)
-            .is_err()
+        && (client.api.create_consumer(&stream.name, &config, true).await?).is_err()
     {
         committed.losses = None;
     }
@@ -79,11 +72,7 @@ pub async fn subscribe(
     committed.fit_to_stream(&client, &stream).await?;
     committed.save(&bucket, &stream).await?;
     let moved = unreadable_headers::move_to_end(&client, &stream).await?;
-    let start_sequence = if keeps_finished {
-        committed.sequence
-    } else {
-        0
-    };
+    let start_sequence = if keeps_finished { committed.sequence } else { 0 };
     if start_sequence > 0 {
         config.deliver_policy = DeliverPolicy::ByStartSequence { start_sequence };
     }

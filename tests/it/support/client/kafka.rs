@@ -37,21 +37,14 @@ impl Kafka {
             .set("enable.auto.commit", "false")
             .set("fetch.wait.max.ms", "20")
             .set("fetch.queue.backoff.ms", "10");
-        Ok(Self {
-            topic: topic.into(),
-            consumer: config.create()?,
-            next: HashMap::new(),
-            producer,
-        })
+        Ok(Self { topic: topic.into(), consumer: config.create()?, next: HashMap::new(), producer })
     }
 
     fn read_blocking(&mut self, each: &mut dyn FnMut(Record)) -> Result<()> {
         let metadata = self.consumer.fetch_metadata(Some(&self.topic), TIMEOUT)?;
         let (mut ends, mut assignment) = (HashMap::new(), TopicPartitionList::new());
         for partition in metadata.topics()[0].partitions().iter().map(|p| p.id()) {
-            let (start, end) = self
-                .consumer
-                .fetch_watermarks(&self.topic, partition, TIMEOUT)?;
+            let (start, end) = self.consumer.fetch_watermarks(&self.topic, partition, TIMEOUT)?;
             let next = *self.next.entry(partition).or_insert(start);
             if next < end {
                 assignment.add_partition_offset(&self.topic, partition, Offset::Offset(next))?;
@@ -59,10 +52,7 @@ impl Kafka {
             }
         }
         self.consumer.assign(&assignment)?;
-        while ends
-            .iter()
-            .any(|(partition, end)| self.next[partition] < *end)
-        {
+        while ends.iter().any(|(partition, end)| self.next[partition] < *end) {
             let message = self.consumer.poll(TIMEOUT).context("no record came")??;
             let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
             let headers = message.headers().into_iter().flat_map(Headers::iter);
@@ -88,17 +78,13 @@ impl DestinationClient for Kafka {
     async fn write(&mut self, records: Vec<Record>) -> Result<()> {
         for batch in records.chunks(10_000) {
             let sends = batch.iter().map(|record| {
-                let headers = record.headers.iter().map(|(key, value)| Header {
-                    key,
-                    value: Some(value),
-                });
+                let headers =
+                    record.headers.iter().map(|(key, value)| Header { key, value: Some(value) });
                 let mut message = FutureRecord::to(&self.topic)
                     .payload(&record.body[..])
                     .headers(headers.fold(OwnedHeaders::new(), OwnedHeaders::insert));
                 message.key = record.id.as_ref();
-                self.producer
-                    .send_result(message)
-                    .map_err(|(error, _)| error)
+                self.producer.send_result(message).map_err(|(error, _)| error)
             });
             for delivery in try_join_all(sends.collect::<Result<Vec<_>, _>>()?).await? {
                 delivery.map_err(|(error, _)| error)?;

@@ -12,7 +12,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use serde_json::Value;
 
-use super::{Kind, PATIENCE, TestBroker, eventually, waiting::CheckResult};
+use super::{Kind, TEST_TIMEOUT, TestBroker, eventually, waiting::CheckResult};
 
 /// A message with the broker's own header names.
 #[derive(Clone, Debug, Default)]
@@ -41,10 +41,7 @@ impl Record {
 impl<T: ToString> From<&T> for Record {
     /// A record with only a body, such as a JSON value.
     fn from(body: &T) -> Self {
-        Self {
-            body: body.to_string().into(),
-            ..Self::default()
-        }
+        Self { body: body.to_string().into(), ..Self::default() }
     }
 }
 
@@ -78,7 +75,7 @@ impl Topic {
             })
         };
         Self {
-            client: eventually("a client's connection", PATIENCE, connect).await,
+            client: eventually("a client's connection", TEST_TIMEOUT, connect).await,
             records: Vec::new(),
         }
     }
@@ -110,11 +107,8 @@ impl Topic {
         what: &str,
         done: impl Fn(&[Record]) -> P,
     ) -> &[Record] {
-        eventually(what, PATIENCE, async || {
-            let read = self
-                .client
-                .read(&mut |record| self.records.push(record))
-                .await;
+        eventually(what, TEST_TIMEOUT, async || {
+            let read = self.client.read(&mut |record| self.records.push(record)).await;
             read.map_err(|error| error.to_string())?;
             done(&self.records).into_result()
         })

@@ -21,11 +21,7 @@ impl Nats {
     pub async fn connect(url: &str, subject: &str) -> Result<Self> {
         let servers = url.trim_start_matches("nats://").split(',').map(str::parse);
         let client = async_nats::connect(servers.collect::<Result<Vec<ServerAddr>, _>>()?).await?;
-        Ok(Self {
-            jetstream: jetstream::new(client),
-            subject: subject.into(),
-            next: 1,
-        })
+        Ok(Self { jetstream: jetstream::new(client), subject: subject.into(), next: 1 })
     }
 }
 
@@ -38,9 +34,7 @@ impl DestinationClient for Nats {
             return Ok(());
         }
         let consumer = stream.create_consumer(pull::Config {
-            deliver_policy: DeliverPolicy::ByStartSequence {
-                start_sequence: self.next,
-            },
+            deliver_policy: DeliverPolicy::ByStartSequence { start_sequence: self.next },
             ack_policy: AckPolicy::None,
             memory_storage: true,
             inactive_threshold: Duration::from_secs(60),
@@ -53,11 +47,7 @@ impl DestinationClient for Nats {
         for _ in 0..consumer.cached_info().num_pending {
             let message = tokio::time::timeout(Duration::from_secs(20), messages.next()).await?;
             let message = message.context("the consumer ended")??;
-            self.next = message
-                .info()
-                .map_err(|error| anyhow!(error))?
-                .stream_sequence
-                + 1;
+            self.next = message.info().map_err(|error| anyhow!(error))?.stream_sequence + 1;
             let headers = message.headers.iter().flat_map(HeaderMap::iter);
             let mut record = Record {
                 id: None,
@@ -82,11 +72,7 @@ impl DestinationClient for Nats {
                     headers.insert(name, value.as_str());
                 }
                 let (subject, body) = (self.subject.clone(), record.body.clone());
-                acks.push(
-                    self.jetstream
-                        .publish_with_headers(subject, headers, body)
-                        .await?,
-                );
+                acks.push(self.jetstream.publish_with_headers(subject, headers, body).await?);
             }
             for ack in acks {
                 ack.await?;

@@ -31,22 +31,13 @@ impl RabbitMq {
         }
         let connection = connection?;
         let channel = open_channel(&connection).await?;
-        Ok(Self {
-            connection,
-            name: name.into(),
-            consumer: None,
-            channel,
-        })
+        Ok(Self { connection, name: name.into(), consumer: None, channel })
     }
 
     async fn waiting(&self) -> Result<u32> {
-        let passive = QueueDeclareOptions {
-            passive: true,
-            ..QueueDeclareOptions::default()
-        };
+        let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
         let queue =
-            self.channel
-                .queue_declare(self.name.as_str().into(), passive, FieldTable::default());
+            self.channel.queue_declare(self.name.as_str().into(), passive, FieldTable::default());
         Ok(queue.await?.message_count())
     }
 }
@@ -61,8 +52,7 @@ impl DestinationClient for RabbitMq {
         if self.consumer.is_none() {
             let (queue, tag) = (self.name.as_str().into(), "".into());
             let consume =
-                self.channel
-                    .basic_consume(queue, tag, Default::default(), FieldTable::default());
+                self.channel.basic_consume(queue, tag, Default::default(), FieldTable::default());
             self.consumer = Some(consume.await?);
         }
         // The queue's count leaves out deliveries in flight, but they arrive before the count does.
@@ -88,37 +78,27 @@ impl DestinationClient for RabbitMq {
     }
 
     async fn write(&mut self, records: Vec<Record>) -> Result<()> {
-        let mandatory = BasicPublishOptions {
-            mandatory: true,
-            ..BasicPublishOptions::default()
-        };
+        let mandatory = BasicPublishOptions { mandatory: true, ..BasicPublishOptions::default() };
         for batch in records.chunks(1000) {
             let mut confirms = Vec::new();
             for record in batch {
                 let mut headers = FieldTable::default();
                 for (name, value) in &record.headers {
-                    headers.insert(
-                        name.as_str().into(),
-                        AMQPValue::LongString(value.as_str().into()),
-                    );
+                    headers
+                        .insert(name.as_str().into(), AMQPValue::LongString(value.as_str().into()));
                 }
-                let mut properties = BasicProperties::default()
-                    .with_delivery_mode(2)
-                    .with_headers(headers);
+                let mut properties =
+                    BasicProperties::default().with_delivery_mode(2).with_headers(headers);
                 if let Some(id) = &record.id {
                     properties = properties.with_message_id(id.as_str().into());
                 }
                 let (exchange, key) = (self.name.as_str().into(), "".into());
                 let publish =
-                    self.channel
-                        .basic_publish(exchange, key, mandatory, &record.body, properties);
+                    self.channel.basic_publish(exchange, key, mandatory, &record.body, properties);
                 confirms.push(publish.await?);
             }
             for confirm in confirms {
-                ensure!(
-                    matches!(confirm.await?, Confirmation::Ack(None)),
-                    "not stored"
-                );
+                ensure!(matches!(confirm.await?, Confirmation::Ack(None)), "not stored");
             }
         }
         Ok(())
@@ -133,19 +113,11 @@ async fn open_channel(connection: &Connection) -> Result<Channel> {
 }
 
 fn record(delivery: &lapin::message::Delivery) -> Record {
-    let table = delivery
-        .properties
-        .headers()
-        .iter()
-        .flat_map(FieldTable::inner);
+    let table = delivery.properties.headers().iter().flat_map(FieldTable::inner);
     let texts = table
         .filter_map(|(name, value)| Some((name.to_string(), value.as_long_string()?.to_string())));
     Record {
-        id: delivery
-            .properties
-            .message_id()
-            .as_ref()
-            .map(ToString::to_string),
+        id: delivery.properties.message_id().as_ref().map(ToString::to_string),
         route: delivery.routing_key.to_string(),
         headers: texts.collect(),
         body: delivery.data.clone().into(),

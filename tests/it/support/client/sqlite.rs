@@ -20,11 +20,7 @@ impl Sqlite {
         let path = url.trim_start_matches("sqlite:");
         let file = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
         file.busy_timeout(Duration::from_secs(30))?;
-        Ok(Self {
-            file,
-            destination: destination.into(),
-            read_through: 0,
-        })
+        Ok(Self { file, destination: destination.into(), read_through: 0 })
     }
 }
 
@@ -41,9 +37,7 @@ impl DestinationClient for Sqlite {
                 let json: Option<String> = row.get(column)?;
                 Ok(serde_json::from_str(json.as_deref().unwrap_or("{}"))?)
             };
-            let attributes = map(2)?
-                .into_iter()
-                .map(|(name, value)| (format!("ce_{name}"), value));
+            let attributes = map(2)?.into_iter().map(|(name, value)| (format!("ce_{name}"), value));
             self.read_through = row.get(0)?;
             each(Record {
                 id: row.get(1)?,
@@ -56,9 +50,7 @@ impl DestinationClient for Sqlite {
     }
 
     async fn write(&mut self, records: Vec<Record>) -> Result<()> {
-        let transaction = self
-            .file
-            .transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let transaction = self.file.transaction_with_behavior(TransactionBehavior::Immediate)?;
         for record in records {
             let headers = serde_json::to_string(&record.headers)?;
             transaction.execute(

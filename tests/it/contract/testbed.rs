@@ -4,16 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::{Stream, StreamExt};
-use relay_bridge::broker::memory::{Flavor, MemoryBroker};
-use relay_bridge::broker::{
+use relay_bridge::internals::broker::memory::{Flavor, MemoryBroker};
+use relay_bridge::internals::broker::{
     self, Broker, BrokerError, Connection, Connector, Delivery, Lease, Stored, Subscription,
 };
-use relay_bridge::config::BrokerConfig;
-use relay_bridge::model::destination::{Destination, DestinationKind};
-use relay_bridge::model::message::{Attributes, Message};
-use relay_bridge::util::problem::Problem;
+use relay_bridge::internals::config::BrokerConfig;
+use relay_bridge::internals::model::{Attributes, Destination, DestinationKind, Message};
+use relay_bridge::internals::util::Problem;
 
-use crate::support::{Kind, PATIENCE, TestBroker};
+use crate::support::{Kind, TEST_TIMEOUT, TestBroker};
 
 pub type Session = Arc<dyn Broker>;
 
@@ -26,10 +25,7 @@ pub enum Adapter {
 
 impl Adapter {
     pub fn has_log(self) -> bool {
-        !matches!(
-            self,
-            Self::Real(Kind::RabbitMq) | Self::Memory(Flavor::Queue)
-        )
+        !matches!(self, Self::Real(Kind::RabbitMq) | Self::Memory(Flavor::Queue))
     }
 }
 
@@ -46,7 +42,7 @@ impl From<Flavor> for Adapter {
 }
 
 /// A prefix of its own on a shared broker.
-pub struct Rig {
+pub struct ContractTestbed {
     pub config: BrokerConfig,
     /// Prepared along with `config.destinations`.
     pub extra_destinations: Vec<Destination>,
@@ -55,7 +51,7 @@ pub struct Rig {
     _broker: TestBroker,
 }
 
-impl Rig {
+impl ContractTestbed {
     pub async fn new(adapter: impl Into<Adapter>) -> Self {
         match adapter.into() {
             Adapter::Real(kind) => Self::on(TestBroker::shared(kind).await),
@@ -84,11 +80,7 @@ impl Rig {
 
     /// Every destination that a session prepares.
     pub fn all_destinations(&self) -> Vec<Destination> {
-        [
-            self.config.destinations.all(),
-            self.extra_destinations.clone(),
-        ]
-        .concat()
+        [self.config.destinations.all(), self.extra_destinations.clone()].concat()
     }
 
     pub async fn connect(&self) -> broker::Result<Box<dyn Connection>> {
@@ -103,9 +95,7 @@ impl Rig {
 
     pub async fn try_session(&self) -> broker::Result<Session> {
         let connection = self.connect().await?;
-        Ok(soon(connection.prepare(&self.all_destinations()))
-            .await?
-            .broker)
+        Ok(soon(connection.prepare(&self.all_destinations())).await?.broker)
     }
 
     pub async fn session(&self) -> Session {
@@ -134,7 +124,7 @@ pub async fn step_down((session, mut lease): (Session, Box<dyn Lease>)) {
 }
 
 pub async fn soon<T>(work: impl Future<Output = T>) -> T {
-    let outcome = tokio::time::timeout(PATIENCE, work).await;
+    let outcome = tokio::time::timeout(TEST_TIMEOUT, work).await;
     outcome.expect("the broker kept the test waiting")
 }
 
@@ -175,10 +165,7 @@ pub fn typed_event(id: &str, event_type: &str) -> Message {
         agent: "support".into(),
         ..Attributes::default()
     };
-    Message {
-        attributes: Some(Box::new(attributes)),
-        ..message(id)
-    }
+    Message { attributes: Some(Box::new(attributes)), ..message(id) }
 }
 
 /// Publishes a message for each number, one after the other.

@@ -25,19 +25,14 @@ fn assert_round_trips(printed: &str, count: usize) {
     let steps: Vec<_> = printed.lines().filter(|line| line.contains('→')).collect();
     assert_eq!(steps.len(), count * ROUND_TRIP.len(), "{printed}");
     for (step, expected) in steps.iter().zip(ROUND_TRIP.iter().cycle()) {
-        assert!(
-            step.contains(expected),
-            "no `{expected}` in its place: {printed}"
-        );
+        assert!(step.contains(expected), "no `{expected}` in its place: {printed}");
     }
     assert!(printed.contains("export RELAY_AGENT_TOKEN="), "{printed}");
 }
 
 fn demo(arguments: &[&str], folder: &TempDir) -> Command {
     let mut demo = Command::new(env!("CARGO_BIN_EXE_relay-bridge"));
-    demo.arg("demo")
-        .args(arguments)
-        .env("TMPDIR", folder.path());
+    demo.arg("demo").args(arguments).env("TMPDIR", folder.path());
     demo
 }
 
@@ -77,9 +72,7 @@ async fn piped_lines_are_the_persons_and_the_status_page_is_served() {
     demo.write("\u{feff}one\r\n\ntwo\u{1b}[2J\n").await;
     demo.wait_for_output(r"“You said: two\u{1b}[2J”").await;
     let printed = demo.stdout();
-    let page = printed
-        .split_whitespace()
-        .find(|word| word.starts_with("http://"));
+    let page = printed.split_whitespace().find(|word| word.starts_with("http://"));
     let page = http_client().get(page.unwrap()).send().await.unwrap();
     assert!(page.status().is_success());
 
@@ -101,16 +94,9 @@ async fn without_its_bot_it_waits_for_the_users() {
     for command in [json!({"txt": "me"}), json!({"chat_id": chat, "text": "me"})] {
         let send = bed.pipe_to_tool(command.to_string(), "send --prefix relay-demo --no-wait");
         send.await.exits(0);
-        demo.wait_for_output("a command failed (unknown_field)")
-            .await;
+        demo.wait_for_output("a command failed (unknown_field)").await;
     }
-    assert!(
-        demo.finish()
-            .await
-            .exits(0)
-            .stdout
-            .contains("bridge → Relay   “me”")
-    );
+    assert!(demo.finish().await.exits(0).stdout.contains("bridge → Relay   “me”"));
 }
 
 #[tokio::test]
@@ -118,14 +104,7 @@ async fn an_interrupt_or_a_missing_broker_ends_it_tidily() {
     let folder = TempDir::new().unwrap();
     let mut waiting = RunningCommand::start(demo(&["--no-bot"], &folder));
     waiting.wait_for_output("Waiting for your bot").await;
-    assert!(
-        waiting
-            .interrupt()
-            .await
-            .exits(0)
-            .stdout
-            .contains("your own agent")
-    );
+    assert!(waiting.interrupt().await.exits(0).stdout.contains("your own agent"));
 
     let nowhere = Kind::Nats.url([free_port()]);
     let failed = RunningCommand::start(demo(&["--broker", &nowhere], &folder));

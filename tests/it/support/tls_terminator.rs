@@ -12,18 +12,18 @@ use tokio::io::copy_bidirectional;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Certificates, Setup};
+use super::{BridgeSetup, Certificates};
 
 #[derive(Clone)]
-pub struct Front {
+pub struct TlsTerminator {
     acceptor: TlsAcceptor,
     relay: SocketAddr,
 }
 
-impl Front {
+impl TlsTerminator {
     /// It offers HTTP/2 and HTTP/1.1, and the simulator speaks both.
     pub fn new(certificates: &Certificates, relay: SocketAddr) -> Self {
-        relay_bridge::util::tls::choose_provider();
+        relay_bridge::internals::util::tls::choose_provider();
         let certificate = CertificateDer::from_pem_file(&certificates.server.cert).unwrap();
         let key = PrivateKeyDer::from_pem_file(&certificates.server.key).unwrap();
         let provider = CryptoProvider::get_default().unwrap().clone();
@@ -32,10 +32,7 @@ impl Front {
         let config = config.with_no_client_auth();
         let mut config = config.with_single_cert(vec![certificate], key).unwrap();
         config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Self {
-            acceptor: Arc::new(config).into(),
-            relay,
-        }
+        Self { acceptor: Arc::new(config).into(), relay }
     }
 
     pub async fn serve(self, client: TcpStream) -> io::Result<()> {
@@ -47,10 +44,10 @@ impl Front {
     }
 }
 
-impl Setup {
+impl BridgeSetup {
     /// Makes the bridge reach `relay` over HTTPS. The listener lasts as long as the runtime.
     pub async fn over_https(self, certificates: &Certificates, relay: SocketAddr) -> Self {
-        let front = Front::new(certificates, relay);
+        let front = TlsTerminator::new(certificates, relay);
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("https://{}", listener.local_addr().unwrap());
         tokio::spawn(async move {

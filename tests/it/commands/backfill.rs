@@ -36,26 +36,16 @@ async fn backfill_twice(bed: Testbed) {
     (run(&bed.setup, "backfill --since 2h").await.exits(0)).has_line(&["120 messages", "3 chats"]);
     let again = run(&bed.setup, "backfill --since 2h --json").await.exits(0);
     assert_eq!(again.json_lines()[0]["messages"], 120);
-    bridge
-        .wait_metric(r#"events_duplicate_total{agent="default"}"#, 120)
-        .await;
+    bridge.wait_metric(r#"events_duplicate_total{agent="default"}"#, 120).await;
 
     let mut events = Topic::open(&bed.broker, "events").await;
     let stored = events.at_least(120).await;
     assert_eq!(stored.len(), 120);
-    assert!(
-        stored
-            .iter()
-            .all(|it| it.attribute("type") == Some("bridge.message.backfilled"))
-    );
+    assert!(stored.iter().all(|it| it.attribute("type") == Some("bridge.message.backfilled")));
     for chat in people.iter().map(|person| Some(person.id())) {
         let stored = stored.iter().filter(|it| it.attribute("subject") == chat);
-        let said = said
-            .iter()
-            .filter(|it| it.conversation_id.as_deref() == chat);
-        let stored: Vec<_> = stored
-            .map(|it| it.json()["data"]["message"]["id"].take())
-            .collect();
+        let said = said.iter().filter(|it| it.conversation_id.as_deref() == chat);
+        let stored: Vec<_> = stored.map(|it| it.json()["data"]["message"]["id"].take()).collect();
         let said: Vec<_> = said.map(|it| json!(it.message_id)).collect();
         assert_eq!(stored, said);
     }
@@ -74,9 +64,7 @@ async fn an_unreadable_chat_and_a_refused_agent_are_named_and_the_rest_goes_on()
     (run(&bed.setup, "backfill --since 1d").await.exits(1))
         .has_line(&["agent-1", "401"])
         .has_line(&["agent-2", "1 message from", hidden.id()]);
-    run(&bed.setup, "backfill --since 1d --agent agent-2")
-        .await
-        .exits(0);
+    run(&bed.setup, "backfill --since 1d --agent agent-2").await.exits(0);
 }
 
 #[tokio::test]
@@ -85,11 +73,5 @@ async fn a_prefix_of_another_relay_is_refused() {
     bed.claim_prefix_for("https://relay.example").await;
     bed.person("ana").say("hi");
     (run(&bed.setup, "backfill --since 1d").await.exits(1)).has_line(&["https://relay.example"]);
-    assert!(
-        Topic::open(&bed.broker, "inbox")
-            .await
-            .all()
-            .await
-            .is_empty()
-    );
+    assert!(Topic::open(&bed.broker, "inbox").await.all().await.is_empty());
 }

@@ -7,7 +7,9 @@ use serde_json::json;
 use crate::support::bridge::http_client;
 use crate::support::command::run;
 use crate::support::ports::free_port;
-use crate::support::{self, Kind, PATIENCE, Server, TestBroker, Testbed, Topic, on_every_broker};
+use crate::support::{
+    self, Kind, Server, TEST_TIMEOUT, TestBroker, Testbed, Topic, on_every_broker,
+};
 
 const HOOK: &str = "https://bridge.example/webhooks/relay";
 
@@ -27,17 +29,11 @@ async fn it_passes_and_creates_and_consumes_nothing(kind: Kind) {
     bed.publish_command(&waiting).await;
     run(&only_existing, "check").await.exits(0);
     for destination in ["events", "results", "dead-letters"] {
-        assert!(
-            Topic::open(&bed.broker, destination)
-                .await
-                .all()
-                .await
-                .is_empty()
-        );
+        assert!(Topic::open(&bed.broker, destination).await.all().await.is_empty());
     }
     assert_eq!(agent.counts().sent, 0);
     let _bridge = bed.setup.lead().await;
-    let sent = agent.wait_sent(1, PATIENCE).await.unwrap();
+    let sent = agent.wait_sent(1, TEST_TIMEOUT).await.unwrap();
     assert_eq!(sent[0].text, "still here");
 }
 
@@ -48,10 +44,7 @@ async fn it_names_each_api_version_and_takes_no_event() {
         (Generation::Cursor, "cursor", "poll"),
         (Generation::After, "after", "poll"),
     ] {
-        let bed = Testbed::new(
-            Options::quiet(api_version),
-            TestBroker::shared(Kind::Sqlite).await,
-        );
+        let bed = Testbed::new(Options::quiet(api_version), TestBroker::shared(Kind::Sqlite).await);
         bed.person("ana").say("hi");
         (run(&bed.setup, "check").await.exits(0))
             .has_line(&["generation", name])
@@ -65,7 +58,9 @@ async fn it_names_each_api_version_and_takes_no_event() {
 #[tokio::test]
 async fn it_goes_on_after_a_wrong_token_and_finds_the_broker_down() {
     let bed = Testbed::on_sqlite().await;
-    let setup = (bed.setup.env("RELAY_AGENT_TOKEN", "rly_live_wrong"))
+    let setup = bed
+        .setup
+        .env("RELAY_AGENT_TOKEN", "rly_live_wrong")
         .set("broker.url", Kind::Nats.url([free_port()]));
     (run(&setup, "check").await.exits(1))
         .has_line(&["FAIL", "token", "401"])
@@ -113,9 +108,7 @@ async fn webhooks_need_a_subscription_to_every_type_that_is_not_excluded() {
     let excluding = setup.clone().set("events.exclude", "*");
     run(&excluding, "check").await.exits(0);
 
-    run(&setup, &format!("webhook register {HOOK}"))
-        .await
-        .exits(0);
+    run(&setup, &format!("webhook register {HOOK}")).await.exits(0);
     (run(&setup, "check").await.exits(0)).has_line(&["subscription", "covers every type"]);
 }
 
@@ -143,8 +136,8 @@ async fn forty_agents_take_a_few_lines_and_the_failing_one_is_named() {
 #[tokio::test]
 async fn requirements_need_no_token_and_no_server_and_come_alone() {
     let bed = Testbed::on_sqlite().await;
-    let setup = (bed.setup.env("RELAY_AGENT_TOKEN", ""))
-        .set("broker.url", Kind::RabbitMq.url([free_port()]));
+    let setup =
+        bed.setup.env("RELAY_AGENT_TOKEN", "").set("broker.url", Kind::RabbitMq.url([free_port()]));
     let printed = run(&setup, "check --requirements").await.exits(0);
     let definitions: serde_json::Value = serde_json::from_str(&printed.stdout).unwrap();
     assert!(definitions["queues"].is_array());

@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Kind, PATIENCE, Testbed, on_every_broker, on_every_server, texts_sent_to};
+use crate::support::{
+    Kind, TEST_TIMEOUT, Testbed, on_every_broker, on_every_server, texts_sent_to,
+};
 
 on_every_broker!(tail_and_send_make_a_bot_that_keeps_each_conversations_order);
 on_every_server!(a_mistyped_prefix_is_named_and_not_created);
@@ -21,8 +23,7 @@ async fn tail_and_send_make_a_bot_that_keeps_each_conversations_order(kind: Kind
     for line in tail.stdout().lines() {
         let chat = &line.parse::<Value>().unwrap()["data"]["chat_id"];
         let command = |text| format!("{}\n", json!({"chat_id": chat, "text": text}));
-        send.write(texts.iter().map(command).collect::<String>())
-            .await;
+        send.write(texts.iter().map(command).collect::<String>()).await;
         // Results come while stdin is still open.
         send.wait_for_output(chat.as_str().unwrap()).await;
     }
@@ -47,10 +48,7 @@ async fn flags_make_one_command_and_a_key_makes_it_one_message() {
     let _bridge = bed.setup.lead().await;
     let ada = bed.person("ada");
     let send = format!("send --conversation {} --text -5°C --key k1", ada.id());
-    let (first, again) = (
-        bed.run_tool(&send).await.exits(0),
-        bed.run_tool(&send).await.exits(0),
-    );
+    let (first, again) = (bed.run_tool(&send).await.exits(0), bed.run_tool(&send).await.exits(0));
     assert_eq!(texts_sent_to(&ada), ["-5°C"]);
     assert!(first.stdout.contains(&*ada.transcript()[0].message_ids[0]));
     assert_eq!(first.stdout, again.stdout);
@@ -77,15 +75,10 @@ async fn untidy_lines_are_taken_and_wrong_ones_are_named_without_stopping_the_re
     let output = output.exits_with(1, "line 3 was not published: not a whole JSON object");
     let output = output.exits_with(1, "line 4 was not published: longer than");
     let starts: Vec<_> = output.stdout.lines().map(|line| &line[..14]).collect();
-    assert_eq!(
-        starts,
-        ["line 1  sent  ", "line 5  failed", "line 6  sent  "]
-    );
+    assert_eq!(starts, ["line 1  sent  ", "line 5  failed", "line 6  sent  "]);
     assert!(output.stdout.contains("did you mean `text`?"));
     assert_eq!(texts_sent_to(&ada), ["same", "same"]);
-    bed.pipe_to_tool(b"\xff\xfe{\0}\0", "send")
-        .await
-        .exits_with(1, "UTF-16");
+    bed.pipe_to_tool(b"\xff\xfe{\0}\0", "send").await.exits_with(1, "UTF-16");
     bed.pipe_to_tool("", "send").await.exits(0);
 }
 
@@ -99,9 +92,7 @@ async fn with_no_bridge_a_command_stays_queued_and_is_sent_later() {
     bed.setup.lead().await.terminate().await;
 
     let waited = bed.run_tool(&format!("{send} one --timeout 200ms")).await;
-    waited
-        .exits_with(1, "no bridge is answering")
-        .exits_with(1, "still queued");
+    waited.exits_with(1, "no bridge is answering").exits_with(1, "still queued");
     let queued = bed.run_tool(&format!("{send} two --no-wait")).await;
     queued.exits_with(0, "Queued 1 command");
     let mut bot = bed.start_tool("send --timeout 200ms");
@@ -110,7 +101,7 @@ async fn with_no_bridge_a_command_stays_queued_and_is_sent_later() {
     bot.wait_for_output("no bridge is answering").await;
 
     let _bridge = bed.setup.start();
-    bed.sim.agent().wait_sent(3, PATIENCE).await.unwrap();
+    bed.sim.agent().wait_sent(3, TEST_TIMEOUT).await.unwrap();
     bot.wait_for_output("line 1  sent").await;
     bot.finish().await.exits(0);
     assert_eq!(texts_sent_to(&ada), ["one", "two", "three"]);

@@ -10,32 +10,26 @@ use rusqlite::{Connection, OptionalExtension};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::support::{Bridge, Kind, PATIENCE, Record, Setup, TestBroker, Topic, eventually};
+use crate::support::{
+    Bridge, BridgeSetup, Kind, Record, TEST_TIMEOUT, TestBroker, Topic, eventually,
+};
 
-pub struct Stage {
+pub struct InboundTestbed {
     pub sim: Sim,
     pub agent: Agent,
     pub broker: TestBroker,
-    pub setup: Setup,
+    pub setup: BridgeSetup,
 }
 
 /// Webhooks are retried for five minutes, at first every few tenths of a second.
 pub fn options(generation: Generation) -> Options {
-    Options {
-        time_scale: 0.2,
-        ..Options::quiet(generation)
-    }
+    Options { time_scale: 0.2, ..Options::quiet(generation) }
 }
 
-impl Stage {
+impl InboundTestbed {
     pub fn new(options: Options, broker: TestBroker) -> Self {
         let sim = Sim::start(options).unwrap();
-        Self {
-            agent: sim.agent(),
-            setup: Setup::new(&sim, &broker),
-            sim,
-            broker,
-        }
+        Self { agent: sim.agent(), setup: BridgeSetup::new(&sim, &broker), sim, broker }
     }
 
     pub async fn on(kind: Kind, generation: Generation) -> Self {
@@ -51,22 +45,15 @@ impl Stage {
     }
 
     /// Settings that list each of the simulator's agents, and the file that holds the list.
-    pub fn with_all_agents(&self) -> (Setup, NamedTempFile) {
+    pub fn with_all_agents(&self) -> (BridgeSetup, NamedTempFile) {
         let entry = |agent: Agent| {
             let (name, token) = (agent.handle(), agent.token());
             format!("[[agents]]\nname = \"{name}\"\ntoken = \"{token}\"\n")
         };
         let file = NamedTempFile::with_suffix(".toml").unwrap();
-        std::fs::write(
-            &file,
-            String::from_iter(self.sim.agents().into_iter().map(entry)),
-        )
-        .unwrap();
+        std::fs::write(&file, String::from_iter(self.sim.agents().into_iter().map(entry))).unwrap();
         let setup = self.setup.clone().env("RELAY_AGENT_TOKEN", "");
-        (
-            setup.env("RELAY_BRIDGE_CONFIG", file.path().display()),
-            file,
-        )
+        (setup.env("RELAY_BRIDGE_CONFIG", file.path().display()), file)
     }
 
     /// A leader whose socket or poll is at work.
@@ -84,9 +71,7 @@ impl Stage {
     /// A leader to which Relay sends webhooks.
     pub async fn lead_with_webhooks(&self) -> (Bridge, Webhook) {
         let bridge = self.setup.clone().webhooks().lead().await;
-        let webhook = self
-            .agent
-            .add_webhook(&bridge.webhook_url(), WEBHOOK_SECRET);
+        let webhook = self.agent.add_webhook(&bridge.webhook_url(), WEBHOOK_SECRET);
         (bridge, webhook.unwrap())
     }
 
@@ -134,7 +119,7 @@ impl Stage {
     }
 
     pub async fn until(&self, condition: impl Fn(&Counts) -> bool + Send + 'static) -> Counts {
-        self.agent.wait_until(PATIENCE, condition).await.unwrap()
+        self.agent.wait_until(TEST_TIMEOUT, condition).await.unwrap()
     }
 
     pub fn requests(&self, route: Route) -> Vec<Request> {
@@ -175,10 +160,7 @@ impl Stage {
         self.acknowledged().await;
         let events = self.agent.events();
         let by_webhook = |event: &Event| {
-            matches!(
-                event.acknowledged,
-                Some((_, relay_bridge::sim::Via::Webhook))
-            )
+            matches!(event.acknowledged, Some((_, relay_bridge::sim::Via::Webhook)))
         };
         let ordered = !events.iter().any(by_webhook);
         let kept = events.iter().rev().filter(|event| !event.lost);
@@ -187,10 +169,8 @@ impl Stage {
             (HashSet::new(), HashMap::new(), 0, vec![]);
         // What a standby has acknowledged may still be in the inbox.
         let all_arrived = |records: &[Record]| {
-            let ids: HashSet<_> = records
-                .iter()
-                .filter_map(|record| record.attribute("id"))
-                .collect();
+            let ids: HashSet<_> =
+                records.iter().filter_map(|record| record.attribute("id")).collect();
             let missing = owed.keys().filter(|id| !ids.contains(*id)).count();
             (missing == 0).then_some(()).ok_or(missing)
         };
@@ -215,7 +195,7 @@ impl Stage {
     /// SQLite's file.
     pub fn file(&self) -> Connection {
         let file = Connection::open(self.broker.url.trim_start_matches("sqlite:")).unwrap();
-        file.busy_timeout(PATIENCE).unwrap();
+        file.busy_timeout(TEST_TIMEOUT).unwrap();
         file
     }
 
@@ -229,9 +209,7 @@ impl Stage {
     /// SQLite's saved value of this kind, with its version.
     pub fn saved(&self, kind: &str) -> Option<Value> {
         let select = "SELECT value FROM state WHERE key LIKE ? || '%'";
-        let saved = self
-            .file()
-            .query_row(select, [kind], |row| row.get::<_, Vec<u8>>(0));
+        let saved = self.file().query_row(select, [kind], |row| row.get::<_, Vec<u8>>(0));
         Some(serde_json::from_slice(&saved.optional().unwrap()?).unwrap())
     }
 
@@ -239,9 +217,7 @@ impl Stage {
         let mut saved = self.saved(kind).unwrap();
         edit(&mut saved);
         let update = "UPDATE state SET value = ? WHERE key LIKE ? || '%'";
-        self.file()
-            .execute(update, (saved.to_string().into_bytes(), kind))
-            .unwrap();
+        self.file().execute(update, (saved.to_string().into_bytes(), kind)).unwrap();
     }
 
     /// Emits an envelope with any id and type, padded to `size` bytes if it is shorter.
@@ -252,14 +228,13 @@ impl Stage {
                 .to_string()
         };
         let body = envelope(size.saturating_sub(envelope(0).len()));
-        self.agent
-            .emit_raw(&self.agent.counts().emitted.to_string(), Bytes::from(body))
+        self.agent.emit_raw(&self.agent.counts().emitted.to_string(), Bytes::from(body))
     }
 }
 
 /// Waits until one of the totals in `/status` has reached `count`.
 pub async fn wait_total(bridge: &Bridge, name: &str, count: u64) {
-    eventually(name, PATIENCE, async || {
+    eventually(name, TEST_TIMEOUT, async || {
         let total = bridge.status().await["totals"][name].as_u64();
         (total >= Some(count)).then_some(()).ok_or(total)
     })
@@ -267,7 +242,7 @@ pub async fn wait_total(bridge: &Bridge, name: &str, count: u64) {
 }
 
 pub async fn wait_log(bridge: &Bridge, words: &str) {
-    eventually(words, PATIENCE, async || bridge.log().contains(words)).await;
+    eventually(words, TEST_TIMEOUT, async || bridge.log().contains(words)).await;
 }
 
 /// The bridge's own events are one gap, then exactly the `missed` messages, each chat in order.
@@ -279,23 +254,15 @@ pub fn assert_gap(own: &[Value], reason: &str, missed: &[Event]) {
 }
 
 pub fn assert_backfilled(backfilled: &[Value], missed: &[Event]) {
-    let mut found: Vec<_> = (backfilled.iter())
+    let mut found: Vec<_> = backfilled
+        .iter()
         .inspect(|event| assert_eq!(event["event_type"], "bridge.message.backfilled"))
         .map(|event| &event["data"])
-        .map(|data| {
-            (
-                data["conversation_id"].as_str(),
-                data["message"]["id"].as_str(),
-            )
-        })
+        .map(|data| (data["conversation_id"].as_str(), data["message"]["id"].as_str()))
         .collect();
-    let mut missed: Vec<_> = (missed.iter())
-        .map(|event| {
-            (
-                event.conversation_id.as_deref(),
-                event.message_id.as_deref(),
-            )
-        })
+    let mut missed: Vec<_> = missed
+        .iter()
+        .map(|event| (event.conversation_id.as_deref(), event.message_id.as_deref()))
         .collect();
     found.sort_by_key(|(chat, _)| *chat);
     missed.sort_by_key(|(chat, _)| *chat);

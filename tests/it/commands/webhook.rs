@@ -3,13 +3,10 @@
 use relay_bridge::sim::{Generation, Options, Via};
 
 use crate::support::command::run;
-use crate::support::{Kind, PATIENCE, TestBroker, Testbed};
+use crate::support::{Kind, TEST_TIMEOUT, TestBroker, Testbed};
 
 async fn testbed(api_version: Generation, single_webhook: bool) -> Testbed {
-    let options = Options {
-        single_webhook,
-        ..Options::quiet(api_version)
-    };
+    let options = Options { single_webhook, ..Options::quiet(api_version) };
     Testbed::new(options, TestBroker::shared(Kind::Sqlite).await)
 }
 
@@ -26,10 +23,7 @@ async fn a_webhook_is_registered_used_listed_and_deleted_on_every_api_version() 
         let setup = bed.setup.clone().set("webhook.secret_file", file.display());
         let bridge = setup.lead().await;
 
-        let register = format!(
-            "webhook register http://127.0.0.1:{} -y",
-            bridge.webhook_port
-        );
+        let register = format!("webhook register http://127.0.0.1:{} -y", bridge.webhook_port);
         let registered = run(&setup, &register).await.exits(0);
         let secret = registered.stdout.trim_end();
         assert!(secret.starts_with("whsec_") && !secret.contains(char::is_whitespace));
@@ -37,11 +31,8 @@ async fn a_webhook_is_registered_used_listed_and_deleted_on_every_api_version() 
         bed.write_secret("webhook", secret);
         let agent = bed.sim.agent();
         agent.conversation("ana").say("hi");
-        agent.wait_acknowledged(PATIENCE).await.unwrap();
-        assert!(matches!(
-            agent.events()[0].acknowledged,
-            Some((_, Via::Webhook))
-        ));
+        agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap();
+        assert!(matches!(agent.events()[0].acknowledged, Some((_, Via::Webhook))));
 
         let listed = run(&setup, "webhook list --json").await.exits(0);
         assert!(!listed.stdout.contains(secret));
@@ -82,18 +73,11 @@ async fn replacing_the_only_receiver_needs_a_yes_and_keeps_its_secret() {
 async fn of_several_agents_one_is_named_and_its_secret_file_may_still_be_empty() {
     let bed = Testbed::on_sqlite().await.with_agents(2);
     let file = bed.write_secret("webhook", "");
-    let setup = bed
-        .setup
-        .set("agents.1.webhook_secret_file", file.display());
+    let setup = bed.setup.set("agents.1.webhook_secret_file", file.display());
     let register = async |rest| run(&setup, &format!("webhook register -y {rest}")).await;
     (register("https://bridge.example").await.exits(2)).has_line(&["--agent", "agent-2"]);
-    (register("http://bridge.example --agent agent-2")
-        .await
-        .exits(1))
-    .has_line(&["public HTTPS"]);
-    register("https://bridge.example --agent Agent-2")
-        .await
-        .exits(0);
+    (register("http://bridge.example --agent agent-2").await.exits(1)).has_line(&["public HTTPS"]);
+    register("https://bridge.example --agent Agent-2").await.exits(0);
     let listed = run(&setup, "webhook list").await.exits(0);
     assert_eq!(listed.stdout.lines().count(), 1);
     listed.has_line(&["agent-2", "https://bridge.example/webhooks/relay/agent-2"]);

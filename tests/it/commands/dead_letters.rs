@@ -1,13 +1,12 @@
 //! Tests `dead-letters list`, `show`, `redrive` and `drop`.
 
-use relay_bridge::bridge::dead_letters;
-use relay_bridge::broker::Session;
-use relay_bridge::model::dead_letter::{self, DeadLetter};
-use relay_bridge::model::message::Message;
+use relay_bridge::internals::bridge::dead_letters;
+use relay_bridge::internals::broker::Session;
+use relay_bridge::internals::model::{DeadLetter, DeadLetterKind, Message};
 use relay_bridge::sim::{Effect, Fault, Route};
 use serde_json::json;
 
-use crate::support::{Kind, PATIENCE, Testbed, Topic, on_every_broker, texts_sent_to};
+use crate::support::{Kind, TEST_TIMEOUT, Testbed, Topic, on_every_broker, texts_sent_to};
 
 on_every_broker!(failed_commands_are_listed_redriven_in_order_once_and_dropped);
 
@@ -32,22 +31,15 @@ async fn failed_commands_are_listed_redriven_in_order_once_and_dropped(kind: Kin
 
     let code = &listed.column("code")[0];
     let redrive = format!("dead-letters redrive --code {code}");
-    bed.run_tool(&redrive)
-        .await
-        .exits_with(0, "Redrove 20 dead letters");
-    let sent = bed.sim.agent().wait_sent(20, PATIENCE).await.unwrap();
+    bed.run_tool(&redrive).await.exits_with(0, "Redrove 20 dead letters");
+    let sent = bed.sim.agent().wait_sent(20, TEST_TIMEOUT).await.unwrap();
     let used = sent.into_iter().filter_map(|sent| sent.idempotency_key);
     assert_eq!(used.collect::<Vec<_>>(), keys[..20]);
     assert_eq!(texts_sent_to(&ada), texts);
 
-    let dropped = bed
-        .run_tool("dead-letters drop --all --json")
-        .await
-        .exits(0);
+    let dropped = bed.run_tool("dead-letters drop --all --json").await.exits(0);
     assert_eq!(dropped.column("id"), ids[20..]);
-    bed.run_tool("dead-letters list")
-        .await
-        .exits_with(0, "0 dead letters");
+    bed.run_tool("dead-letters list").await.exits_with(0, "0 dead letters");
 }
 
 /// Lets a bridge create the destinations, and opens a session to them.
@@ -73,7 +65,7 @@ async fn count_stored(bed: &Testbed, session: &Session) -> u64 {
 fn letter(id: &str, body: impl ToString) -> DeadLetter {
     DeadLetter {
         id: id.into(),
-        kind: dead_letter::DeadLetterKind::Command,
+        kind: DeadLetterKind::Command,
         agent: Some("default".into()),
         code: "expired".into(),
         reason: "too\u{1b}[2J late".into(),
@@ -87,24 +79,16 @@ fn letter(id: &str, body: impl ToString) -> DeadLetter {
 async fn pieces_are_joined_repeats_count_once_and_flawed_letters_are_kept() {
     let bed = Testbed::on_sqlite().await.unpaced();
     let large = letter("large", "0123456789".repeat(450_000));
-    let letters = [
-        &large,
-        &letter("twice", "{}"),
-        &large,
-        &letter("twice", "{}"),
-    ];
+    let letters = [&large, &letter("twice", "{}"), &large, &letter("twice", "{}")];
     let session = open_session(&bed).await;
     store(&bed, &session, &letters.map(Clone::clone)).await;
     let destination = bed.broker.destinations().dead_letters;
     let browse = session.dead_letters().browse_dead_letters(&destination);
     let mut browser = browse.await.unwrap();
     let mut half = browser.next().await.unwrap().unwrap().1.message;
-    (half.headers).retain(|(name, _)| name != "bridge-letter");
-    let foreign = Message {
-        id: Some("foreign".into()),
-        body: b"\xff"[..].into(),
-        ..Message::default()
-    };
+    half.headers.retain(|(name, _)| name != "bridge-letter");
+    let foreign =
+        Message { id: Some("foreign".into()), body: b"\xff"[..].into(), ..Message::default() };
     for message in [half.with("bridge-letter", "half".to_owned()), foreign] {
         let published = session.publish(&destination, message);
         published.await.unwrap();
@@ -118,15 +102,11 @@ async fn pieces_are_joined_repeats_count_once_and_flawed_letters_are_kept() {
     let partial = bed.run_tool("dead-letters show half --raw").await;
     partial.exits_with(1, "incomplete");
     let foreign = &listed.column("id")[2];
-    let shown = bed
-        .run_tool(&format!("dead-letters show --json {foreign}"))
-        .await;
+    let shown = bed.run_tool(&format!("dead-letters show --json {foreign}")).await;
     assert_eq!(shown.exits(0).column("body_base64"), ["/w=="]);
 
     let dropped = bed.run_tool("dead-letters drop --all").await;
-    dropped
-        .exits_with(1, "kept half")
-        .exits_with(1, "Dropped 2 dead letters");
+    dropped.exits_with(1, "kept half").exits_with(1, "Dropped 2 dead letters");
     let redriven = bed.run_tool("dead-letters redrive half").await;
     redriven.exits_with(1, "Redrove 0 dead letters");
     assert_eq!(count_stored(&bed, &session).await, 2);
@@ -177,7 +157,7 @@ async fn a_letter_that_is_redriven_twice_arrives_once_whether_command_or_event()
     let ada = bed.person("ada");
     let envelope = json!({"event_id": "e1", "event_type": "new.thing", "agent_id": "a"});
     let mut event = letter("event", &envelope);
-    event.kind = dead_letter::DeadLetterKind::Event;
+    event.kind = DeadLetterKind::Event;
     let command = json!({"chat_id": ada.id(), "text": "once"});
     let letters = [letter("command", command), event];
     let session = open_session(&bed).await;
@@ -192,12 +172,7 @@ async fn a_letter_that_is_redriven_twice_arrives_once_whether_command_or_event()
     events.at_least(1).await;
     Topic::open(&bed.broker, "results").await.at_least(2).await;
     bridge.terminate().await;
-    let stored: Vec<_> = events
-        .all()
-        .await
-        .iter()
-        .map(|event| event.json())
-        .collect();
+    let stored: Vec<_> = events.all().await.iter().map(|event| event.json()).collect();
     assert_eq!(stored, [envelope]);
     assert_eq!(texts_sent_to(&ada), ["once"]);
 }

@@ -6,7 +6,7 @@ use relay_bridge::sim::{self, Generation, Options, Sim, WEBHOOK_SECRET};
 use serde_json::json;
 
 use crate::support::{
-    Kind, PATIENCE, Record, Setup, TestBroker, Topic, on_every_broker, texts_sent_to,
+    BridgeSetup, Kind, Record, TEST_TIMEOUT, TestBroker, Topic, on_every_broker, texts_sent_to,
 };
 
 const EVENTS: usize = 10_000;
@@ -31,43 +31,28 @@ async fn by_webhook(kind: Kind) {
 }
 
 async fn events_are_stored_and_answered(kind: Kind, api_version: Generation, webhooks: bool) {
-    let (sim, broker) = (
-        Sim::start(Options::quiet(api_version)).unwrap(),
-        TestBroker::shared(kind).await,
-    );
-    let (agent, setup) = (sim.agent(), Setup::new(&sim, &broker));
+    let (sim, broker) =
+        (Sim::start(Options::quiet(api_version)).unwrap(), TestBroker::shared(kind).await);
+    let (agent, setup) = (sim.agent(), BridgeSetup::new(&sim, &broker));
     let mut bridge = if webhooks { setup.webhooks() } else { setup }.lead().await;
     if webhooks {
-        agent
-            .add_webhook(&bridge.webhook_url(), WEBHOOK_SECRET)
-            .unwrap();
+        agent.add_webhook(&bridge.webhook_url(), WEBHOOK_SECRET).unwrap();
     }
 
-    let people: Vec<_> = (0..CONVERSATIONS)
-        .map(|n| agent.conversation(&format!("person-{n}")))
-        .collect();
-    let said: Vec<_> = (0..EVENTS)
-        .map(|n| people[n % CONVERSATIONS].say(&format!("é {n}")))
-        .collect();
-    assert_eq!(agent.wait_acknowledged(PATIENCE).await.unwrap().lost, 0);
+    let people: Vec<_> =
+        (0..CONVERSATIONS).map(|n| agent.conversation(&format!("person-{n}"))).collect();
+    let said: Vec<_> =
+        (0..EVENTS).map(|n| people[n % CONVERSATIONS].say(&format!("é {n}"))).collect();
+    assert_eq!(agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap().lost, 0);
     let mut events = Topic::open(&broker, "events").await;
     assert_stored_once(events.all().await, &said, !webhooks);
 
-    let answers: Vec<_> = people
-        .iter()
-        .map(|p| json!({"conversation_id": p.id(), "text": p.id()}))
-        .collect();
-    Topic::open(&broker, "outbound")
-        .await
-        .publish(&answers)
-        .await;
+    let answers: Vec<_> =
+        people.iter().map(|p| json!({"conversation_id": p.id(), "text": p.id()})).collect();
+    Topic::open(&broker, "outbound").await.publish(&answers).await;
     let mut results = Topic::open(&broker, "results").await;
     let results = results.at_least(CONVERSATIONS).await;
-    assert!(
-        results
-            .iter()
-            .all(|result| result.json()["status"] == "sent")
-    );
+    assert!(results.iter().all(|result| result.json()["status"] == "sent"));
     assert!(bridge.terminate().await.success());
     for person in people {
         let received = texts_sent_to(&person);
@@ -82,22 +67,13 @@ fn assert_stored_once(stored: &[Record], said: &[sim::Event], in_order: bool) {
         said.iter().map(|event| (&*event.id, event)).collect();
     let mut latest = HashMap::new();
     for record in stored {
-        let event = unseen
-            .remove(record.id.as_deref().unwrap())
-            .expect("stored twice");
+        let event = unseen.remove(record.id.as_deref().unwrap()).expect("stored twice");
         assert_eq!(record.body, event.body);
         assert_eq!(record.attribute("id"), Some(&*event.id));
         assert_eq!(record.attribute("type"), Some("message.received"));
-        assert_eq!(
-            record.attribute("subject"),
-            event.conversation_id.as_deref()
-        );
+        assert_eq!(record.attribute("subject"), event.conversation_id.as_deref());
         assert_eq!(record.attribute("senderkind"), Some("user"));
         let before = latest.insert(&event.conversation_id, event.index);
-        assert!(
-            !in_order || before < Some(event.index),
-            "{} is out of order",
-            event.id
-        );
+        assert!(!in_order || before < Some(event.index), "{} is out of order", event.id);
     }
 }

@@ -2,15 +2,14 @@
 
 use std::process::Command;
 
-use relay_bridge::config::BrokerConfig;
-use relay_bridge::model::command::{CommandResult, Fields};
-use relay_bridge::model::event::{BACKFILLED, GAP};
+use relay_bridge::internals::config::BrokerConfig;
+use relay_bridge::internals::model::{BACKFILLED, CommandResult, Fields, GAP};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema};
 use serde_json::Value;
 
 use crate::config::generated::{keep_current, read};
-use crate::support::tools::{in_checkout, installed, stdout_of, unblocked};
+use crate::support::tools::{in_checkout, installed, run_blocking, stdout_of};
 use crate::support::{Kind, Testbed, Topic};
 
 /// Draft 7 is the one that AsyncAPI builds on.
@@ -25,16 +24,10 @@ fn the_schemas_match_the_types_and_the_manual_names_every_field() {
     let manual = read("docs/sending.md");
     for (name, schema) in [
         ("command", schema::<Fields>(SchemaSettings::for_deserialize)),
-        (
-            "result",
-            schema::<CommandResult>(SchemaSettings::for_serialize),
-        ),
+        ("result", schema::<CommandResult>(SchemaSettings::for_serialize)),
     ] {
         let schema = schema.to_value();
-        keep_current(
-            &format!("config/{name}.schema.json"),
-            &format!("{schema:#}\n"),
-        );
+        keep_current(&format!("config/{name}.schema.json"), &format!("{schema:#}\n"));
         for field in schema["properties"].as_object().unwrap().keys() {
             assert!(manual.contains(&format!("`{field}`")), "{field}");
         }
@@ -44,7 +37,7 @@ fn the_schemas_match_the_types_and_the_manual_names_every_field() {
 #[tokio::test]
 #[ignore = "needs Node.js and NATS"]
 async fn the_asyncapi_parser_accepts_the_document_and_it_names_what_a_bridge_writes() {
-    let document: Value = unblocked(|| {
+    let document: Value = run_blocking(|| {
         let mut node = Command::new("node");
         node.env("NODE_PATH", installed("asyncapi").join("node_modules"));
         node.args(["tests/asyncapi/parse.cjs", "config/asyncapi.yaml"].map(in_checkout));

@@ -10,17 +10,19 @@ use relay_bridge::sim::{
 use serde_json::{Value, json};
 use url::Url;
 
-use crate::support::{Bridge, Kind, PATIENCE, Proxy, Record, Setup, TestBroker, Topic, eventually};
+use crate::support::{
+    Bridge, BridgeSetup, Kind, Proxy, Record, TEST_TIMEOUT, TestBroker, Topic, eventually,
+};
 
 /// Relay performs the request, and no answer comes.
 pub const UNANSWERED: Effect = Effect::Delay(Duration::from_secs(600));
 
-pub struct Rig {
+pub struct OutboundTestbed {
     pub bridge: Bridge,
     pub sim: Sim,
     pub agent: Agent,
     pub broker: TestBroker,
-    pub setup: Setup,
+    pub setup: BridgeSetup,
     pub commands: Topic,
     /// Which numbers `publish_numbered` gives a `message_id` on RabbitMQ.
     pub has_id: fn(usize) -> bool,
@@ -28,16 +30,13 @@ pub struct Rig {
     results_read: Vec<Value>,
 }
 
-impl Rig {
+impl OutboundTestbed {
     pub async fn start(kind: Kind) -> Self {
         Self::on(TestBroker::shared(kind).await).await
     }
 
     pub async fn on(broker: TestBroker) -> Self {
-        Self::new(broker, Options::quiet(Generation::Current), |_, setup| {
-            setup
-        })
-        .await
+        Self::new(broker, Options::quiet(Generation::Current), |_, setup| setup).await
     }
 
     /// On the shared RabbitMQ, through a link that the test can break.
@@ -46,29 +45,24 @@ impl Rig {
         let mut url: Url = broker.url.parse().unwrap();
         let proxy = Proxy::to(url.port().unwrap()).await;
         url.set_port(Some(proxy.port())).unwrap();
-        let through_proxy = |_: &Sim, setup: Setup| setup.set("broker.url", url);
+        let through_proxy = |_: &Sim, setup: BridgeSetup| setup.set("broker.url", url);
         let options = Options::quiet(Generation::Current);
         (Self::new(broker, options, through_proxy).await, proxy)
     }
 
     pub async fn against(options: Options) -> Self {
-        Self::new(
-            TestBroker::shared(Kind::Sqlite).await,
-            options,
-            |_, setup| setup,
-        )
-        .await
+        Self::new(TestBroker::shared(Kind::Sqlite).await, options, |_, setup| setup).await
     }
 
     /// The bridge paces itself only if the simulator has rate limits.
     pub async fn new(
         broker: TestBroker,
         options: Options,
-        adjust: impl FnOnce(&Sim, Setup) -> Setup,
+        adjust: impl FnOnce(&Sim, BridgeSetup) -> BridgeSetup,
     ) -> Self {
         let pace = options.rate_limits;
         let sim = Sim::start(options).unwrap();
-        let setup = adjust(&sim, Setup::new(&sim, &broker).set("outbound.pace", pace));
+        let setup = adjust(&sim, BridgeSetup::new(&sim, &broker).set("outbound.pace", pace));
         Self {
             bridge: setup.lead().await,
             commands: Topic::open(&broker, "outbound").await,
@@ -98,7 +92,7 @@ impl Rig {
 
     /// Applies `effect` to the sends to one person.
     pub fn fail_sends_to(&self, person: &Conversation, effect: Effect) -> Injected {
-        (self.sim).inject(Fault::new(Route::Send, effect).conversation(person))
+        self.sim.inject(Fault::new(Route::Send, effect).conversation(person))
     }
 
     /// Publishes the numbers to `people` in turn, each as a text and its `correlation_id`.
@@ -108,10 +102,7 @@ impl Rig {
         let record = |number: usize| {
             let (id, text) = (people[number % people.len()].id(), number.to_string());
             let command = json!({"conversation_id": id, "text": text, "correlation_id": text});
-            Record {
-                id: has_id(number).then_some(text),
-                ..Record::from(&command)
-            }
+            Record { id: has_id(number).then_some(text), ..Record::from(&command) }
         };
         let records: Vec<_> = numbers.map(record).collect();
         self.commands.publish(records).await;
@@ -125,11 +116,7 @@ impl Rig {
         let results = self.results_until(|all| distinct(all) == count).await;
         let results: Vec<_> = results.iter().filter(|one| number(one).is_some()).collect();
         assert_eq!(results.iter().find(|one| one["status"] != "sent"), None);
-        assert!(
-            results.len() == count || repeats_results,
-            "{}",
-            results.len()
-        );
+        assert!(results.len() == count || repeats_results, "{}", results.len());
         for (seat, person) in people.iter().enumerate() {
             let share = (seat..count).step_by(people.len()).map(|n| n.to_string());
             assert_eq!(texts(person), share.collect::<Vec<_>>());
@@ -138,18 +125,11 @@ impl Rig {
     }
 
     pub async fn results_until(&mut self, done: impl Fn(&[Value]) -> bool) -> &[Value] {
-        eventually("results", PATIENCE, async || {
-            let read = self
-                .results
-                .stream(|result| self.results_read.push(result.json()));
+        eventually("results", TEST_TIMEOUT, async || {
+            let read = self.results.stream(|result| self.results_read.push(result.json()));
             read.await.map_err(|error| error.to_string())?;
-            let so_far = || {
-                format!(
-                    "{} so far; {:?}",
-                    self.results_read.len(),
-                    self.agent.counts()
-                )
-            };
+            let so_far =
+                || format!("{} so far; {:?}", self.results_read.len(), self.agent.counts());
             done(&self.results_read).then_some(()).ok_or_else(so_far)
         })
         .await;
@@ -190,14 +170,14 @@ impl Rig {
         let mut sent = self.agent.counts().sent;
         while sent < count {
             let step = count.min(sent + 100);
-            let further = self.agent.wait_until(PATIENCE, move |all| all.sent >= step);
+            let further = self.agent.wait_until(TEST_TIMEOUT, move |all| all.sent >= step);
             sent = further.await.unwrap().sent;
         }
     }
 
     /// Waits until the bridge holds exactly `count` unfinished commands.
     pub async fn wait_holding(&self, count: usize) {
-        eventually("waiting commands", PATIENCE, async || {
+        eventually("waiting commands", TEST_TIMEOUT, async || {
             let waiting = self.bridge.status().await["commands_waiting"].take();
             (waiting == count).then_some(()).ok_or(waiting)
         })
@@ -212,10 +192,7 @@ impl Rig {
     }
 
     pub async fn wait_session_after(&self, earlier: u64) {
-        eventually("a new session", PATIENCE, async || {
-            self.sessions().await > earlier
-        })
-        .await;
+        eventually("a new session", TEST_TIMEOUT, async || self.sessions().await > earlier).await;
     }
 }
 
@@ -236,10 +213,10 @@ pub fn texts(person: &Conversation) -> Vec<String> {
 }
 
 pub async fn wait_hits(fault: &Injected, count: usize) {
-    eventually("the fault to hit", PATIENCE, async || fault.hits() >= count).await;
+    eventually("the fault to hit", TEST_TIMEOUT, async || fault.hits() >= count).await;
 }
 
 pub async fn wait_text(person: &Conversation, text: &str) {
     let has_come = async || texts(person).iter().any(|sent| sent == text);
-    eventually(text, PATIENCE, has_come).await;
+    eventually(text, TEST_TIMEOUT, has_come).await;
 }
