@@ -63,7 +63,7 @@ struct Write {
 
 /// What a dead letter stands in for.
 enum DeadLettered {
-    Event(Write),
+    Event(Box<Write>),
     NotAnEvent(Ack),
 }
 
@@ -241,7 +241,7 @@ impl Writer {
             Err(BrokerError::Refused(reason)) => {
                 write.span.fail(REFUSED_BY_BROKER);
                 let (recipient, body) = (write.recipient.clone(), write.body.clone());
-                let what = DeadLettered::Event(write);
+                let what = DeadLettered::Event(Box::new(write));
                 self.dead_letter(what, recipient, REFUSED_BY_BROKER, reason, body);
             }
             Err(error) => {
@@ -274,7 +274,7 @@ impl Writer {
             DeadLettered::Event(write) => {
                 // The event is not remembered, or its redrive would be skipped as a repeat.
                 self.checkpointer.cache().remember_message(&write.key);
-                self.finish(write, receipt, false);
+                self.finish(*write, receipt, false);
             }
             DeadLettered::NotAnEvent(ack) => ack.settle(Settlement::Stored(receipt)),
         }
