@@ -15,7 +15,7 @@ use crate::support::{
     Bridge, BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, eventually, on_every_broker,
 };
 
-/// People whom the steady load does not answer. Relay refuses the commands to the first, is
+/// Indexes of people who get no commands from the steady load. Relay refuses the commands to the first, is
 /// unavailable for the second, and performs those to the third but loses its answer.
 const REFUSED: usize = 100;
 const UNAVAILABLE: usize = 101;

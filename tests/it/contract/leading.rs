@@ -1,4 +1,4 @@
-//! The lease, and the state that its holder keeps.
+//! Leader election, and the state that the leader saves.
 
 use std::collections::HashMap;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The broker removes waiting messages. Those that can tell say how many, once.
+//! When a broker removes waiting messages, the Kafka and NATS adapters report how many, once.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};

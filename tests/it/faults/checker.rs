@@ -12,7 +12,7 @@ use super::verdict::{Tally, Verdict};
 
 /// What Relay did with the event of a message.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
+pub enum EventOutcome {
     /// The event itself must be stored.
     Delivered,
     /// It expired, was given up, or went to another consumer. The event or a backfill will do.
@@ -21,17 +21,18 @@ pub enum Fate {
     Overdue,
 }
 
-struct Message {
+struct SaidMessage {
     agent: Arc<str>,
-    fate: Fate,
+    outcome: EventOutcome,
     backfills: usize,
 }
 
-/// Items, numbered in the order in which they were made, and the copies found of each.
+/// Counts the copies found of each event, send or result. They are numbered in the order made.
 #[derive(Default)]
 struct Sequence {
     wanted: Vec<usize>,
     copies: Vec<usize>,
+    /// By conversation: the number found last.
     latest: HashMap<Arc<str>, usize>,
     out_of_order: usize,
     altered: usize,
@@ -44,7 +45,7 @@ impl Sequence {
         self.copies.len() - 1
     }
 
-    /// A repeat is not also out of order.
+    /// Counts one copy. A duplicate does not also count as out of order.
     fn found(&mut self, number: Option<usize>, conversation: Option<&Arc<str>>) {
         let Some(number) = number.filter(|&number| number < self.copies.len()) else {
             return self.altered += 1;
@@ -76,7 +77,7 @@ impl Sequence {
 #[derive(Default)]
 pub struct Checker {
     relay_keeps_order: bool,
-    messages: Vec<Message>,
+    messages: Vec<SaidMessage>,
     /// By the hash of an event's body: its message's number and conversation.
     bodies: HashMap<u64, (usize, Option<Arc<str>>)>,
     /// By the hash of a message's id: its number.
@@ -101,14 +102,18 @@ impl Checker {
         let conversation = event.conversation_id.clone().filter(|_| self.relay_keeps_order);
         self.bodies.insert(xxh3_64(&event.body), (number, conversation));
         self.message_ids.insert(message_hash(event), number);
-        self.messages.push(Message { agent: agent_id.into(), fate: Fate::Delivered, backfills: 0 });
+        self.messages.push(SaidMessage {
+            agent: agent_id.into(),
+            outcome: EventOutcome::Delivered,
+            backfills: 0,
+        });
     }
 
-    pub fn set_fate(&mut self, event: &sim::Event, fate: Fate) {
-        self.messages[self.message_ids[&message_hash(event)]].fate = fate;
+    pub fn set_outcome(&mut self, event: &sim::Event, outcome: EventOutcome) {
+        self.messages[self.message_ids[&message_hash(event)]].outcome = outcome;
     }
 
-    /// The next body in the events' destination.
+    /// Takes the next body in the events' destination.
     pub fn stored(&mut self, body: &[u8]) {
         if let Some((number, conversation)) = self.bodies.get(&xxh3_64(body)) {
             return self.events.found(Some(*number), conversation.as_ref());
@@ -128,7 +133,8 @@ impl Checker {
         }
     }
 
-    /// A bot publishes this many equal commands. Returns their text and correlation id.
+    /// A bot publishes this many equal commands. Returns the number that is their text and their
+    /// correlation id.
     pub fn commanded(&mut self, copies: usize) -> usize {
         self.results.expect(copies);
         self.sends.expect(copies)
@@ -143,7 +149,7 @@ impl Checker {
         self.sends.found(sent.text.parse().ok(), Some(&sent.conversation_id));
     }
 
-    /// The next body in the results' destination.
+    /// Takes the next body in the results' destination.
     pub fn result(&mut self, body: &[u8]) {
         let result: Value = serde_json::from_slice(body).unwrap_or_default();
         let number = (result["correlation_id"].as_str()).and_then(|number| number.parse().ok());
@@ -157,23 +163,24 @@ impl Checker {
     /// Whether a message that Relay did not deliver has yet to be found.
     pub fn awaits_backfill(&self) -> bool {
         let mut messages = self.messages.iter().zip(&self.events.copies);
-        messages
-            .any(|(message, live)| message.fate != Fate::Delivered && live + message.backfills == 0)
+        messages.any(|(message, live)| {
+            message.outcome != EventOutcome::Delivered && live + message.backfills == 0
+        })
     }
 
     pub fn verdict(&self) -> Verdict {
         let messages = self.messages.iter().zip(&self.events.copies);
-        let copies = messages.map(|(message, &live)| match message.fate {
+        let copies = messages.map(|(message, &live)| match message.outcome {
             // A backfill does not make up for an event that the bridge itself has lost.
-            Fate::Delivered if live == 0 => 0,
-            Fate::Delivered | Fate::Dropped => live + message.backfills,
-            Fate::Overdue => live.max(message.backfills),
+            EventOutcome::Delivered if live == 0 => 0,
+            EventOutcome::Delivered | EventOutcome::Dropped => live + message.backfills,
+            EventOutcome::Overdue => live.max(message.backfills),
         });
-        let agents_with = |test: fn(&Message) -> bool| -> HashSet<&str> {
+        let agents_with = |test: fn(&SaidMessage) -> bool| -> HashSet<&str> {
             let found = self.messages.iter().filter(|message| test(message));
             found.map(|message| &*message.agent).collect()
         };
-        let dropped = agents_with(|message| message.fate != Fate::Delivered);
+        let dropped = agents_with(|message| message.outcome != EventOutcome::Delivered);
         let backfilled = agents_with(|message| message.backfills > 0);
         let false_gaps = self.gaps.iter().filter(|(agent, _)| !dropped.contains(agent.as_str()));
         Verdict {
@@ -201,13 +208,13 @@ mod tests {
 
     use super::*;
 
-    fn checker_of<const N: usize>(fates: [Fate; N]) -> (Checker, [sim::Event; N]) {
+    fn checker_of<const N: usize>(outcomes: [EventOutcome; N]) -> (Checker, [sim::Event; N]) {
         let sim = sim::Sim::start(sim::Options::default()).unwrap();
         let (person, mut checker) = (sim.agent().conversation("person"), Checker::new(true));
-        let said = fates.map(|fate| {
+        let said = outcomes.map(|outcome| {
             let event = person.say("hello");
             checker.said("agent", &event);
-            checker.set_fate(&event, fate);
+            checker.set_outcome(&event, outcome);
             event
         });
         (checker, said)
@@ -221,7 +228,7 @@ mod tests {
 
     #[test]
     fn each_kind_of_wrong_is_seen() {
-        let (mut checker, said) = checker_of([Fate::Delivered; 4]);
+        let (mut checker, said) = checker_of([EventOutcome::Delivered; 4]);
         for number in [1, 0, 2, 2] {
             checker.stored(&said[number].body);
         }
@@ -232,35 +239,35 @@ mod tests {
 
     #[test]
     fn a_backfill_counts_only_for_what_relay_did_not_deliver() {
-        for (fate, live, backfills, lost_and_doubled) in [
-            (Fate::Delivered, 0, 1, (1, 0)),
-            (Fate::Delivered, 1, 1, (0, 1)),
-            (Fate::Dropped, 0, 0, (1, 0)),
-            (Fate::Dropped, 0, 1, (0, 0)),
-            (Fate::Dropped, 1, 0, (0, 0)),
-            (Fate::Dropped, 1, 1, (0, 1)),
-            (Fate::Overdue, 1, 1, (0, 0)),
-            (Fate::Overdue, 0, 2, (0, 1)),
+        for (outcome, live, backfills, lost_and_doubled) in [
+            (EventOutcome::Delivered, 0, 1, (1, 0)),
+            (EventOutcome::Delivered, 1, 1, (0, 1)),
+            (EventOutcome::Dropped, 0, 0, (1, 0)),
+            (EventOutcome::Dropped, 0, 1, (0, 0)),
+            (EventOutcome::Dropped, 1, 0, (0, 0)),
+            (EventOutcome::Dropped, 1, 1, (0, 1)),
+            (EventOutcome::Overdue, 1, 1, (0, 0)),
+            (EventOutcome::Overdue, 0, 2, (0, 1)),
         ] {
-            let (mut checker, [event]) = checker_of([fate]);
+            let (mut checker, [event]) = checker_of([outcome]);
             let backfill = own_event("bridge.message.backfilled", &event);
             (0..backfills).for_each(|_| checker.stored(&backfill));
             (0..live).for_each(|_| checker.stored(&event.body));
             let Tally { lost, doubled, .. } = checker.verdict().events;
-            let case = (fate, live, backfills);
+            let case = (outcome, live, backfills);
             assert_eq!((lost, doubled), lost_and_doubled, "{case:?}");
         }
     }
 
     #[test]
     fn a_gap_needs_a_drop_and_a_backfill_needs_a_gap() {
-        let (mut checker, [event]) = checker_of([Fate::Delivered]);
+        let (mut checker, [event]) = checker_of([EventOutcome::Delivered]);
         checker.stored(&own_event("bridge.message.backfilled", &event));
         assert_eq!(checker.verdict().missing_gaps, 1);
         checker.stored(&own_event("bridge.gap", &event));
         assert_eq!(checker.verdict().missing_gaps, 0);
         assert_eq!(checker.verdict().false_gaps, 1);
-        checker.set_fate(&event, Fate::Dropped);
+        checker.set_outcome(&event, EventOutcome::Dropped);
         assert_eq!(checker.verdict().false_gaps, 0);
     }
 

@@ -112,7 +112,7 @@ impl Deployment {
     pub async fn judge(mut self, replicas: &mut [Bridge; 2]) -> Verdict {
         let mut events = Topic::open(&self.broker, "events").await;
         let leader = self.wait_until_quiet(replicas).await;
-        self.traffic.note_fates(RETRY_WINDOW);
+        self.traffic.note_event_outcomes(RETRY_WINDOW);
         let checker = &mut self.traffic.checker;
         // The check that finds what Relay has dropped may be still to come.
         let deadline = Instant::now() + TEST_TIMEOUT;
@@ -130,8 +130,8 @@ impl Deployment {
         self.traffic.verdict()
     }
 
-    /// A webhook's 2xx may rest on the inbox, a send's result follows the send, and a history
-    /// check may yet backfill what it should not.
+    /// Waits until the leader's totals stop changing. Relay cannot see that an event still waits in
+    /// the inbox, that a result is not stored yet, or that a history check is running.
     async fn wait_until_quiet(&self, replicas: &[Bridge; 2]) -> usize {
         let checks_never_end = self.traffic.transport == Transport::Webhook;
         if checks_never_end {
@@ -163,7 +163,7 @@ pub async fn leader_of(replicas: &[Bridge; 2]) -> Result<usize, String> {
     (ready("standby").and(ready("leader"))).ok_or_else(|| format!("{statuses:?}"))
 }
 
-/// A cluster that has just been struck may drop a reader, which then goes on where it was.
+/// Retries, because a cluster may drop a reader just after a fault. The reader keeps its position.
 async fn read(topic: &mut Topic, mut each: impl FnMut(&[u8]) + Send) {
     eventually("a destination's end", RECOVERS_WITHIN, async || {
         topic.stream(|record| each(&record.body)).await

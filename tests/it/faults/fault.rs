@@ -14,11 +14,11 @@ use crate::support::servers::Signal;
 /// Longer than a request or a poll may take, so that a successor no longer expects a late one.
 const RELAY_HOLD: Duration = Duration::from_secs(48);
 /// How many messages, over all agents, are said just before Relay drops one agent's.
-const BEFORE_A_DROP: usize = 60;
+const MESSAGES_BEFORE_A_DROP: usize = 60;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Fault {
-    /// With its last acknowledgements lost, and the replay renumbered.
+    /// Relay also loses the leader's last acknowledgements, and renumbers the events that it replays.
     KillLeader,
     KillStandby,
     FreezeLeader,
@@ -29,11 +29,11 @@ pub enum Fault {
     HoldRelayLink,
     RelayErrors,
     DropSockets,
-    /// All of one agent's pending events, those in flight included.
+    /// Relay drops all of one agent's pending events, those in flight included.
     ExpireEvents,
-    /// A program with the same token acknowledges them while the bridge cannot reach Relay.
+    /// A program with the same token acknowledges events while the bridge cannot reach Relay.
     OtherConsumer,
-    /// An ingress refuses a few, while the others arrive.
+    /// An ingress refuses a few webhooks, while the others arrive.
     DropWebhooks,
     CutBrokerLinks,
     SilenceBrokerLinks,
@@ -58,8 +58,8 @@ impl Fault {
     }
 
     /// Breaks something, lets people say `meanwhile` more messages, lets it last, and repairs it.
-    pub async fn strike(self, testbed: &mut FaultTestbed<'_>, random: &mut Rng, meanwhile: usize) {
-        // On either side of the lease's six seconds.
+    pub async fn inject(self, testbed: &mut FaultTestbed<'_>, random: &mut Rng, meanwhile: usize) {
+        // Some faults are shorter than the lease's six seconds, and some longer.
         let lasts = Duration::from_millis(random.u64(500..9000));
         self.begin(testbed, random).await;
         testbed.deployment.traffic.say(meanwhile);
@@ -84,7 +84,7 @@ impl Fault {
     async fn begin(self, testbed: &mut FaultTestbed<'_>, random: &mut Rng) {
         let (sim, leader) = (&testbed.deployment.traffic.sim, testbed.leader);
         let agents = sim.agents();
-        // Relay drops nothing of the last agent's, which therefore must see no gap.
+        // The last agent is never the victim, so that a false gap event shows.
         let victim = &agents[random.usize(..agents.len() - 1)];
         match self {
             Self::KillLeader => {
@@ -111,14 +111,14 @@ impl Fault {
             }
             Self::ExpireEvents => {
                 victim.hold_events(true);
-                testbed.deployment.traffic.say(BEFORE_A_DROP);
+                testbed.deployment.traffic.say(MESSAGES_BEFORE_A_DROP);
                 assert!(victim.expire_pending() > 0);
                 victim.hold_events(false);
             }
             Self::OtherConsumer => {
                 testbed.relay_links.iter().for_each(Proxy::cut);
                 victim.hold_events(true);
-                testbed.deployment.traffic.say(BEFORE_A_DROP);
+                testbed.deployment.traffic.say(MESSAGES_BEFORE_A_DROP);
                 assert!(!victim.acknowledge_elsewhere().is_empty());
                 victim.hold_events(false);
             }

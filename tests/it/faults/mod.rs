@@ -1,4 +1,4 @@
-//! The fault suite: two replicas of the real binary under load, struck by seeded faults.
+//! The fault suite: two replicas of the real binary under load, with faults drawn from a seed.
 //! `docs/testing.md` has the commands for the long run and for a replay.
 
 pub mod checker;
@@ -20,9 +20,9 @@ use self::testbed::FaultTestbed;
 use self::verdict::Verdict;
 use crate::support::{Kind, on_every_broker};
 
-/// The most that one crash can repeat on RabbitMQ: each agent's page, or the inbox's window and
-/// the webhooks.
-const IN_FLIGHT: usize = 600;
+/// On RabbitMQ a crash repeats what was in flight: a page for each agent, or the inbox's window and
+/// the open webhooks.
+const MOST_REPEATS_PER_FAULT: usize = 600;
 
 on_every_broker!(nothing_is_lost_doubled_or_reordered);
 
@@ -40,7 +40,7 @@ async fn nothing_is_lost_doubled_or_reordered(kind: Kind) {
     let (seed, took) = (plan.seed, started.elapsed());
     println!("{kind:?}, seed {seed}, {faults} faults in {took:.0?}: {total}");
     total.assert_guarantees_hold(match kind {
-        Kind::RabbitMq => faults * IN_FLIGHT,
+        Kind::RabbitMq => faults * MOST_REPEATS_PER_FAULT,
         _ => 0,
     });
 }
@@ -60,7 +60,7 @@ async fn run(
         testbed.deployment.command(plan.commands_per_fault).await;
         let reached = random.usize(..early / 2);
         testbed.deployment.say_and_reach(early, reached).await;
-        fault.strike(&mut testbed, random, late).await;
+        fault.inject(&mut testbed, random, late).await;
         testbed.settle().await;
     }
     testbed.judge().await

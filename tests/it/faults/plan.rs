@@ -64,8 +64,9 @@ impl Plan {
     }
 }
 
-/// Each stage opens with the crash, which tests the read-back. The other faults are shared out.
-fn short_run(kind: Kind) -> Vec<InboundTestbed> {
+/// Each stage starts with a crash, which tests the read-back. The other faults are spread over the
+/// brokers.
+fn short_run(kind: Kind) -> Vec<Stage> {
     let stages: &[(Transport, &[Fault])] = match kind {
         Kind::Kafka => &[
             (Socket, &[HoldBrokerLink, OtherConsumer]),

@@ -13,7 +13,7 @@ use crate::support::{Bridge, Proxy};
 
 pub struct FaultTestbed<'a> {
     pub replicas: [Bridge; 2],
-    /// Which of the replicas led when all was last well.
+    /// Which of the replicas led before the current fault.
     pub leader: usize,
     pub relay_links: [Proxy; 2],
     pub servers: &'a mut Servers,
@@ -40,7 +40,7 @@ impl<'a> FaultTestbed<'a> {
         }
         let mut testbed = Self { leader: 0, replicas, relay_links, servers, deployment };
         testbed.repair().await;
-        // With these stored, no fault meets a first start, which backfills less.
+        // A first start backfills less, so some events are stored before any fault.
         testbed.deployment.traffic.say(10);
         testbed.settle().await;
         testbed

@@ -6,7 +6,7 @@ use std::time::Duration;
 use relay_bridge::sim::{Agent, Conversation, Generation, Options, Sim};
 use serde_json::json;
 
-use super::checker::{Checker, Fate};
+use super::checker::{Checker, EventOutcome};
 use super::verdict::Verdict;
 use crate::support::Record;
 
@@ -136,7 +136,7 @@ impl Traffic {
     }
 
     /// Tells the checker which events Relay has dropped, or delivered after `retry_window`.
-    pub fn note_fates(&mut self, retry_window: Duration) {
+    pub fn note_event_outcomes(&mut self, retry_window: Duration) {
         for event in self.sim.agents().iter().flat_map(Agent::events) {
             // Two seconds allow for Relay's clock, which a client reads in whole seconds. An event
             // that Relay has given up may have arrived all the same, at an attempt that timed out.
@@ -144,9 +144,9 @@ impl Traffic {
                 at - event.emitted + Duration::from_secs(2) > retry_window
             });
             if self.transport == Transport::Webhook && slow {
-                self.checker.set_fate(&event, Fate::Overdue);
+                self.checker.set_outcome(&event, EventOutcome::Overdue);
             } else if event.lost {
-                self.checker.set_fate(&event, Fate::Dropped);
+                self.checker.set_outcome(&event, EventOutcome::Dropped);
             }
         }
     }

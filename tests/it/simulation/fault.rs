@@ -9,7 +9,7 @@ use relay_bridge::sim::{self, Agent, Effect, Route};
 use tokio::time::sleep;
 
 use super::testbed::{CONVERSATIONS, SimulatedTestbed};
-use crate::faults::checker::Fate;
+use crate::faults::checker::EventOutcome;
 use crate::faults::traffic::Transport;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -29,11 +29,11 @@ pub enum Fault {
     RelayErrors,
     RelayDown,
     DropSockets,
-    /// All of one agent's pending events, those in flight included.
+    /// Relay drops all of one agent's pending events, those in flight included.
     ExpireEvents,
-    /// A program with the same token acknowledges them while the bridge cannot reach Relay.
+    /// A program with the same token acknowledges events while the bridge cannot reach Relay.
     OtherConsumer,
-    /// An ingress refuses a few, while the others arrive.
+    /// An ingress refuses a few webhooks, while the others arrive.
     DropWebhooks,
 }
 
@@ -52,7 +52,7 @@ impl Fault {
         let (leader, standby) = (&testbed.replicas[index], &testbed.replicas[1 - index]);
         let (sim, links) = (&testbed.traffic.sim, [leader.link(), standby.link()]);
         let agents = sim.agents();
-        // Relay drops nothing of the last agent's, which therefore must see no gap.
+        // The last agent is never the victim, so that a false gap event shows.
         let victim = &agents[random.usize(..agents.len() - 1)];
         tracing::info!(leader = index, "fault: {self:?}");
         match self {
@@ -102,7 +102,10 @@ impl Fault {
                     // A poll past the hole looks to Relay like an acknowledgement of the events
                     // that it had handed over, even if that page never arrived.
                     for event in victim.events().iter().filter(|event| event.is_pending()) {
-                        testbed.traffic.checker.set_fate(event, Fate::Dropped);
+                        testbed
+                            .traffic
+                            .checker
+                            .set_outcome(event, EventOutcome::Dropped);
                     }
                 }
                 victim.expire_pending();

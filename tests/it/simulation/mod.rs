@@ -10,7 +10,7 @@ mod testbed;
 
 use self::runner::{run_seed, run_seeds};
 
-/// The first twelve seeds have each flavor of broker with each transport, and so on.
+/// Any twelve seeds in a row have each flavor of broker with each transport.
 const DEFAULT_SEEDS: u64 = 300;
 
 #[test]

@@ -96,7 +96,7 @@ impl SimulatedTestbed {
             config,
         };
         testbed.repair().await;
-        // With these stored, no fault meets a first start, which backfills less.
+        // A first start backfills less, so some events are stored before any fault.
         testbed.traffic.say(CONVERSATIONS);
         testbed.settle().await;
         sleep(FIRST_START_SAVED_WITHIN).await;
@@ -167,7 +167,7 @@ impl SimulatedTestbed {
         self.settle().await;
         let leader = self.leader();
         self.replicas[1 - leader].stop().await;
-        self.traffic.note_fates(RETRY_WINDOW);
+        self.traffic.note_event_outcomes(RETRY_WINDOW);
         // A history check may yet backfill what Relay has dropped, or what it should not.
         sleep(match self.traffic.transport {
             Transport::Webhook => RETRY_WINDOW * 2,
