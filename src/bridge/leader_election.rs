@@ -104,6 +104,7 @@ async fn lead(replica: &Replica, session: &Session) -> std::result::Result<(), S
         sleep(DRAIN_WITHIN).await;
     };
     tokio::select! {
+        biased;
         drained = join_all(directions) => drained?,
         () = out_of_time => info!("left what was still in flight to the next leader"),
     }

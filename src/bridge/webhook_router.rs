@@ -6,7 +6,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::inbound::{InboundContext, Recipient, inbox};
@@ -15,6 +14,7 @@ use crate::broker::Session;
 use crate::model::destination::Destinations;
 use crate::relay::source::Halted;
 use crate::relay::webhook::Endpoint;
+use crate::util::watched::Watched;
 
 #[derive(Clone)]
 pub enum WebhookTarget {
@@ -24,7 +24,7 @@ pub enum WebhookTarget {
 
 pub struct WebhookRouter {
     /// `None` while there is no session with the broker.
-    target: watch::Sender<Option<WebhookTarget>>,
+    target: Watched<Option<WebhookTarget>>,
     destinations: Destinations,
     origin: String,
     stop: CancellationToken,
@@ -32,11 +32,11 @@ pub struct WebhookRouter {
 
 impl WebhookRouter {
     pub fn new(destinations: Destinations, origin: String, stop: CancellationToken) -> Self {
-        Self { target: watch::Sender::new(None), destinations, origin, stop }
+        Self { target: Watched::default(), destinations, origin, stop }
     }
 
     pub fn set_target(&self, target: Option<WebhookTarget>) {
-        self.target.send_replace(target);
+        self.target.set(target);
     }
 
     /// An endpoint for each agent that has a webhook secret, by path.
@@ -58,15 +58,14 @@ impl WebhookRouter {
         recipient: Arc<Recipient>,
         body: Bytes,
     ) -> BoxFuture<'static, Result<(), Halted>> {
-        if let Some(target) = &*self.target.borrow() {
+        if let Some(target) = &*self.target.get() {
             return self.forward(target, recipient, body);
         }
         // A refusal costs one of Relay's few attempts, so a short outage is waited out.
         let router = self.clone();
         Box::pin(async move {
-            let mut targets = router.target.subscribe();
-            let opened = router.stop.run_until_cancelled(targets.wait_for(Option::is_some));
-            let target = opened.await.and_then(|target| target.ok()?.clone());
+            let target = router.target.wait_for(Option::clone);
+            let target = router.stop.run_until_cancelled(target).await;
             router.forward(&target.ok_or(Halted)?, recipient, body).await
         })
     }

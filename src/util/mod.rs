@@ -9,3 +9,4 @@ pub mod keyed_queue;
 pub mod listen;
 pub mod problem;
 pub mod tls;
+pub mod watched;

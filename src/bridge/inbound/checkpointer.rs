@@ -214,6 +214,7 @@ impl Checkpointer {
     pub async fn keep_checkpointing(&self) -> Result<()> {
         let due = || async {
             tokio::select! {
+                biased;
                 () = self.urgent.notified() => {}
                 () = self.changed.notified().then(|()| sleep(CHECKPOINT_EVERY)) => {}
             }

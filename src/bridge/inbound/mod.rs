@@ -69,6 +69,7 @@ pub async fn run(term: Arc<Term>, on_ready: impl FnOnce(InboundContext)) -> Resu
         checkpointer.checkpoint().await
     };
     tokio::select! {
+        biased;
         finished = work => finished,
         failed = join_all(writer) => failed,
     }

@@ -10,10 +10,11 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use crate::bridge::state::{self, State};
 use crate::broker::{BrokerError, Result};
+use crate::util::watched::Watched;
 
 const ROWS_PER_PAGE: usize = 64;
 
@@ -28,7 +29,7 @@ pub struct PagedTable<T> {
     kind: &'static str,
     rows: Mutex<Rows<T>>,
     changed: Notify,
-    saved: watch::Sender<TableRevision>,
+    saved: Watched<TableRevision>,
 }
 
 struct Rows<T> {
@@ -60,12 +61,7 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
             revision: 0,
             slots,
         };
-        Ok(Self {
-            kind,
-            rows: Mutex::new(rows),
-            changed: Notify::new(),
-            saved: watch::Sender::new(0),
-        })
+        Ok(Self { kind, rows: Mutex::new(rows), changed: Notify::new(), saved: Watched::default() })
     }
 
     pub fn rows(&self) -> Vec<(Slot, T)> {
@@ -112,8 +108,8 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
 
     /// Waits until the broker holds the changes up to `revision`.
     pub async fn saved(&self, revision: TableRevision) {
-        let mut saved = self.saved.subscribe();
-        saved.wait_for(|saved| *saved >= revision).await.ok();
+        let is_saved = |saved: &_| (*saved >= revision).then_some(());
+        self.saved.wait_for(is_saved).await;
     }
 
     /// Waits until the broker holds the changes so far.
@@ -130,7 +126,7 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
             if let Err(error) = try_join_all(writes).await {
                 return error;
             }
-            self.saved.send_replace(revision);
+            self.saved.set(revision);
         }
     }
 

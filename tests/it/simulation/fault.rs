@@ -102,10 +102,7 @@ impl Fault {
                     // A poll past the hole looks to Relay like an acknowledgement of the events
                     // that it had handed over, even if that page never arrived.
                     for event in victim.events().iter().filter(|event| event.is_pending()) {
-                        testbed
-                            .traffic
-                            .checker
-                            .set_outcome(event, EventOutcome::Dropped);
+                        testbed.traffic.checker.set_outcome(event, EventOutcome::Dropped);
                     }
                 }
                 victim.expire_pending();

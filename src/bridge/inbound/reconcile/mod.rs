@@ -86,6 +86,7 @@ async fn keep_checking(feed: &Feed) -> Result<Infallible, Halted> {
         }
     };
     tokio::select! {
+        biased;
         never = first_start => never,
         halted = work => halted,
     }
