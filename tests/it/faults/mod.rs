@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use fastrand::Rng;
 
-use self::plan::{InboundTestbed, Plan};
+use self::plan::{Plan, TransportRun};
 use self::servers::Servers;
 use self::testbed::FaultTestbed;
 use self::verdict::Verdict;
@@ -31,11 +31,11 @@ async fn nothing_is_lost_doubled_or_reordered(kind: Kind) {
     let mut servers = Servers::start(kind, plan.nodes > 1).await;
     let mut random = Rng::with_seed(plan.seed + kind as u64);
     let (started, mut total, mut faults) = (Instant::now(), Verdict::default(), 0);
-    for bed in &plan.stages {
-        let verdict = run(&plan, bed, &mut servers, &mut random).await;
-        println!("{kind:?}, {:?}: {verdict}", bed.0);
+    for transport_run in &plan.runs {
+        let verdict = run(&plan, transport_run, &mut servers, &mut random).await;
+        println!("{kind:?}, {:?}: {verdict}", transport_run.0);
         total += verdict;
-        faults += bed.1.len();
+        faults += transport_run.1.len();
     }
     let (seed, took) = (plan.seed, started.elapsed());
     println!("{kind:?}, seed {seed}, {faults} faults in {took:.0?}: {total}");
@@ -47,11 +47,11 @@ async fn nothing_is_lost_doubled_or_reordered(kind: Kind) {
 
 async fn run(
     plan: &Plan,
-    bed: &InboundTestbed,
+    transport_run: &TransportRun,
     servers: &mut Servers,
     random: &mut Rng,
 ) -> Verdict {
-    let (kind, (transport, faults)) = (servers.kind, bed);
+    let (kind, (transport, faults)) = (servers.kind, transport_run);
     let mut testbed = FaultTestbed::start(servers, *transport).await;
     for fault in faults {
         println!("{kind:?}, {transport:?}: {fault:?}");

@@ -10,14 +10,14 @@ use super::traffic::Transport::{self, *};
 use crate::support::Kind;
 
 /// One transport, and the faults that it goes through.
-pub type InboundTestbed = (Transport, Vec<Fault>);
+pub type TransportRun = (Transport, Vec<Fault>);
 
 pub struct Plan {
     pub seed: u64,
     pub nodes: usize,
     pub events_per_fault: usize,
     pub commands_per_fault: usize,
-    pub stages: Vec<InboundTestbed>,
+    pub runs: Vec<TransportRun>,
 }
 
 impl Plan {
@@ -38,36 +38,33 @@ impl Plan {
             .or(long.then_some([40, 20, 20, 20]))
             .or(only.map(|_| [1; 4]));
         let mut random = Rng::with_seed(seed + kind as u64);
-        let stages = counts.map_or_else(
+        let runs = counts.map_or_else(
             || short_run(kind),
             |counts| {
-                let stages = Transport::ALL.into_iter().zip(counts);
-                stages
-                    .filter_map(|(transport, count)| {
-                        let mut faults =
-                            only.map_or(Fault::value_variants().into(), |one| vec![one]);
-                        faults.retain(|fault| fault.applies(transport, nodes));
-                        (!faults.is_empty())
-                            .then(|| (transport, shuffled(faults, count, &mut random)))
-                    })
-                    .collect()
+                let runs = Transport::ALL.into_iter().zip(counts);
+                runs.filter_map(|(transport, count)| {
+                    let mut faults = only.map_or(Fault::value_variants().into(), |one| vec![one]);
+                    faults.retain(|fault| fault.applies(transport, nodes));
+                    (!faults.is_empty()).then(|| (transport, shuffled(faults, count, &mut random)))
+                })
+                .collect()
             },
         );
-        assert!(!stages.is_empty(), "{only:?} cannot strike {kind:?}");
+        assert!(!runs.is_empty(), "{only:?} cannot strike {kind:?}");
         Self {
             seed,
             nodes,
             events_per_fault: if long { 10_000 } else { 400 },
             commands_per_fault: if long { 1000 } else { 100 },
-            stages,
+            runs,
         }
     }
 }
 
-/// Each stage starts with a crash, which tests the read-back. The other faults are spread over the
+/// Each transport starts with a crash, which tests the read-back. The other faults are spread over the
 /// brokers.
-fn short_run(kind: Kind) -> Vec<Stage> {
-    let stages: &[(Transport, &[Fault])] = match kind {
+fn short_run(kind: Kind) -> Vec<TransportRun> {
+    let runs: &[(Transport, &[Fault])] = match kind {
         Kind::Kafka => &[
             (Socket, &[HoldBrokerLink, OtherConsumer]),
             (Cursor, &[SilenceBrokerLinks]),
@@ -91,8 +88,8 @@ fn short_run(kind: Kind) -> Vec<Stage> {
             (Webhook, &[DropWebhooks, KillStandby, TerminateLeader]),
         ],
     };
-    let stages = stages.iter();
-    stages.map(|(transport, faults)| (*transport, [&[KillLeader], *faults].concat())).collect()
+    let runs = runs.iter();
+    runs.map(|(transport, faults)| (*transport, [&[KillLeader], *faults].concat())).collect()
 }
 
 /// Every fault comes once before any comes again.
@@ -111,8 +108,8 @@ fn number(name: &str) -> Option<usize> {
 
 #[test]
 fn the_short_run_has_every_fault() {
-    let stages = [Kind::Kafka, Kind::Nats, Kind::RabbitMq, Kind::Sqlite].map(short_run);
-    let faults = stages.iter().flatten().flat_map(|(_, faults)| faults);
+    let runs = [Kind::Kafka, Kind::Nats, Kind::RabbitMq, Kind::Sqlite].map(short_run);
+    let faults = runs.iter().flatten().flat_map(|(_, faults)| faults);
     let all = BTreeSet::from_iter(Fault::value_variants());
     assert_eq!(BTreeSet::from_iter(faults), all);
 }
