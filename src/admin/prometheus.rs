@@ -1,7 +1,6 @@
 //! `/metrics`, for Prometheus. Labels come from the configuration or fixed lists, never from messages.
 
 use std::fmt;
-use std::sync::Arc;
 
 use jiff::Timestamp;
 use prometheus_client::collector::Collector;
@@ -37,48 +36,29 @@ const AGENT_COUNTERS: &[AgentCounter] = &[
     ("commands_dead_lettered", "Commands stored as dead letters.", |m| &m.commands_dead_lettered),
 ];
 
-pub(super) fn registry(health: Health, metrics: Arc<Metrics>) -> Registry {
+pub(super) fn registry(health: Health, metrics: Metrics) -> Registry {
     let mut registry = Registry::with_prefix("relay_bridge");
-    registry.register(
-        "broker_ack_seconds",
-        "Time from publishing an event to the broker's confirmation",
-        metrics.broker_ack_seconds.histogram.clone(),
-    );
-    registry.register(
-        "event_age_seconds",
-        "Time from an event's creation at Relay to the broker's confirmation",
-        metrics.event_age_seconds.histogram.clone(),
-    );
-    registry.register(
-        "relay_request_seconds",
-        "Duration of a command's request to Relay",
-        metrics.relay_request_seconds.histogram.clone(),
-    );
-    registry.register(
-        "commands_waiting",
-        "Commands that the bridge has taken and not finished",
-        metrics.commands_waiting.clone(),
-    );
-    registry.register(
-        "commands_removed",
-        "Commands that the broker removed before they were finished",
-        metrics.commands_removed.clone(),
-    );
-    registry.register(
-        "inbox_events_removed",
-        "Events that the broker removed from the inbox before they were published",
-        metrics.inbox_events_removed.clone(),
-    );
-    registry.register(
-        "broker_sessions",
-        "Sessions opened with the broker",
-        metrics.broker_sessions.clone(),
-    );
-    registry.register(
-        "webhook_connections_dropped",
-        "Webhook connections closed at the connection limit or the header deadline",
-        metrics.webhook_connections_dropped.clone(),
-    );
+    #[rustfmt::skip]
+    let histograms = [
+        ("broker_ack_seconds", "Time from publishing an event to the broker's confirmation", &metrics.broker_ack_seconds),
+        ("event_age_seconds", "Time from an event's creation at Relay to the broker's confirmation", &metrics.event_age_seconds),
+        ("relay_request_seconds", "Duration of a command's request to Relay", &metrics.relay_request_seconds),
+    ];
+    for (name, help, durations) in histograms {
+        registry.register(name, help, durations.histogram.clone());
+    }
+    let help = "Commands that the bridge has taken and not finished";
+    registry.register("commands_waiting", help, metrics.commands_waiting.clone());
+    #[rustfmt::skip]
+    let counters = [
+        ("commands_removed", "Commands that the broker removed before they were finished", &metrics.commands_removed),
+        ("inbox_events_removed", "Events that the broker removed from the inbox before they were published", &metrics.inbox_events_removed),
+        ("broker_sessions", "Sessions opened with the broker", &metrics.broker_sessions),
+        ("webhook_connections_dropped", "Webhook connections closed at the connection limit or the header deadline", &metrics.webhook_connections_dropped),
+    ];
+    for (name, help, counter) in counters {
+        registry.register(name, help, counter.clone());
+    }
     registry.register_collector(Box::new(ScrapeCollector { health, metrics }));
     registry
 }
@@ -87,7 +67,7 @@ pub(super) fn registry(health: Health, metrics: Arc<Metrics>) -> Registry {
 #[derive(Debug)]
 struct ScrapeCollector {
     health: Health,
-    metrics: Arc<Metrics>,
+    metrics: Metrics,
 }
 
 impl Collector for ScrapeCollector {

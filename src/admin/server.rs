@@ -52,7 +52,6 @@ pub async fn serve(mut listener: TcpListener, health: Health, metrics: Metrics) 
 }
 
 fn routes(health: Health, metrics: Metrics) -> Router {
-    let metrics = Arc::new(metrics);
     let registry = Arc::new(prometheus::registry(health.clone(), metrics.clone()));
     let for_readiness = health.clone();
     let headers = async |response: Response| {

@@ -4,11 +4,11 @@ use super::format::some_of;
 use super::{CliError, ConfigFlags};
 use crate::bridge::state::origin_of;
 use crate::config::{AgentConfig, Settings};
-use crate::relay::{Agent, Relay, RelayError};
+use crate::relay::Relay;
 use crate::telemetry::logging::OneLine;
 
 pub struct Agents {
-    relay: Relay,
+    pub relay: Relay,
     /// Relay's origin, in the form that a prefix stores.
     pub origin: String,
     pub configs: Vec<AgentConfig>,
@@ -42,9 +42,5 @@ impl Agents {
                 Err(CliError::Usage(format!("pass --agent, with one of {names}")))
             }
         }
-    }
-
-    pub async fn identify(&self, config: &AgentConfig) -> Result<Agent, RelayError> {
-        Agent::identify(&self.relay, config).await
     }
 }

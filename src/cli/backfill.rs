@@ -16,7 +16,7 @@ use crate::broker::{BrokerError, OrderedPublisher, Session};
 use crate::config::{AgentConfig, Purpose};
 use crate::model::destination::Destinations;
 use crate::model::message::Message;
-use crate::relay::{Chat, ErrorKind, RelayError};
+use crate::relay::{Agent, Chat, ErrorKind, RelayError};
 use crate::telemetry::logging::OneLine;
 use crate::telemetry::metrics::AgentMetrics;
 use crate::util::problem::Problem;
@@ -77,12 +77,8 @@ pub async fn run(args: BackfillArgs) -> CliResult {
     let broker = settings.broker()?;
     connect::with_session(&broker, Purpose::OtherTool, async |session| {
         State::load(session).await?.admit(&agents.origin)?;
-        let backfill = Backfill {
-            agents: &agents,
-            session,
-            since: args.since,
-            destinations: &broker.destinations,
-        };
+        let destinations = &broker.destinations;
+        let backfill = Backfill { agents: &agents, session, since: args.since, destinations };
         let mut outcome = Ok(());
         for config in &agents.configs {
             let summary = backfill.summarize(config).await?;
@@ -120,7 +116,7 @@ impl Backfill<'_> {
         summary: &mut Summary,
     ) -> Result<(), BackfillError> {
         let progress = progress_bar(&config.name);
-        let agent = self.agents.identify(config).await?;
+        let agent = Agent::identify(&self.agents.relay, config).await?;
         let survey = backfill::survey(&agent, self.since).await?;
         summary.unreadable_chats = survey.unreadable;
         progress.set_length(survey.chats.len() as u64);

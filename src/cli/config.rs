@@ -34,14 +34,10 @@ pub fn run(command: ConfigCommand) -> CliResult {
     if json {
         output::json(&shown)?;
     } else {
-        print_table(&shown)?;
+        for ShownSetting { key, value, origin } in &shown {
+            let setting = format!("{} = {value}", OneLine(key));
+            output::line(format_args!("{setting:<52} {DIM}# {}{DIM:#}", OneLine(origin)))?;
+        }
     }
     error.map_or(Ok(()), |error| Err(error.into()))
-}
-
-fn print_table(shown: &[ShownSetting]) -> CliResult {
-    shown.iter().try_for_each(|ShownSetting { key, value, origin }| {
-        let setting = format!("{} = {value}", OneLine(key));
-        output::line(format_args!("{setting:<52} {DIM}# {}{DIM:#}", OneLine(origin)))
-    })
 }

@@ -65,14 +65,11 @@ pub async fn run(command: WebhookCommand) -> CliResult {
     | WebhookCommand::List(common)
     | WebhookCommand::Delete { common, .. }) = &command;
     let (agents, _) = Agents::load(&common.flags, common.agent.as_deref())?;
+    let json = common.json;
     match &command {
-        WebhookCommand::Register { url, yes, .. } => {
-            register(&agents, url, *yes, common.json).await
-        }
-        WebhookCommand::List(_) => list(&agents, common.json).await,
-        WebhookCommand::Delete { id_or_url, .. } => {
-            delete(&agents, id_or_url.trim(), common.json).await
-        }
+        WebhookCommand::Register { url, yes, .. } => register(&agents, url, *yes, json).await,
+        WebhookCommand::List(_) => list(&agents, json).await,
+        WebhookCommand::Delete { id_or_url, .. } => delete(&agents, id_or_url.trim(), json).await,
     }
 }
 
@@ -201,7 +198,7 @@ async fn fetch_subscriptions(
     agents: &Agents,
     config: &AgentConfig,
 ) -> Result<(Agent, Vec<WebhookSubscription>), RelayError> {
-    let agent = agents.identify(config).await?;
+    let agent = Agent::identify(&agents.relay, config).await?;
     let subscriptions = agent.subscriptions().await?;
     Ok((agent, subscriptions))
 }

@@ -42,8 +42,7 @@ pub struct Flag {
 
 impl Flag {
     pub fn new(name: &'static str, key: &'static str, value: &str) -> Self {
-        let value = value.to_owned();
-        Self { name, key, value }
+        Self { name, key, value: value.to_owned() }
     }
 }
 

@@ -39,10 +39,8 @@ enum Backend {
 
 impl Relay {
     pub fn new(config: &RelayConfig) -> Result<Self, Problem> {
-        Ok(Self {
-            url: Arc::new(config.url.clone()),
-            backend: Backend::Network(Arc::new(Pool::new(config)?)),
-        })
+        let backend = Backend::Network(Arc::new(Pool::new(config)?));
+        Ok(Self { url: Arc::new(config.url.clone()), backend })
     }
 
     /// For tests: opens no socket, and sends each request over a new stream from `dial`.

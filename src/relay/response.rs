@@ -25,14 +25,12 @@ pub struct RelayResponse {
 impl RelayResponse {
     pub async fn read(response: Response) -> Result<Self, RelayError> {
         let (head, body) = http::Response::from(response).into_parts();
-        let body = match Limited::new(body, MAX_RESPONSE_BYTES).collect().await {
-            Ok(body) => body.to_bytes(),
-            Err(error) if error.is::<LengthLimitError>() => {
-                return Err(RelayError::TooLarge(MAX_RESPONSE_BYTES));
-            }
-            Err(error) => return Err(RelayError::Connection(error.to_string())),
-        };
-        Self::new(head.status, &head.headers, body)
+        let body = Limited::new(body, MAX_RESPONSE_BYTES).collect().await;
+        let body = body.map_err(|error| match error.is::<LengthLimitError>() {
+            true => RelayError::TooLarge(MAX_RESPONSE_BYTES),
+            false => RelayError::Connection(error.to_string()),
+        })?;
+        Self::new(head.status, &head.headers, body.to_bytes())
     }
 
     pub fn new(status: StatusCode, headers: &HeaderMap, body: Bytes) -> Result<Self, RelayError> {

@@ -20,6 +20,7 @@ const SMALL_BYTES: usize = 64 * 1024;
 /// Storing a response takes several times its size. One larger than this is read alone.
 const MAX_LARGE_BYTES: usize = 4 * 1024 * 1024;
 
+#[derive(Clone)]
 pub struct ResponseBudget {
     requests: Arc<Semaphore>,
     responses: Arc<Semaphore>,
@@ -31,8 +32,7 @@ pub struct ResponsePermit {
     max_bytes: usize,
     /// A connection keeps the buffer of its largest response, so only a few are kept alive.
     pub(super) keep_alive: bool,
-    responses: Arc<Semaphore>,
-    bytes: Arc<Semaphore>,
+    budget: ResponseBudget,
     _request_slot: Option<OwnedSemaphorePermit>,
     response_slot: Option<OwnedSemaphorePermit>,
     reserved_bytes: Option<OwnedSemaphorePermit>,
@@ -55,8 +55,7 @@ impl ResponseBudget {
         let in_progress = MAX_REQUESTS - self.requests.available_permits();
         ResponsePermit {
             max_bytes: max_bytes.min(MAX_RESPONSE_BYTES),
-            bytes: self.bytes.clone(),
-            responses: self.responses.clone(),
+            budget: self.clone(),
             keep_alive: in_progress <= MAX_RESPONSES,
             _request_slot: request,
             response_slot: None,
@@ -73,11 +72,11 @@ impl ResponsePermit {
             Some(Ok(length)) if length <= self.max_bytes => length,
             Some(_) => return Err(too_large),
         };
-        self.response_slot = self.responses.clone().acquire_owned().await.ok();
+        self.response_slot = self.budget.responses.clone().acquire_owned().await.ok();
         let mut body = Vec::new();
         if !with_timeout(read_up_to(response, &mut body, SMALL_BYTES.min(limit))).await? {
             let bytes = limit.min(MAX_LARGE_BYTES) as u32;
-            self.reserved_bytes = self.bytes.clone().acquire_many_owned(bytes).await.ok();
+            self.reserved_bytes = self.budget.bytes.clone().acquire_many_owned(bytes).await.ok();
             body.reserve_exact((bytes as usize).saturating_sub(body.len()));
             if body.len() > limit || !with_timeout(read_up_to(response, &mut body, limit)).await? {
                 return Err(too_large);

@@ -109,9 +109,7 @@ impl Agent {
         self.wait_until(timeout, move |counts| counts.sent >= count).await?;
         Ok(self.transcript())
     }
-}
 
-impl Agent {
     pub(super) fn new(shared: Arc<SharedState>, index: usize, id: Arc<str>, token: String) -> Self {
         let handle: Arc<str> = format!("agent-{}", index + 1).into();
         let state = AgentState::new(shared.clone(), id.clone(), handle.clone(), token);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use http::StatusCode;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tokio::signal::unix::{SignalKind, signal};
@@ -90,19 +91,8 @@ struct ClientArgs {
 
 #[derive(Debug, clap::Args)]
 struct SayArgs {
-    /// Any name; it is also the person's handle
-    conversation: String,
-    /// What the person writes
-    text: String,
-    /// Make a new conversation a group
-    #[arg(long)]
-    group: bool,
-    /// Say this many messages, numbered
-    #[arg(long, value_name = "N")]
-    count: Option<usize>,
-    /// Spread them over this many conversations, numbered
-    #[arg(long, value_name = "N", requires = "count")]
-    conversations: Option<usize>,
+    #[command(flatten)]
+    say: SayRequest,
     #[command(flatten)]
     target: ClientArgs,
 }
@@ -187,23 +177,15 @@ fn shell_word(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }
 
-async fn say(args: SayArgs) -> anyhow::Result<()> {
+async fn say(SayArgs { mut say, target }: SayArgs) -> anyhow::Result<()> {
     #[derive(Deserialize)]
     struct SayResponse {
         events: Vec<Value>,
     }
-    let target = args.target;
-    let say = SayRequest {
-        agent: target.agent.clone(),
-        conversation: args.conversation,
-        text: args.text,
-        group: args.group,
-        count: args.count,
-        conversations: args.conversations,
-    };
+    say.agent = target.agent.clone();
     let url = target.url.join("/sim/say")?;
     let request = http_client().build()?.post(url).json(&say);
-    let SayResponse { events } = target.send(request, Duration::ZERO).await?.json().await?;
+    let SayResponse { events } = target.send(request, Duration::ZERO).await?;
     print(events.iter().map(|event| match event["event_id"].as_str() {
         Some(id) if !target.json => id.into(),
         _ => event.to_string(),
@@ -224,7 +206,7 @@ async fn transcript(args: TranscriptArgs) -> anyhow::Result<()> {
     };
     let url = target.url.join("/sim/transcript")?;
     let request = http_client().build()?.get(url).query(&query);
-    let RawTranscript { messages } = target.send(request, timeout).await?.json().await?;
+    let RawTranscript { messages } = target.send(request, timeout).await?;
     // A line break between JSON tokens is only spacing, and within a string it is escaped.
     print(messages.iter().map(|message| {
         if target.json { message.get().replace(['\r', '\n'], " ") } else { readable(message) }
@@ -250,11 +232,11 @@ fn readable(message: &RawValue) -> String {
 }
 
 impl ClientArgs {
-    async fn send(
+    async fn send<T: DeserializeOwned>(
         &self,
         request: reqwest::RequestBuilder,
         held: Duration,
-    ) -> anyhow::Result<reqwest::Response> {
+    ) -> anyhow::Result<T> {
         let timeout = held.saturating_add(Duration::from_secs(60));
         let response = request.timeout(timeout).send().await;
         let origin = self.url.origin().ascii_serialization();
@@ -268,7 +250,7 @@ impl ClientArgs {
             let reason = response.text().await?;
             bail!("the simulator answered {status}: {}", reason.trim());
         }
-        Ok(response)
+        Ok(response.json().await?)
     }
 }
 

@@ -22,6 +22,7 @@ const MAX_MESSAGES: usize = 100_000;
 /// The most text that one request may make.
 const MAX_BYTES: usize = 256 << 20;
 
+type Backend = State<Arc<SimBackend>>;
 type ControlResult<T> = Result<T, (StatusCode, String)>;
 
 pub fn routes() -> Router<Arc<SimBackend>> {
@@ -51,7 +52,7 @@ fn find_agent(backend: &SimBackend, name: Option<&str>) -> ControlResult<Agent> 
     })
 }
 
-async fn status(State(backend): State<Arc<SimBackend>>) -> Json<Value> {
+async fn status(backend: Backend) -> Json<Value> {
     let describe = |agent: &Agent| {
         let counts = agent.counts();
         json!({"id": agent.id(), "handle": agent.handle(), "pending": counts.pending(), "counts": counts, "violations": agent.violations()})
@@ -59,28 +60,34 @@ async fn status(State(backend): State<Arc<SimBackend>>) -> Json<Value> {
     Json(json!({"agents": backend.agents.read().iter().map(describe).collect::<Vec<_>>()}))
 }
 
-#[derive(Serialize, Deserialize)]
+// Also the arguments of `sim say`, whose help these comments are.
+#[derive(Debug, Serialize, Deserialize, clap::Args)]
 #[serde(deny_unknown_fields)]
+#[group(skip)]
 pub struct SayRequest {
+    #[arg(skip)]
     pub agent: Option<String>,
-    pub conversation: String,
-    pub text: String,
+    /// Any name; it is also the person's handle
+    conversation: String,
+    /// What the person writes
+    text: String,
+    /// Make a new conversation a group
+    #[arg(long)]
     #[serde(default)]
-    pub group: bool,
-    /// Says this many messages, each with its number after the text.
-    pub count: Option<usize>,
-    /// Spreads them over this many conversations, each with its number after the name.
-    pub conversations: Option<usize>,
+    group: bool,
+    /// Say this many messages, numbered
+    #[arg(long, value_name = "N")]
+    count: Option<usize>,
+    /// Spread them over this many conversations, numbered
+    #[arg(long, value_name = "N", requires = "count")]
+    conversations: Option<usize>,
 }
 
 fn event_ids(event: &Event) -> Value {
     json!({"event_id": event.id, "conversation_id": event.conversation_id, "message_id": event.message_id})
 }
 
-async fn say(
-    State(backend): State<Arc<SimBackend>>,
-    Json(say): Json<SayRequest>,
-) -> ControlResult<Json<Value>> {
+async fn say(backend: Backend, Json(say): Json<SayRequest>) -> ControlResult<Json<Value>> {
     let agent = find_agent(&backend, say.agent.as_deref())?;
     let count = say.count.unwrap_or(1);
     if say.conversation.is_empty() || say.text.is_empty() || say.conversations == Some(0) {
@@ -117,10 +124,7 @@ struct EmitRequest {
     data: Value,
 }
 
-async fn emit(
-    State(backend): State<Arc<SimBackend>>,
-    Json(emit): Json<EmitRequest>,
-) -> ControlResult<Json<Value>> {
+async fn emit(backend: Backend, Json(emit): Json<EmitRequest>) -> ControlResult<Json<Value>> {
     let agent = find_agent(&backend, emit.agent.as_deref())?;
     Ok(Json(event_ids(&match emit.conversation {
         Some(name) => agent.conversation(&name).emit(&emit.event_type, &emit.data),
@@ -146,7 +150,7 @@ struct TranscriptResponse {
 
 /// Answers 408, with the messages so far, if the wait times out.
 async fn transcript(
-    State(backend): State<Arc<SimBackend>>,
+    backend: Backend,
     Query(query): Query<TranscriptQuery>,
 ) -> ControlResult<(StatusCode, Json<TranscriptResponse>)> {
     let agent = find_agent(&backend, query.agent.as_deref())?;
@@ -205,10 +209,7 @@ enum EffectName {
     Reset,
 }
 
-async fn inject(
-    State(backend): State<Arc<SimBackend>>,
-    Json(request): Json<FaultRequest>,
-) -> ControlResult<StatusCode> {
+async fn inject(backend: Backend, Json(request): Json<FaultRequest>) -> ControlResult<StatusCode> {
     let effect = match (request.effect, request.status, request.milliseconds) {
         (EffectName::Answer, Some(status @ 200..600), _) => {
             Effect::Answer { status, retry_after: request.retry_after, body: request.body }
@@ -244,7 +245,7 @@ async fn inject(
     Ok(StatusCode::NO_CONTENT)
 }
 
-async fn clear(State(backend): State<Arc<SimBackend>>) -> StatusCode {
+async fn clear(backend: Backend) -> StatusCode {
     backend.faults.clear();
     StatusCode::NO_CONTENT
 }
@@ -277,7 +278,7 @@ enum Disruption {
 }
 
 async fn disrupt(
-    State(backend): State<Arc<SimBackend>>,
+    backend: Backend,
     Json(disrupt): Json<DisruptRequest>,
 ) -> ControlResult<StatusCode> {
     let agent = find_agent(&backend, disrupt.agent.as_deref())?;

@@ -86,7 +86,7 @@ impl Agent {
     /// On `cursor`, forgets having handed out any cursor above this one: such a cursor gets 422.
     pub fn roll_back_cursor(&self, cursor: usize) {
         self.update(|state| {
-            state.polls.roll_back(cursor);
+            state.polls.highest_delivered = state.polls.highest_delivered.min(cursor);
             state.changed = true;
         });
     }

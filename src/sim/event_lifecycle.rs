@@ -120,7 +120,10 @@ impl AgentState {
         self.close_all_sockets(&SocketCommand::Close(1012));
         self.sockets.acked_through += self.sockets.queue.drain(..).len() as u64;
         self.sockets.full_sync_through = None;
-        self.polls.remove_through(self.events.len());
+        // Relay removes the events that the other consumer has acknowledged.
+        let (polls, end) = (&mut self.polls, self.events.len());
+        (polls.acknowledged, polls.expired_through, polls.gap) = (end, end, false);
+        polls.highest_delivered = polls.highest_delivered.max(end);
         let taken = pending.into_iter().map(|index| self.events[index].clone());
         taken.collect()
     }
@@ -136,7 +139,8 @@ impl AgentState {
         }
         self.webhooks.abandon();
         self.demand_full_sync();
-        self.polls.expire_through(self.events.len());
+        self.polls.expired_through = self.events.len();
+        self.polls.gap = true;
         self.changed = true;
         pending.len()
     }

@@ -100,8 +100,7 @@ impl Webhook {
     }
 
     fn change(&self, change: impl FnOnce(&mut StoredSubscription)) {
-        let find_and_change = |state: &mut AgentState| state.webhooks.find(&self.id).map(change);
-        self.agent.update(find_and_change);
+        self.agent.update(|state| state.webhooks.find(&self.id).map(change));
     }
 
     /// Deletes the subscription. After the last one, pending events go back to socket or poll.

@@ -72,7 +72,12 @@ fn enqueue(line: &[u8], limit: usize) {
 fn write_queued() {
     let mut reported = 0;
     loop {
-        let line = next_line();
+        let mut queue = QUEUE.lock();
+        let Some(line) = queue.lines.pop_front() else {
+            NOT_EMPTY.wait(&mut queue);
+            continue;
+        };
+        drop(queue);
         let written = io::stderr().write_all(&line).is_ok();
         let (is_last, dropped) = {
             let mut queue = QUEUE.lock();
@@ -87,16 +92,6 @@ fn write_queued() {
         queue.bytes -= line.len();
         if queue.bytes == 0 {
             EMPTY.notify_all();
-        }
-    }
-}
-
-fn next_line() -> Vec<u8> {
-    let mut queue = QUEUE.lock();
-    loop {
-        match queue.lines.pop_front() {
-            Some(line) => return line,
-            None => NOT_EMPTY.wait(&mut queue),
         }
     }
 }

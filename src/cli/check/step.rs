@@ -52,8 +52,7 @@ impl CheckStep {
     }
 
     pub fn for_agent(self, name: &str) -> Self {
-        let agent = Some(name.to_owned());
-        Self { agent, ..self }
+        Self { agent: Some(name.to_owned()), ..self }
     }
 
     pub fn detail(self, detail: String) -> Self {
@@ -84,17 +83,15 @@ pub fn print(steps: &[CheckStep]) -> CliResult {
     for (_, group) in &lines {
         print_line(group, width.unwrap_or_default(), several)?;
     }
-    let failures = lines.iter().filter_map(|(_, group)| group.first());
-    match failures.filter(|step| step.has_failed()).count() {
+    match lines.iter().filter(|(_, group)| group[0].has_failed()).count() {
         0 => output::line("\nNothing stands in the way of `relay-bridge run`."),
         count => output::line(format_args!("\n{} to fix.", counted(count, "problem"))),
     }
 }
 
+/// `group` is never empty.
 fn print_line(group: &[&CheckStep], width: usize, several_agents: bool) -> CliResult {
-    let Some(step) = group.first() else {
-        return Ok(());
-    };
+    let step = group[0];
     let (label, style, text) = match &step.result {
         StepResult::Ok { found } => ("ok", GREEN, found),
         StepResult::Failed { cause, .. } => ("FAIL", RED.bold(), cause),

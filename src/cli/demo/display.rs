@@ -109,12 +109,8 @@ impl<'a> DemoDisplay<'a> {
         }
     }
 
-    pub fn print_waiting_for_bot(&mut self) -> CliResult {
-        self.print_hint("Waiting for your bot's answers. Ctrl-C ends the demo.")
-    }
-
     /// Only the first hint of a demo is printed.
-    fn print_hint(&mut self, hint: &str) -> CliResult {
+    pub fn print_hint(&mut self, hint: &str) -> CliResult {
         match std::mem::replace(&mut self.has_printed_hint, true) {
             true => Ok(()),
             false => output::line(format_args!("\n{hint}")),

@@ -52,7 +52,6 @@ impl<'a> RoundTrips<'a> {
         sim: &Sim,
         session: &'a Session,
     ) -> Self {
-        let person = PersonInput::new(args.exit_after.map(usize::from));
         Self {
             args,
             destinations,
@@ -60,7 +59,7 @@ impl<'a> RoundTrips<'a> {
             conversation: sim.agent().conversation("person"),
             happenings: sim.happenings(),
             display: DemoDisplay::new(destinations),
-            person,
+            person: PersonInput::new(args.exit_after.map(usize::from)),
             in_flight: HashMap::new(),
             held_back: VecDeque::new(),
             said: 0,
@@ -87,7 +86,7 @@ impl<'a> RoundTrips<'a> {
             if may_speak && self.person.is_interactive && self.said > 0 {
                 self.display.prompt()?;
             } else if is_idle && !has_more_input {
-                self.display.print_waiting_for_bot()?;
+                self.display.print_hint("Waiting for your bot's answers. Ctrl-C ends the demo.")?;
             }
             tokio::select! {
                 biased;

@@ -12,30 +12,25 @@ use crate::config::{BrokerConfig, Purpose};
 use crate::model::destination::Destination;
 use crate::util::backoff::Backoff;
 
-pub struct Follower {
-    config: BrokerConfig,
-    destination: Destination,
+pub struct Follower<'a> {
+    config: &'a BrokerConfig,
+    destination: &'a Destination,
     session: Session,
     messages: Messages,
     /// Just past the messages that `next` has returned.
     offsets: Offsets,
 }
 
-impl Follower {
+impl<'a> Follower<'a> {
     pub async fn open(
-        config: &BrokerConfig,
-        destination: &Destination,
+        config: &'a BrokerConfig,
+        destination: &'a Destination,
         from: SeekPosition,
     ) -> Result<Self, BrokerError> {
         let session = connect::open(config, Purpose::OtherTool).await?;
         let mut offsets = session.offsets(destination, from).await?;
-        Ok(Self {
-            messages: read_and_watch(&session, destination, &mut offsets).await?,
-            config: config.clone(),
-            destination: destination.clone(),
-            session,
-            offsets,
-        })
+        let messages = read_and_watch(&session, destination, &mut offsets).await?;
+        Ok(Self { config, destination, session, messages, offsets })
     }
 
     pub async fn next(&mut self) -> Result<Stored, CliError> {
@@ -80,8 +75,8 @@ impl Follower {
     }
 
     async fn resume(&mut self) -> Result<(), BrokerError> {
-        self.session = connect::open(&self.config, Purpose::OtherTool).await?;
-        self.messages = read_and_watch(&self.session, &self.destination, &mut self.offsets).await?;
+        self.session = connect::open(self.config, Purpose::OtherTool).await?;
+        self.messages = read_and_watch(&self.session, self.destination, &mut self.offsets).await?;
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::adapter::{Api, ApiProfile, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, tapback};
-use super::cursor;
+use super::cursor::{self, CursorApi};
 use super::key::IdempotencyKey;
 use crate::model::api::ApiVersion;
 use crate::model::command::{Action, Failure, Reaction, SendMessage};
@@ -80,7 +80,7 @@ impl Api for AfterApi {
     }
 
     fn rates(&self, action: &Action) -> Rates {
-        cursor::rates(action)
+        CursorApi.rates(action)
     }
 
     fn write_route(&self, method: &str, path: &[&str]) -> WriteRoute {
@@ -88,7 +88,7 @@ impl Api for AfterApi {
             ("POST", ["v1", "messages"] | [_, "chats" | "conversations", _, "messages"]) => {
                 WriteRoute::KeyedByMessageId
             }
-            _ => cursor::write_route(method, path),
+            _ => CursorApi.write_route(method, path),
         }
     }
 

@@ -63,13 +63,31 @@ impl Api for CursorApi {
     }
 
     fn rates(&self, action: &Action) -> Rates {
-        rates(action)
+        let (per_conversation, per_agent) = match action {
+            Action::Send(_) => (Some(Rate::new("send", 30, 10)), None),
+            Action::React(_) => (None, Some(Rate::new("react", 120, 60))),
+            Action::Typing { .. } => (None, Some(Rate::new("typing", 120, 60))),
+            Action::Read { .. } => (None, Some(Rate::new("read", 240, 60))),
+            Action::Request(_) => (None, None),
+        };
+        Rates { per_conversation, per_agent }
     }
 
     fn write_route(&self, method: &str, path: &[&str]) -> WriteRoute {
         match (method, path) {
             ("POST", ["v1", "messages"]) => WriteRoute::Keyed,
-            _ => write_route(method, path),
+            ("POST", ["v1", "messages", _, "reactions"]) => WriteRoute::Repeatable,
+            (
+                "POST",
+                [
+                    "v1",
+                    "chats" | "conversations",
+                    _,
+                    "typing" | "read" | "delivered" | "responding",
+                ],
+            ) => WriteRoute::Repeatable,
+            ("POST", ["v1", "attachments"]) => WriteRoute::Upload,
+            _ => WriteRoute::Unkeyed,
         }
     }
 
@@ -79,19 +97,6 @@ impl Api for CursorApi {
 }
 
 // The `after` version uses the functions below too.
-
-/// Classifies a write to any route but a send's.
-pub fn write_route(method: &str, path: &[&str]) -> WriteRoute {
-    match (method, path) {
-        ("POST", ["v1", "messages", _, "reactions"]) => WriteRoute::Repeatable,
-        (
-            "POST",
-            ["v1", "chats" | "conversations", _, "typing" | "read" | "delivered" | "responding"],
-        ) => WriteRoute::Repeatable,
-        ("POST", ["v1", "attachments"]) => WriteRoute::Upload,
-        _ => WriteRoute::Unkeyed,
-    }
-}
 
 pub fn existing_conversation(send: &SendMessage) -> Result<&str, Failure> {
     match &send.recipient {
@@ -106,19 +111,6 @@ pub fn read(chats: &str, conversation: &str, message: Option<&str>) -> Result<Ca
     let needed = || Failure::invalid("`read` needs `message_id` on this API version");
     let body = json!({"message_id": message.ok_or_else(needed)?});
     Ok(Call::post(&["v1", chats, conversation, "read"], &body))
-}
-
-pub fn rates(action: &Action) -> Rates {
-    let per_agent = match action {
-        Action::React(_) => Some(Rate::new("react", 120, 60)),
-        Action::Typing { .. } => Some(Rate::new("typing", 120, 60)),
-        Action::Read { .. } => Some(Rate::new("read", 240, 60)),
-        Action::Send(_) | Action::Request(_) => None,
-    };
-    Rates {
-        per_conversation: matches!(action, Action::Send(_)).then_some(Rate::new("send", 30, 10)),
-        per_agent,
-    }
 }
 
 pub fn messages(chats: &str, conversation: &str, from: Option<&str>) -> Call {

@@ -52,18 +52,13 @@ impl Capacity {
     /// Reserves capacity for one event, unless that means waiting or passing others who wait.
     pub fn try_reserve(&self, bytes: usize) -> Option<Reservation<'_>> {
         let permit = self.events.try_acquire_many(permits(1, bytes)).ok()?;
-        Some(self.reservation(Some(permit)))
+        Some(Reservation { permit: Some(permit), excess: &self.excess })
     }
 
     /// Waits for capacity, first come, first served.
     pub async fn reserve(&self, events: usize, bytes: usize) -> Reservation<'_> {
         let permit = self.events.acquire_many(permits(events, bytes)).await;
-        self.reservation(permit.ok())
-    }
-
-    fn reservation<'a>(&'a self, permit: Option<SemaphorePermit<'a>>) -> Reservation<'a> {
-        let excess = &self.excess;
-        Reservation { permit, excess }
+        Reservation { permit: permit.ok(), excess: &self.excess }
     }
 
     /// Adapts the limit to how long a write took. A slow write lowers it, whether the CPU, the

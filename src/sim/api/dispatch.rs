@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
+use axum::Extension;
+use axum::extract::{self, State};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, extract};
 use bytes::Bytes;
 use http::StatusCode;
 
@@ -25,10 +26,7 @@ const MAX_BODY_BYTES: usize = 8 << 20;
 #[derive(Clone, Copy)]
 pub struct CloseConnection;
 
-pub async fn handle(
-    extract::State(backend): extract::State<Arc<SimBackend>>,
-    request: extract::Request,
-) -> Response {
+pub async fn handle(backend: State<Arc<SimBackend>>, request: extract::Request) -> Response {
     let options = &backend.shared.options;
     let (head, body) = request.into_parts();
     let (endpoint, id) = routes::resolve(options, &head.method, head.uri.path());

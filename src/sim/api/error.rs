@@ -107,7 +107,7 @@ impl ApiError {
 
     pub fn render(self, generation: Generation) -> Response {
         let (message, retry_after) = (self.message, self.retry_after);
-        let response = if generation == Generation::Current {
+        let (status, body) = if generation == Generation::Current {
             let (status, code) = self.kind.current;
             let doc_url = format!("https://docs.relayapp.im/api-reference/errors#{code}");
             let mut error =
@@ -115,16 +115,15 @@ impl ApiError {
             if let Some(seconds) = retry_after {
                 error["retry_after"] = seconds.into();
             }
-            let body = json!({"success": false, "trace_id": ids::trace_id(), "error": error});
-            reply(status, body.to_string())
+            (status, json!({"success": false, "trace_id": ids::trace_id(), "error": error}))
         } else {
             let (status, code) = self.kind.earlier;
             let mut error = json!({"code": code, "message": message});
             if let Some(details) = self.details {
                 error["details"] = *details;
             }
-            reply(status, json!({"error": error}).to_string())
+            (status, json!({"error": error}))
         };
-        with_retry_after(response, retry_after)
+        with_retry_after(reply(status, body.to_string()), retry_after)
     }
 }

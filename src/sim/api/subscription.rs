@@ -1,7 +1,5 @@
 //! The routes that manage webhooks.
 
-use std::sync::Arc;
-
 use serde_json::{Value, json};
 use url::{Host, Url};
 
@@ -137,14 +135,10 @@ pub fn list(state: &mut AgentState, _: &ApiRequest) -> HandlerResult {
 }
 
 pub fn create(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
-    let (id, secret) = register(state, request)?;
-    respond_with(state, 201, &id, Some(secret))
+    register(state, request, 201)
 }
 
-fn register(
-    state: &mut AgentState,
-    request: &ApiRequest,
-) -> Result<(Arc<str>, SigningSecret), ApiError> {
+fn register(state: &mut AgentState, request: &ApiRequest, status: u16) -> HandlerResult {
     let fields = SubscriptionFields::read(state.generation(), request)?;
     let event_types = fields.event_types;
     let (url, targets) = required(fields.target, "The target URL is required.")?;
@@ -166,7 +160,7 @@ fn register(
             state.queue_for_webhooks(index);
         }
     }
-    Ok((id, secret))
+    respond_with(state, status, &id, Some(secret))
 }
 
 pub fn show(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
@@ -215,9 +209,6 @@ pub fn single(state: &mut AgentState, request: &ApiRequest) -> HandlerResult {
             (subscription.url, subscription.targets) = required(target, "url is required.")?;
             respond_with(state, 200, id, None)
         }
-        _ => {
-            let (id, secret) = register(state, request)?;
-            respond_with(state, 200, &id, Some(secret))
-        }
+        _ => register(state, request, 200),
     }
 }

@@ -14,21 +14,3 @@ pub struct PollState {
     /// By idempotency key: the expired cursor, and where to resume.
     pub reconciled: HashMap<String, (u64, usize)>,
 }
-
-impl PollState {
-    pub fn expire_through(&mut self, position: usize) {
-        self.expired_through = position;
-        self.gap = true;
-    }
-
-    /// Another consumer has acknowledged these events, and Relay has removed them.
-    pub fn remove_through(&mut self, position: usize) {
-        (self.expired_through, self.gap) = (position, false);
-        self.highest_delivered = self.highest_delivered.max(position);
-        self.acknowledged = position;
-    }
-
-    pub fn roll_back(&mut self, position: usize) {
-        self.highest_delivered = self.highest_delivered.min(position);
-    }
-}

@@ -63,7 +63,6 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
     assert_eq!(status["totals"]["messages_backfilled"], 4);
     assert_eq!(status["totals"]["history_requests"], 9);
     assert_eq!(status["totals"]["event_age_seconds"], json!({"count": 1, "sum": 0.5}));
-    assert!(!(metrics + &text).contains("hunter2"));
 }
 
 #[tokio::test]

@@ -27,7 +27,8 @@ fn assert_round_trips(printed: &str, count: usize) {
     for (step, expected) in steps.iter().zip(ROUND_TRIP.iter().cycle()) {
         assert!(step.contains(expected), "no `{expected}` in its place: {printed}");
     }
-    assert!(printed.contains("export RELAY_AGENT_TOKEN="), "{printed}");
+    let (_, closing) = printed.split_once("export RELAY_AGENT_TOKEN=").expect(printed);
+    assert!(closing.contains("writes relay.outbound;"), "{printed}");
 }
 
 fn demo(arguments: &[&str], folder: &TempDir) -> Command {
