@@ -7,13 +7,26 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 # From the top. docs/architecture.md says what each is for.
-LAYERS = ["cli", "admin", "bridge", "relay", "broker", "config", "telemetry", "model", "util"]
+LAYERS = [
+    "internals",
+    "cli",
+    "admin",
+    "bridge",
+    "relay",
+    "broker",
+    "config",
+    "telemetry",
+    "model",
+    "util",
+]
 # The simulator shares no code with the client that it tests.
 SIM_MAY_IMPORT = ["sim", "util"]
+ADAPTERS = [("broker", name) for name in ["kafka", "nats", "rabbitmq", "sqlite", "memory"]]
 SRC = Path(__file__).resolve().parent.parent / "src"
 
 Module = tuple[str, ...]
 USE = re.compile(r"^\s*(pub(?:\([^)]*\))? )?use ([^;]+);", re.MULTILINE)
+UNIT_TESTS = re.compile(r"^#\[cfg\(test\)\]\nmod tests \{.*?^\}", re.MULTILINE | re.DOTALL)
 
 
 def read_modules() -> dict[Module, str]:
@@ -21,8 +34,8 @@ def read_modules() -> dict[Module, str]:
     modules = {}
     for path in SRC.rglob("*.rs"):
         parts = path.relative_to(SRC).with_suffix("").parts
-        if len(parts) > 1 and "tests" not in parts:
-            code = re.split(r"#\[cfg\(test\)\]\nmod tests \{", path.read_text())[0]
+        if parts not in [("lib",), ("main",)] and "tests" not in parts:
+            code = UNIT_TESTS.sub("", path.read_text())
             name = parts[:-1] if parts[-1] == "mod" else parts
             modules[name] = re.sub(r"^\s*//.*", "", code, flags=re.MULTILINE)
     return modules
@@ -66,25 +79,32 @@ def defining_module(start: Module, path: Module) -> Module | None:
 
 def imports_of(module: Module) -> set[Module]:
     code = MODULES[module]
-    paths = [path for public, tree in USE.findall(code) if not public for path in use_paths(tree)]
+    # A folder that exports its own files' items does not depend on them.
+    trees = (tree for public, tree in USE.findall(code) if not (public and tree.startswith("self")))
+    paths = [path for tree in trees for path in use_paths(tree)]
     inline = re.findall(r"(?<![:\w])\w+(?:::\w+)+", USE.sub("", code))
     paths += [tuple(path.split("::")) for path in inline]
     found = (defining_module(module, path) for path in paths)
-    return {other for other in found if other and other != module}
+    return {other for other in found if other is not None and other != module}
 
 
-def may_import(layer: str) -> list[str]:
-    if layer == "sim":
-        return SIM_MAY_IMPORT
-    return LAYERS[LAYERS.index(layer) :] + (["sim"] if layer == "cli" else [])
+def may_import(module: Module, other: Module) -> bool:
+    """An empty `other` is the crate's root, which is above every layer."""
+    layer = module[0]
+    below = SIM_MAY_IMPORT if layer == "sim" else LAYERS[LAYERS.index(layer) :]
+    if not other or other[0] not in below + (["sim"] if layer == "cli" else []):
+        return False
+    directions = {module[:2], other[:2]} == {("bridge", "inbound"), ("bridge", "outbound")}
+    names_adapter = other[:2] in ADAPTERS and module[:2] not in [other[:2], ("broker", "adapters")]
+    return not directions and not names_adapter
 
 
 def faults() -> Iterator[str]:
     graph = {module: imports_of(module) for module in sorted(MODULES)}
     for module, imports in graph.items():
         for other in sorted(imports):
-            if other[0] not in may_import(module[0]):
-                yield f"points upward: {'::'.join(module)} imports {'::'.join(other)}"
+            if not may_import(module, other):
+                yield f"not allowed: {'::'.join(module)} imports {'::'.join(other)}"
     while True:
         try:
             TopologicalSorter(graph).prepare()
