@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
-use foldhash::HashMap;
+use super::seeded_map::{SeededMap, seeded_map};
 
 pub struct KeyedQueue<K, T> {
     /// A key is present while one of its items runs.
-    waiting: HashMap<K, VecDeque<T>>,
+    waiting: SeededMap<K, VecDeque<T>>,
 }
 
 impl<K: Hash + Eq, T> KeyedQueue<K, T> {
@@ -42,7 +42,7 @@ impl<K: Hash + Eq, T> KeyedQueue<K, T> {
 
 impl<K, T> Default for KeyedQueue<K, T> {
     fn default() -> Self {
-        Self { waiting: HashMap::default() }
+        Self { waiting: seeded_map() }
     }
 }
 

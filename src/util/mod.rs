@@ -8,5 +8,6 @@ pub mod json;
 pub mod keyed_queue;
 pub mod listen;
 pub mod problem;
+pub mod seeded_map;
 pub mod tls;
 pub mod watched;

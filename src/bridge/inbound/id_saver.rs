@@ -3,7 +3,6 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
@@ -12,8 +11,9 @@ use parking_lot::Mutex;
 use super::checkpointer::Checkpointer;
 use crate::broker::{Result, Settlement};
 use crate::relay::source::Ack;
+use crate::util::seeded_map::{SeededMap, seeded_map};
 
-type Waiting = HashMap<Arc<str>, Vec<(Ack, Settlement)>>;
+type Waiting = SeededMap<Arc<str>, Vec<(Ack, Settlement)>>;
 
 pub struct IdSaver {
     checkpointer: Arc<Checkpointer>,
@@ -24,7 +24,11 @@ pub struct IdSaver {
 
 impl IdSaver {
     pub fn new(checkpointer: Arc<Checkpointer>) -> Self {
-        Self { checkpointer, waiting: Arc::default(), saves: FuturesUnordered::new() }
+        Self {
+            checkpointer,
+            waiting: Arc::new(Mutex::new(seeded_map())),
+            saves: FuturesUnordered::new(),
+        }
     }
 
     /// The message's id must be in the dedupe cache already.

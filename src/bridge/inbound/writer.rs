@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -24,6 +24,7 @@ use crate::model::message::{Attributes, Message};
 use crate::relay::source::{Ack, Capacity};
 use crate::telemetry::traces::{Parent, Span, SpanKind};
 use crate::util::clock;
+use crate::util::seeded_map::{SeededMap, seeded_map};
 
 /// A body that a source has received, and the means to acknowledge it.
 pub struct Offer {
@@ -74,7 +75,7 @@ struct Writer {
     publisher: OrderedPublisher<Write>,
     dead_letters: FuturesUnordered<BoxFuture<'static, Result<(DeadLettered, Receipt)>>>,
     /// For each event being written, its later deliveries. They wait for the first one's receipt.
-    repeats: HashMap<Fingerprint, Vec<Ack>>,
+    repeats: SeededMap<Fingerprint, Vec<Ack>>,
     /// Events that are too old for the cache, and the later ones of their conversations. They wait
     /// until the log's ids are loaded, while all others go on.
     parked: Vec<Candidate>,
@@ -92,7 +93,7 @@ pub async fn run(
     let mut writer = Writer {
         publisher: OrderedPublisher::new(&term.session),
         dead_letters: FuturesUnordered::new(),
-        repeats: HashMap::default(),
+        repeats: seeded_map(),
         parked: Vec::new(),
         parked_conversations: HashSet::default(),
         id_saver: IdSaver::new(checkpointer.clone()),
