@@ -45,6 +45,18 @@ pub struct Check {
     pub outcome: std::result::Result<String, Problem>,
 }
 
+impl Check {
+    /// A failure that someone has to act on is a finding. Any other ends the inspection.
+    pub fn of(subject: String, outcome: Result<String>) -> Result<Self> {
+        let outcome = match outcome {
+            Ok(found) => Ok(found),
+            Err(BrokerError::Setup(problem)) => Err(problem),
+            Err(other) => return Err(other),
+        };
+        Ok(Self { subject, outcome })
+    }
+}
+
 #[async_trait]
 pub trait Lifecycle: Send + Sync {
     /// Resolves when the adapter learns that the connection has failed, even while idle.

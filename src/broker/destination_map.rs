@@ -13,6 +13,7 @@ impl<T> DestinationMap<T> {
     }
 
     /// In no particular order.
+    #[cfg(any(feature = "rabbitmq", feature = "sqlite"))]
     pub fn values(&self) -> impl Iterator<Item = &T> {
         self.0.values()
     }

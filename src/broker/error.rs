@@ -30,6 +30,10 @@ impl BrokerError {
         Self::Setup(Problem::new(cause, fix))
     }
 
+    pub fn not_holder() -> Self {
+        Self::unavailable("this replica does not hold the lease")
+    }
+
     /// A destination is missing, and may not be created. `fix` is the advice for `run`.
     pub fn missing(
         config: &BrokerConfig,

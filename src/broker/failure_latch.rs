@@ -39,6 +39,13 @@ impl FailureLatch {
         }
     }
 
+    /// Runs `work` in the background for as long as the session lasts. Its failure ends the session.
+    #[cfg(any(feature = "kafka", feature = "nats", feature = "rabbitmq"))]
+    pub fn spawn(&self, work: impl Future<Output = Result<()>> + Send + 'static) {
+        let latch = self.clone();
+        tokio::spawn(async move { latch.guard(work).await.map_err(|cause| latch.fail(cause)) });
+    }
+
     /// Yields `items` for as long as the session lasts, and stops after the first error.
     pub fn guard_stream<T: Send + 'static>(
         &self,

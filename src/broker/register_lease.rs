@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::error::{BrokerError, Result};
 use super::lease::{LEASE_DURATION, LONGEST_WRITE, Lease};
+use crate::util::json;
 
 /// Counts the changes of a register. Zero: never written.
 pub type Revision = u64;
@@ -44,8 +45,7 @@ impl<R: Register> RegisterLease<R> {
     }
 
     async fn claim(&mut self, holder: Option<String>) -> Result<bool> {
-        let claim = serde_json::to_vec(&Claim { version: 1, holder });
-        let claim = claim.map_err(BrokerError::unavailable)?;
+        let claim = json::to_bytes(&Claim { version: 1, holder }).into();
         let written = self.register.replace(self.revision, claim).await?;
         self.revision = written.unwrap_or(self.revision);
         Ok(written.is_some())

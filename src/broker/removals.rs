@@ -16,6 +16,7 @@ impl Removals {
         self.0.set(Box::new(listener)).ok();
     }
 
+    #[cfg(any(feature = "kafka", feature = "nats"))]
     pub(super) fn report(&self, destination: &Destination, count: u64) {
         if let Some(listener) = self.0.get().filter(|_| count > 0) {
             listener(destination, count);

@@ -12,8 +12,8 @@ use tokio::task::yield_now;
 
 use super::context::KafkaContext;
 use super::producer::KafkaProducer;
-use super::record::{KafkaRecord, encode, size_limit};
 use super::topic::Topic;
+use super::wire::{KafkaRecord, encode, size_limit};
 use crate::broker::{Pending, Receipt, Result};
 use crate::model::message::Message;
 
@@ -37,18 +37,13 @@ pub struct Batcher {
 impl Batcher {
     pub fn start(producer: &Arc<KafkaProducer>, topic: &Arc<Topic>) -> Self {
         let (queue, queued) = mpsc::unbounded_channel();
-        let batcher = Self {
+        producer.context.latch.spawn(send_rounds(producer.clone(), topic.clone(), queued));
+        Self {
             size_limit: size_limit(topic.batch_limit(&producer.context.config)),
             context: producer.context.clone(),
             topic: topic.clone(),
             queue,
-        };
-        let (producer, topic) = (producer.clone(), topic.clone());
-        tokio::spawn(async move {
-            let rounds = send_rounds(&producer, &topic, queued);
-            producer.context.latch.guard(rounds).await.ok();
-        });
-        batcher
+        }
     }
 
     pub fn publish(&self, message: &Message) -> Result<Pending> {
@@ -67,8 +62,8 @@ impl Batcher {
 }
 
 async fn send_rounds(
-    producer: &KafkaProducer,
-    topic: &Topic,
+    producer: Arc<KafkaProducer>,
+    topic: Arc<Topic>,
     mut queued: mpsc::UnboundedReceiver<QueuedRecord>,
 ) -> Result<()> {
     let mut round = Vec::new();
@@ -80,7 +75,7 @@ async fn send_rounds(
         let timestamp = producer.renewal.lock().map(|renewal| renewal.timestamp());
         let (writes, confirms): (Vec<_>, Vec<_>) = round
             .drain(..)
-            .map(|(record, confirm)| (producer.send(topic, record, timestamp), confirm))
+            .map(|(record, confirm)| (producer.send(&topic, record, timestamp), confirm))
             .unzip();
         // When the last write is confirmed the others usually are too, so this wakes only once.
         for write in writes.into_iter().rev() {

@@ -14,7 +14,7 @@ use secrecy::ExposeSecret;
 use tokio::sync::oneshot;
 
 use super::context::KafkaContext;
-use super::errors::{classify, code_of, rejected_connection};
+use super::error::{classify, code_of, rejected_connection};
 use crate::broker::BrokerError;
 
 /// Kafka judges a token's real expiry. This one only makes librdkafka ask again soon, so that it

@@ -10,7 +10,7 @@ use rdkafka::producer::ThreadedProducer;
 use secrecy::ExposeSecret;
 
 use super::context::{FAILOVER_TIMEOUT, KafkaContext, run_blocking};
-use super::errors::classify;
+use super::error::classify;
 use crate::broker::Result;
 use crate::config::{BrokerConfig, SaslMechanism, canonical_property};
 

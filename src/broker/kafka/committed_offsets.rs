@@ -15,6 +15,7 @@ use super::offset_lists::OffsetRanges;
 use super::state_topic::{ADAPTER_KEY_PREFIX, StateTopic};
 use super::topic::Topic;
 use crate::broker::{BrokerError, Offsets, Result};
+use crate::util::json;
 
 /// The partitions share this many fingerprints, within the two bounds for each.
 const FINGERPRINTS_PER_TOPIC: usize = 96;
@@ -122,8 +123,7 @@ impl CommittedOffsets {
                 saved.finished.insert(partition, pairs.collect());
             }
         }
-        let json = serde_json::to_vec(&saved).map_err(BrokerError::unavailable)?;
-        state.save(&Self::key(topic), json.into()).await
+        state.save(&Self::key(topic), json::to_bytes(&saved)).await
     }
 
     pub async fn load(state: &StateTopic, topic: &Topic) -> Result<Self> {

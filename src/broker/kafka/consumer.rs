@@ -11,7 +11,7 @@ use tokio::task::coop::consume_budget;
 
 use super::client::{self, ClientHandle, group_id};
 use super::context::{ATTEMPT_TIMEOUT, FAILOVER_TIMEOUT, KafkaContext};
-use super::errors::{classify, code_of, is_unreachable};
+use super::error::{classify, code_of, is_unreachable};
 use super::offset_lists::{check_partitions, from_list, to_list};
 use super::topic::{Topic, TopicKind};
 use crate::broker::{Offsets, Result};

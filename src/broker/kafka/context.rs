@@ -8,7 +8,7 @@ use rdkafka::error::KafkaResult;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
-use super::errors::{classify, is_unreachable};
+use super::error::{classify, is_unreachable};
 use crate::broker::failure_latch::FailureLatch;
 use crate::broker::{BrokerError, Result};
 use crate::config::BrokerConfig;
@@ -92,13 +92,4 @@ pub async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
     spawn_blocking(work).await.map_err(BrokerError::unavailable)
-}
-
-/// Ends a connection's tasks and open calls when its owner is dropped.
-pub struct CloseOnDrop(pub FailureLatch);
-
-impl Drop for CloseOnDrop {
-    fn drop(&mut self) {
-        self.0.close();
-    }
 }

@@ -14,8 +14,8 @@ use super::metadata::MetadataClient;
 use super::offset_lists::{OffsetRanges, ends};
 use super::producer::KafkaProducer;
 use super::range_scan::RangeScan;
-use super::record::{KafkaRecord, decode, delivery_tag, position, tagged_position};
 use super::topic::Topic;
+use super::wire::{KafkaRecord, decode, delivery_tag, position, tagged_position};
 use crate::broker::{Browser, DeliveryTag, Detail, Offsets, Position, Result, Stored};
 
 const TOMBSTONES_AT_ONCE: usize = 1000;

@@ -7,7 +7,7 @@ use rdkafka::producer::Producer as _;
 use tracing::{debug, info, warn};
 
 use super::context::{ATTEMPT_TIMEOUT, run_blocking};
-use super::errors::{SEE_REQUIREMENTS, classify};
+use super::error::{SEE_REQUIREMENTS, classify};
 use super::metadata::MetadataClient;
 use super::native::set_topic_settings;
 use super::topic::{Topic, Topics};

@@ -11,8 +11,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::context::KafkaContext;
 use super::offset_lists::OffsetRanges;
 use super::range_scan::RangeScan;
-use super::record::position;
 use super::topic::Topic;
+use super::wire::position;
 use crate::broker::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,18 +2,18 @@
 
 use futures_util::future::join_all;
 
-use super::admin::{KafkaAdmin, may_create};
 use super::client::{self, group_id};
 use super::consumer::{AssignedConsumer, ReadMode};
 use super::context::{FAILOVER_TIMEOUT, KafkaContext};
-use super::errors::{SEE_REQUIREMENTS, is_too_large};
+use super::error::{SEE_REQUIREMENTS, is_too_large};
 use super::metadata::MetadataClient;
 use super::offset_lists::ends;
 use super::producer::enqueue;
-use super::record::KafkaRecord;
+use super::provision::{KafkaAdmin, may_create};
 use super::topic::{Topic, TopicKind, TopicLayout, TopicSpec};
+use super::wire::KafkaRecord;
 use super::{fence_upgrade, topic_warnings};
-use crate::broker::{BrokerError, Check, Offsets, Result};
+use crate::broker::{Check, Offsets, Result};
 use crate::model::destination::Destination;
 
 /// On a topic with a higher size limit, trying a write would cost too much.
@@ -40,16 +40,6 @@ pub async fn inspect(
     Ok(checks)
 }
 
-/// A failure that someone has to act on is a finding. Any other ends the inspection.
-fn check(subject: String, outcome: Result<String>) -> Result<Check> {
-    let outcome = match outcome {
-        Ok(found) => Ok(found),
-        Err(BrokerError::Setup(problem)) => Err(problem),
-        Err(other) => return Err(other),
-    };
-    Ok(Check { subject, outcome })
-}
-
 struct TopicInspector<'a> {
     context: &'a KafkaContext,
     metadata: &'a MetadataClient,
@@ -64,25 +54,24 @@ impl TopicInspector<'_> {
         let subject = format!("topic {name}");
         let mut topic = match self.metadata.find_topic(&name, FAILOVER_TIMEOUT).await {
             Ok(Some(layout)) => Topic::new(spec, layout),
-            Ok(None) => return Ok(vec![check(subject, self.try_create(&spec).await)?]),
-            Err(error) => return Ok(vec![check(subject, Err(error))?]),
+            Ok(None) => return Ok(vec![Check::of(subject, self.try_create(&spec).await)?]),
+            Err(error) => return Ok(vec![Check::of(subject, Err(error))?]),
         };
-        let mut checks = vec![check(subject.clone(), self.describe(&mut topic).await)?];
+        let mut checks = vec![Check::of(subject.clone(), self.describe(&mut topic).await)?];
         for warning in topic_warnings::warnings(&topic, config) {
-            let (subject, outcome) = (subject.clone(), Err(warning));
-            checks.push(Check { subject, outcome });
+            checks.push(Check { subject: subject.clone(), outcome: Err(warning) });
         }
         let reading = self.try_read(&topic).await;
-        checks.push(check(format!("reading {name}"), reading)?);
+        checks.push(Check::of(format!("reading {name}"), reading)?);
         let writing = self.try_write(&topic).await;
-        checks.push(check(format!("writing to {name}"), writing)?);
+        checks.push(Check::of(format!("writing to {name}"), writing)?);
         if self.group_topic.as_ref() == Some(&name) {
             let group = self.try_group(&topic).await;
-            checks.push(check(format!("group {}", group_id(config)), group)?);
+            checks.push(Check::of(format!("group {}", group_id(config)), group)?);
         }
         if let (TopicKind::Inbox, Some(admin)) = (topic.kind, &self.admin) {
             let trimming = self.try_trim(admin, &topic).await;
-            checks.push(check(format!("trimming {name}"), trimming)?);
+            checks.push(Check::of(format!("trimming {name}"), trimming)?);
         }
         Ok(checks)
     }

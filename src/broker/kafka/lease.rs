@@ -13,26 +13,10 @@ use crate::broker::register_lease::RegisterLease;
 use crate::broker::{Lease, Result};
 
 pub struct FencedLease {
-    lease: RegisterLease<Arc<StateTopic>>,
-    state: Arc<StateTopic>,
-    metadata: MetadataClient,
-    topics: Arc<Topics>,
-}
-
-impl FencedLease {
-    pub fn new(
-        metadata: &MetadataClient,
-        topics: &Arc<Topics>,
-        state: &Arc<StateTopic>,
-        holder: &str,
-    ) -> Self {
-        Self {
-            lease: RegisterLease::new(state.clone(), holder),
-            state: state.clone(),
-            metadata: metadata.clone(),
-            topics: topics.clone(),
-        }
-    }
+    pub lease: RegisterLease<Arc<StateTopic>>,
+    pub state: Arc<StateTopic>,
+    pub metadata: MetadataClient,
+    pub topics: Arc<Topics>,
 }
 
 #[async_trait]

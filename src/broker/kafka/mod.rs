@@ -1,15 +1,14 @@
 //! Apache Kafka, through librdkafka. `docs/kafka.md` describes the topics and records.
 
-mod admin;
+mod adapter;
 mod batcher;
 mod callbacks;
 mod client;
 mod committed_offsets;
-mod connection;
 mod consumer;
 mod context;
 mod dead_letters;
-mod errors;
+mod error;
 mod fence;
 mod fence_upgrade;
 mod fingerprint;
@@ -22,16 +21,16 @@ mod monitor;
 mod native;
 mod offset_lists;
 mod partitioner;
-mod prepared;
 mod producer;
+mod provision;
 mod range_scan;
-mod record;
 mod requirements;
 mod state_topic;
 mod state_values;
 mod subscription;
 mod topic;
 mod topic_warnings;
+mod wire;
 
-pub(super) use self::connection::connect;
-pub(super) use self::requirements::requirements;
+pub use self::adapter::connect;
+pub use self::requirements::requirements;

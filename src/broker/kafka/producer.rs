@@ -11,11 +11,11 @@ use tokio::sync::oneshot;
 use super::callbacks::{WriteCallback, WriteOutcome};
 use super::client::{self, ProducerClient};
 use super::context::{FAILOVER_TIMEOUT, KafkaContext, run_blocking};
-use super::errors::classify;
+use super::error::classify;
 use super::fence::LeaseRenewal;
 use super::metadata::MetadataClient;
-use super::record::KafkaRecord;
 use super::topic::{Topic, Topics};
+use super::wire::KafkaRecord;
 use crate::broker::Result;
 
 const MAX_BATCH_BYTES: usize = 256 << 10;

@@ -6,8 +6,8 @@ use rdkafka::message::BorrowedMessage;
 use super::consumer::{AssignedConsumer, Fetched, ReadMode};
 use super::context::{FAILOVER_TIMEOUT, KafkaContext};
 use super::offset_lists::{OffsetRanges, ends, starts};
-use super::record::position;
 use super::topic::{Topic, TopicKind};
+use super::wire::position;
 use crate::broker::{Offsets, Result};
 
 pub struct RangeScan {

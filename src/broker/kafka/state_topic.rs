@@ -19,9 +19,9 @@ use super::lease_register::{LeaseRecord, LeaseRegister};
 use super::metadata::MetadataClient;
 use super::offset_lists::{ends, starts};
 use super::producer::KafkaProducer;
-use super::record::{KafkaRecord, decode, position, size_limit};
 use super::state_values::{StateValues, TermNumber};
 use super::topic::{Topic, TopicKind};
+use super::wire::{KafkaRecord, decode, position, size_limit};
 use crate::broker::register_lease::{Register, Revision};
 use crate::broker::{BrokerError, Detail, Offsets, Result};
 use crate::model::message::Message;
@@ -69,8 +69,7 @@ fn parse_lease_record(message: Message) -> Option<LeaseRecord> {
         "" => None,
         offset => Some(offset.parse().ok()?),
     };
-    let value = message.body;
-    Some(LeaseRecord { after, value })
+    Some(LeaseRecord { after, value: message.body })
 }
 
 pub struct StateTopic {
@@ -157,7 +156,7 @@ impl StateTopic {
 
     /// Picks the term of a new lease holder, and returns the record with which it won.
     pub fn begin_term(&self) -> Result<LeaseRenewal> {
-        let claim = self.producer.renewal.lock().ok_or_else(deposed)?;
+        let claim = self.producer.renewal.lock().ok_or_else(BrokerError::not_holder)?;
         // The offset is higher than the term of a predecessor whose values have yet to arrive.
         // The other number is higher than the terms of values that were copied from another topic.
         let latest = self.view.borrow().values.latest_term;
@@ -169,7 +168,7 @@ impl StateTopic {
     pub async fn restore_overwritten(&self) -> Result<()> {
         let term = *self.term.lock();
         if term < Some(self.view.borrow().values.latest_term) {
-            return Err(deposed());
+            return Err(BrokerError::not_holder());
         }
         if self.view.borrow().values.overwritten.is_empty() {
             return Ok(());
@@ -223,10 +222,6 @@ impl StateTopic {
         self.producer.context.latch.check()?;
         Ok(self.view.borrow().register.clone())
     }
-}
-
-fn deposed() -> BrokerError {
-    BrokerError::unavailable("this replica does not hold the lease")
 }
 
 #[async_trait]

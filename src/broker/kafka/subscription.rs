@@ -10,15 +10,15 @@ use rdkafka::TopicPartitionList;
 use rdkafka::consumer::{CommitMode, Consumer};
 use rdkafka::message::BorrowedMessage;
 
-use super::admin::KafkaAdmin;
 use super::committed_offsets::{CommittedOffsets, GroupOffset};
 use super::consumer::{AssignedConsumer, Fetched, ReadMode};
 use super::fingerprint::RecordFingerprint;
 use super::metadata::MetadataClient;
 use super::offset_lists::{starts, to_list};
-use super::record::{decode, delivery_tag, position, tagged_position};
+use super::provision::KafkaAdmin;
 use super::state_topic::StateTopic;
 use super::topic::{Topic, TopicKind};
+use super::wire::{decode, delivery_tag, position, tagged_position};
 use crate::broker::{Acknowledger, Delivery, DeliveryTag, Detail, Offsets, Result, Subscription};
 
 /// The inbox never expires, so its finished records are deleted whenever there are this many.

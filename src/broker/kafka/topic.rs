@@ -94,13 +94,11 @@ impl TopicSpec {
             DestinationKind::DeadLetters => TopicKind::DeadLetters,
             DestinationKind::Inbox => TopicKind::Inbox,
         };
-        let name = destination.name().into();
-        Self { kind, name }
+        Self { kind, name: destination.name().into() }
     }
 
     pub fn state(config: &BrokerConfig) -> Self {
-        let (kind, name) = (TopicKind::State, config.state_name.clone());
-        Self { kind, name }
+        Self { kind: TopicKind::State, name: config.state_name.clone() }
     }
 
     /// The topics of `destinations`, and then the state topic.

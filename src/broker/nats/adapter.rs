@@ -9,18 +9,17 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt};
 
 use super::bucket::Bucket;
 use super::client::NatsClient;
-use super::log::{self, StreamBrowser};
 use super::provision::{self, ResolvedStream};
 use super::stream_spec::StreamSpec;
 use super::wire::{self, IdScope};
 use super::write_queue::stored_sequence;
-use super::{inspect, queue};
+use super::{inspect, log, subscription};
 use crate::broker::destination_map::DestinationMap;
 use crate::broker::register_lease::RegisterLease;
 use crate::broker::{
-    BrokerError, Browser, Check, Connection, Consumer, DeadLetterStore, Detail, Election, Lease,
-    Lifecycle, Log, Messages, Observer, Offsets, Pending, Prepared, Publisher, Receipt, Removals,
-    ReplyTo, Result, SavedState, SeekPosition, StateStore, Subscription,
+    BrokerError, Check, Connection, Consumer, Detail, Election, Lease, Lifecycle, Log, Messages,
+    Observer, Offsets, Pending, Prepared, Publisher, Receipt, Removals, ReplyTo, Result,
+    SavedState, SeekPosition, StateStore, Subscription,
 };
 use crate::config::BrokerConfig;
 use crate::model::destination::{Destination, DestinationKind};
@@ -34,8 +33,7 @@ pub async fn connect(config: &BrokerConfig) -> Result<Box<dyn Connection>> {
             "Upgrade it to 2.10 or later.",
         ));
     }
-    let config = config.clone();
-    Ok(Box::new(NatsConnection { client, config }))
+    Ok(Box::new(NatsConnection { client, config: config.clone() }))
 }
 
 struct NatsConnection {
@@ -77,15 +75,15 @@ impl Connection for NatsConnection {
     }
 }
 
-struct Nats {
-    client: NatsClient,
+pub struct Nats {
+    pub client: NatsClient,
     streams: DestinationMap<ResolvedStream>,
     bucket: Bucket,
     removals: Removals,
 }
 
 impl Nats {
-    fn stream(&self, destination: &Destination) -> Result<&ResolvedStream> {
+    pub fn stream(&self, destination: &Destination) -> Result<&ResolvedStream> {
         self.client.latch.check()?;
         self.streams.get(destination)
     }
@@ -136,7 +134,7 @@ impl Consumer for Nats {
         let stream = self.stream(destination)?.clone();
         let (removals, destination) = (self.removals.clone(), destination.clone());
         let report_lost = Box::new(move |count| removals.report(&destination, count));
-        queue::subscribe(self.bucket.clone(), stream, window, report_lost).await
+        subscription::subscribe(self.bucket.clone(), stream, window, report_lost).await
     }
 
     fn removals(&self) -> Option<&Removals> {
@@ -158,8 +156,7 @@ impl Observer for Nats {
 #[async_trait]
 impl Log for Nats {
     async fn offsets(&self, destination: &Destination, position: SeekPosition) -> Result<Offsets> {
-        let sequence = log::seek(&self.client, self.stream(destination)?, position);
-        sequence.await.map(Offsets::single)
+        log::seek(&self.client, self.stream(destination)?, position).await.map(Offsets::single)
     }
 
     async fn read(
@@ -176,20 +173,6 @@ impl Log for Nats {
 }
 
 #[async_trait]
-impl DeadLetterStore for Nats {
-    async fn browse_dead_letters(&self, destination: &Destination) -> Result<Box<dyn Browser>> {
-        let browser = StreamBrowser::open(&self.client, self.stream(destination)?);
-        Ok(Box::new(browser.await?))
-    }
-
-    async fn count_dead_letters(&self, destination: &Destination) -> Result<u64> {
-        let ResolvedStream { name, subject, .. } = self.stream(destination)?;
-        let (_, count) = self.client.api.state_and_count(name, subject).await?;
-        Ok(count)
-    }
-}
-
-#[async_trait]
 impl Election for Nats {
     async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
         self.client.latch.check()?;
@@ -200,9 +183,7 @@ impl Election for Nats {
 #[async_trait]
 impl StateStore for Nats {
     async fn load_state(&self) -> Result<SavedState> {
-        let values = self.bucket.load_state().await?;
-        let receipt = Receipt::confirmed();
-        Ok(SavedState { values, receipt })
+        Ok(SavedState { values: self.bucket.load_state().await?, receipt: Receipt::confirmed() })
     }
 
     async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::iter::successors;
+use std::time::Duration;
 
 use async_nats::datetime::DateTime;
 use async_nats::jetstream::context::{
@@ -21,6 +22,9 @@ use super::error::{Reply, jetstream_disabled, rejected};
 use crate::broker::failure_latch::FailureLatch;
 use crate::broker::{BrokerError, Result};
 
+/// The time allowed for connecting, and for each reply from JetStream.
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub struct JetStreamApi {
     context: jetstream::Context,
@@ -29,8 +33,7 @@ pub struct JetStreamApi {
 
 impl JetStreamApi {
     pub fn new(client: async_nats::Client, latch: FailureLatch) -> Self {
-        let context = jetstream::new(client);
-        Self { context, latch }
+        Self { context: jetstream::new(client), latch }
     }
 
     /// A round trip, which shows that JetStream is on and that the server has read all before it.

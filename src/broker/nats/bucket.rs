@@ -86,7 +86,7 @@ impl Bucket {
                 expected = revision_of(&self.fetch(key).await?);
                 let claim = self.fetch(LEASE_KEY).await?.map(|(_, claim)| claim.into());
                 if claim.is_none() || claim != self.last_seen.lock().claim {
-                    return Err(BrokerError::unavailable("this replica does not hold the lease"));
+                    return Err(BrokerError::not_holder());
                 }
             }
         };

@@ -1,4 +1,4 @@
-//! Reads a stream without consuming it: by sequence, as a watcher, or to browse dead letters.
+//! Reads a stream without consuming it: by sequence, or from its end on.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -6,24 +6,18 @@ use std::time::Duration;
 use async_nats::datetime;
 use async_nats::jetstream::consumer::{self, AckPolicy, DeliverPolicy};
 use async_stream::try_stream;
-use async_trait::async_trait;
 use futures_util::stream::BoxStream;
-use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::api::timestamp;
 use super::client::NatsClient;
+use super::consumer::{PullConsumer, PulledMessage};
 use super::provision::ResolvedStream;
-use super::pull_consumer::{PullConsumer, PulledMessage};
-use crate::broker::{
-    BrokerError, Browser, DeliveryTag, Detail, Messages, Result, SeekPosition, Stored,
-};
+use crate::broker::{BrokerError, Detail, Messages, Result, SeekPosition};
 
 /// The server deletes the consumer of a reader that has been dead or paused for this long.
 const INACTIVE_THRESHOLD: Duration = Duration::from_secs(600);
 
-const CONCURRENT_DELETES: usize = 64;
-
-type PulledMessages = BoxStream<'static, Result<PulledMessage>>;
+pub type PulledMessages = BoxStream<'static, Result<PulledMessage>>;
 
 async fn ephemeral_consumer(
     client: &NatsClient,
@@ -131,34 +125,4 @@ pub async fn watch(client: &NatsClient, stream: &ResolvedStream) -> Result<Messa
             }
         }
     }))
-}
-
-pub struct StreamBrowser {
-    client: NatsClient,
-    stream: String,
-    messages: PulledMessages,
-}
-
-impl StreamBrowser {
-    pub async fn open(client: &NatsClient, stream: &ResolvedStream) -> Result<Self> {
-        Ok(Self {
-            client: client.clone(),
-            stream: stream.name.clone(),
-            messages: read_all(client, stream).await?,
-        })
-    }
-}
-
-#[async_trait]
-impl Browser for StreamBrowser {
-    async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
-        let pulled = self.messages.try_next().await?;
-        Ok(pulled.map(|pulled| (DeliveryTag(pulled.sequence), pulled.stored)))
-    }
-
-    async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
-        let delete = |DeliveryTag(sequence)| self.client.api.delete_message(&self.stream, sequence);
-        let tags = stream::iter(tags.to_vec()).map(Ok);
-        tags.try_for_each_concurrent(CONCURRENT_DELETES, delete).await
-    }
 }

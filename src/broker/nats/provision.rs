@@ -8,8 +8,8 @@ use futures_util::StreamExt;
 use futures_util::stream::select_all;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::api::REQUEST_TIMEOUT;
 use super::client::NatsClient;
-use super::connect::REQUEST_TIMEOUT;
 use super::duplicate_window;
 use super::error::rejected;
 use super::stream_spec::{REPLICAS, StreamSpec, deletion_advisory, is_clustered};
@@ -151,12 +151,7 @@ pub async fn fail_on_deletion(client: &NatsClient, streams: &[&str]) -> Result<(
         let advisories = client.subscribe(deletion_advisory(name)).await?;
         deletions.push(advisories.map(move |_| cause.clone()));
     }
-    let latch = client.latch.clone();
-    tokio::spawn(async move {
-        if let Some(cause) = select_all(deletions).next().await {
-            latch.fail(cause);
-        }
-    });
+    client.latch.spawn(async { select_all(deletions).next().await.map_or(Ok(()), Err) });
     // The reply shows that the server has the subscriptions.
     client.api.ping().await
 }

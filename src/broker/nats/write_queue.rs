@@ -13,7 +13,7 @@ use serde::Deserialize;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::connect::REQUEST_TIMEOUT;
+use super::api::REQUEST_TIMEOUT;
 use super::error::{Reply, connection_lost, rejected};
 use crate::broker::failure_latch::FailureLatch;
 use crate::broker::{BrokerError, Result};

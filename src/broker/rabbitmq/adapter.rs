@@ -10,8 +10,8 @@ use futures_util::FutureExt;
 use futures_util::future::{self, try_join_all};
 use tokio::time::{Instant, timeout};
 
-use super::browser::QueueBrowser;
 use super::client::AmqpClient;
+use super::dead_letters::QueueBrowser;
 use super::declare::queue_status;
 use super::lease::StateQueue;
 use super::publisher::ExchangePublisher;
@@ -86,7 +86,7 @@ impl Connection for RabbitMqConnection {
             }
         };
         let monitor = provision::monitor_topology;
-        client.spawn(monitor(client.clone(), topology.clone(), found.command_exchanges));
+        client.latch.spawn(monitor(client.clone(), topology.clone(), found.command_exchanges));
         let broker = Arc::new(RabbitMq {
             client: client.clone(),
             topology,
@@ -95,8 +95,7 @@ impl Connection for RabbitMqConnection {
             replies: ReplyPublisher::default(),
             _abort_on_drop: self,
         });
-        let warnings = found.warnings;
-        Ok(Prepared { broker, warnings })
+        Ok(Prepared { broker, warnings: found.warnings })
     }
 }
 
@@ -223,8 +222,7 @@ impl Election for RabbitMq {
 #[async_trait]
 impl StateStore for RabbitMq {
     async fn load_state(&self) -> Result<SavedState> {
-        let (values, receipt) = (self.state.load()?, Receipt::confirmed());
-        Ok(SavedState { values, receipt })
+        Ok(SavedState { values: self.state.load()?, receipt: Receipt::confirmed() })
     }
 
     async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {

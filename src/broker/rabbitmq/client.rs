@@ -65,7 +65,7 @@ impl AmqpClient {
             auxiliary: Mutex::default(),
         });
         for connection in [&client.publishing, &client.consuming] {
-            client.spawn(first_fatal_event(connection.inner.events_listener()));
+            client.latch.spawn(first_fatal_event(connection.inner.events_listener()));
         }
         Ok(client)
     }
@@ -86,16 +86,6 @@ impl AmqpClient {
         // If the session has failed, its cause says more than the error that `work` ran into.
         let outcome = self.latch.guard(work).await;
         outcome.or_else(|error| self.latch.check().and(Err(error)))
-    }
-
-    /// Runs `work` in the background. Its failure ends the session.
-    pub fn spawn(self: &Arc<Self>, work: impl Future<Output = Result<()>> + Send + 'static) {
-        let client = Arc::clone(self);
-        tokio::spawn(async move {
-            if let Err(cause) = client.run(work).await {
-                client.latch.fail(cause);
-            }
-        });
     }
 
     /// A graceful close would first send the publishes that lapin still holds, so unless `idle`

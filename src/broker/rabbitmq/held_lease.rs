@@ -12,7 +12,7 @@ use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::client::AmqpClient;
 use super::consumer::{ChannelConsumer, ack};
@@ -48,12 +48,12 @@ struct HeldRecords {
 
 impl HeldLease {
     /// Waits to become the active consumer, reads the queue, and writes `claim`.
-    /// Also returns the predecessor's claim.
+    /// Also returns a guard that gives the queue up when dropped, and the predecessor's claim.
     pub async fn acquire(
         client: &Arc<AmqpClient>,
         publisher: &Arc<ExchangePublisher>,
         claim: Bytes,
-    ) -> Result<(HeldLeaseGuard, Option<Bytes>)> {
+    ) -> Result<(Arc<Self>, DropGuard, Option<Bytes>)> {
         // On the publishing connection, so that the lease cannot pass on while that still writes.
         let channel = client.publishing.channel().await?;
         let mut consumer =
@@ -62,16 +62,17 @@ impl HeldLease {
         let previous = records.table.get(CLAIM_KEY).map(|old| old.value.clone());
         let last_term = records.table.records().map(|record| record.term).max();
 
-        let guard = HeldLeaseGuard(Arc::new(Self {
+        let held = Arc::new(Self {
             client: Arc::clone(client),
             publisher: Arc::clone(publisher),
             term: last_term.unwrap_or(0).saturating_add(1),
             records: Mutex::new(records),
             released: CancellationToken::new(),
-        }));
-        client.spawn(Arc::clone(&guard.0).receive_records(consumer));
-        guard.0.claim(claim).await?;
-        Ok((guard, previous))
+        });
+        let guard = held.released.clone().drop_guard();
+        client.latch.spawn(Arc::clone(&held).receive_records(consumer));
+        held.claim(claim).await?;
+        Ok((held, guard, previous))
     }
 
     async fn receive_records(self: Arc<Self>, mut consumer: ChannelConsumer) -> Result<()> {
@@ -79,7 +80,7 @@ impl HeldLease {
             let delivery = delivery?;
             if delivery.redelivered {
                 // The queue took this node for dead, and may have had another consumer since.
-                return Err(not_holder());
+                return Err(BrokerError::not_holder());
             }
             let tag = delivery.delivery_tag;
             let message = wire::stored(delivery).message;
@@ -87,7 +88,7 @@ impl HeldLease {
             let mut records = self.records.lock();
             let written = message.id.and_then(|id| records.writing.remove(&id));
             if record.is_some() && written.is_none() {
-                return Err(not_holder());
+                return Err(BrokerError::not_holder());
             }
             records.insert(record, tag);
             let claim = records.table.get(CLAIM_KEY);
@@ -142,9 +143,9 @@ impl HeldLease {
         let stored = (!self.is_released()).then(|| self.publisher.publish(message));
         records.writing.insert(id, (key, done));
         self.client.run(async move {
-            stored.ok_or_else(not_holder)?.await?;
+            stored.ok_or_else(BrokerError::not_holder)?.await?;
             let came_back = self.released.run_until_cancelled(came_back).await;
-            came_back.and_then(|done| done.ok()).ok_or_else(not_holder)
+            came_back.and_then(|done| done.ok()).ok_or_else(BrokerError::not_holder)
         })
     }
 
@@ -170,15 +171,6 @@ impl HeldRecords {
             })
             .map(|record| (record.key.clone(), record.value.clone()))
             .collect()
-    }
-}
-
-/// Gives the queue up when dropped.
-pub struct HeldLeaseGuard(pub Arc<HeldLease>);
-
-impl Drop for HeldLeaseGuard {
-    fn drop(&mut self) {
-        self.0.released.cancel();
     }
 }
 
@@ -210,8 +202,4 @@ async fn within_lease_duration<T>(echo: impl Future<Output = Result<T>>) -> Resu
     let silent =
         |_| BrokerError::unavailable("the state queue did not answer within the lease's term");
     timeout(LEASE_DURATION, echo).await.map_err(silent)?
-}
-
-pub fn not_holder() -> BrokerError {
-    BrokerError::unavailable("this replica does not hold the lease")
 }

@@ -8,7 +8,7 @@ use super::client::AmqpClient;
 use super::error::{PRECONDITION_FAILED, has_code};
 use super::exchange::{ExchangeSettings, probe_command_route};
 use super::provision::{exchange_exists, find_queue};
-use super::queue::QueueSpec;
+use super::queue_spec::QueueSpec;
 use super::topology::Topology;
 use super::wire::name;
 use crate::broker::{BrokerError, Check, Result};
@@ -19,22 +19,13 @@ pub async fn inspect(client: &AmqpClient, topology: &Topology) -> Result<Vec<Che
     let mut checks = Vec::new();
     for name in &topology.exchanges {
         let outcome = inspect_exchange(client, topology, name).await;
-        checks.push(check(format!("exchange {name}"), outcome)?);
+        checks.push(Check::of(format!("exchange {name}"), outcome)?);
     }
     for queue in &topology.queues {
         let outcome = inspect_queue(client, queue).await;
-        checks.push(check(format!("queue {}", queue.name), outcome)?);
+        checks.push(Check::of(format!("queue {}", queue.name), outcome)?);
     }
     Ok(checks)
-}
-
-fn check(subject: String, outcome: Result<String>) -> Result<Check> {
-    let outcome = match outcome {
-        Ok(found) => Ok(found),
-        Err(BrokerError::Setup(problem)) => Err(problem),
-        Err(outage) => return Err(outage),
-    };
-    Ok(Check { subject, outcome })
 }
 
 async fn inspect_exchange(

@@ -7,11 +7,12 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio_util::sync::DropGuard;
 
 use super::client::AmqpClient;
-use super::held_lease::{HeldLease, HeldLeaseGuard, not_holder};
+use super::held_lease::HeldLease;
 use super::publisher::ExchangePublisher;
-use crate::broker::{LEASE_DURATION, LONGEST_WRITE, Lease, Result};
+use crate::broker::{BrokerError, LEASE_DURATION, LONGEST_WRITE, Lease, Result};
 
 pub struct StateQueue {
     client: Arc<AmqpClient>,
@@ -48,7 +49,7 @@ impl StateQueue {
 
     pub async fn save(&self, key: &str, value: Bytes) -> Result<()> {
         self.client.latch.check()?;
-        self.held_lease().ok_or_else(not_holder)?.save(key, value).await
+        self.held_lease().ok_or_else(BrokerError::not_holder)?.save(key, value).await
     }
 
     pub fn is_idle(&self) -> bool {
@@ -64,7 +65,7 @@ impl StateQueue {
 struct QueueLease {
     queue: Arc<StateQueue>,
     holder: Bytes,
-    held: Option<HeldLeaseGuard>,
+    held: Option<(Arc<HeldLease>, DropGuard)>,
 }
 
 #[async_trait]
@@ -73,9 +74,9 @@ impl Lease for QueueLease {
         self.held = None;
         let queue = &*self.queue;
         let acquiring = HeldLease::acquire(&queue.client, &queue.publisher, self.holder.clone());
-        let (held, previous) = queue.client.run(acquiring).await?;
-        *queue.held.lock() = Arc::downgrade(&held.0);
-        self.held = Some(held);
+        let (held, guard, previous) = queue.client.run(acquiring).await?;
+        *queue.held.lock() = Arc::downgrade(&held);
+        self.held = Some((held, guard));
         Ok(match previous.unwrap_or_default() {
             nobody if nobody.is_empty() => Duration::ZERO,
             same if same == self.holder => LONGEST_WRITE,
@@ -85,12 +86,12 @@ impl Lease for QueueLease {
     }
 
     async fn renew(&mut self) -> Result<()> {
-        let held = self.held.as_ref().ok_or_else(not_holder)?;
-        held.0.claim(self.holder.clone()).await
+        let (held, _) = self.held.as_ref().ok_or_else(BrokerError::not_holder)?;
+        held.claim(self.holder.clone()).await
     }
 
     async fn release(&mut self) -> Result<()> {
-        let held = self.held.take().ok_or_else(not_holder)?;
-        held.0.claim(Bytes::new()).await
+        let (held, _release_afterwards) = self.held.take().ok_or_else(BrokerError::not_holder)?;
+        held.claim(Bytes::new()).await
     }
 }

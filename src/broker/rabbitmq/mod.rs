@@ -2,10 +2,10 @@
 
 mod ack_batcher;
 mod adapter;
-mod browser;
 mod client;
 mod connection;
 mod consumer;
+mod dead_letters;
 mod declare;
 mod error;
 mod exchange;
@@ -15,9 +15,10 @@ mod inspect;
 mod lease;
 mod provision;
 mod publisher;
-mod queue;
+mod queue_spec;
 mod reactor;
 mod reply;
+mod requirements;
 mod routing_key;
 mod state_table;
 mod subscription;
@@ -26,4 +27,4 @@ mod watch;
 mod wire;
 
 pub use self::adapter::connect;
-pub use self::topology::requirements;
+pub use self::requirements::requirements;

@@ -11,7 +11,7 @@ use super::client::AmqpClient;
 use super::declare::{Arguments, bind, queue_status};
 use super::error::{CREATE_MISSING, if_found};
 use super::exchange::{self, ExchangeSettings};
-use super::queue::QueueSpec;
+use super::queue_spec::QueueSpec;
 use super::topology::Topology;
 use super::wire::name;
 use crate::broker::{BrokerError, Result};

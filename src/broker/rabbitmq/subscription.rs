@@ -15,7 +15,7 @@ use super::client::AmqpClient;
 use super::consumer::{self, ChannelConsumer};
 use super::declare::queue_status;
 use super::exchange::ROUTE_PROBE_TYPE;
-use super::queue::SINGLE_ACTIVE;
+use super::queue_spec::SINGLE_ACTIVE;
 use super::wire;
 use crate::broker::{
     Acknowledger, BrokerError, Delivery, DeliveryTag, Offsets, Result, Subscription,
@@ -80,7 +80,7 @@ pub async fn subscribe(
         committed: AtomicU64::new(0),
         _stop_reading: dropped.clone().drop_guard(),
     });
-    client.spawn(async move {
+    client.latch.spawn(async move {
         let read = async {
             loop {
                 let delivery = consumer.next().await?;

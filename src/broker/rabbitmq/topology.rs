@@ -1,9 +1,8 @@
-//! The exchanges, queues, bindings and permissions that a list of destinations needs.
+//! The exchanges, queues and bindings that a list of destinations needs.
 
-use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::queue::QueueSpec;
+use super::queue_spec::QueueSpec;
 use super::routing_key;
 use crate::config::BrokerConfig;
 use crate::model::destination::{Destination, DestinationKind};
@@ -82,61 +81,4 @@ impl Topology {
         name.starts_with(&self.temporary_prefix)
             || self.queues.iter().any(|queue| queue.name == name)
     }
-
-    fn definitions(&self, config: &BrokerConfig) -> Value {
-        let vhost = &config.path;
-        let exchanges = self.exchanges.iter().map(|name| {
-            json!({"vhost": vhost, "name": name, "type": "topic", "durable": true,
-                   "auto_delete": false, "internal": false, "arguments": {}})
-        });
-        let queues = self.queues.iter().map(|queue| {
-            json!({"vhost": vhost, "name": queue.name, "durable": true, "auto_delete": false,
-                   "arguments": queue.arguments()})
-        });
-        let bindings = self.queues.iter().flat_map(|queue| {
-            queue.patterns.iter().map(move |pattern| {
-                json!({"vhost": vhost, "source": queue.exchange, "destination": queue.name,
-                       "destination_type": "queue", "routing_key": pattern, "arguments": {}})
-            })
-        });
-        let read = self.queues.iter().filter(|queue| queue.read_by_bridge());
-        let read = read.map(|queue| queue.name.as_str());
-        // Copies of results go to `reply_to` queues through the default exchange.
-        let write = self.exchanges.iter().map(String::as_str);
-        json!({
-            "exchanges": exchanges.collect::<Value>(),
-            "queues": queues.collect::<Value>(),
-            "bindings": bindings.collect::<Value>(),
-            "permissions": [{
-                "vhost": vhost,
-                "user": config.username.as_deref().unwrap_or("relay-bridge"),
-                "configure": self.permission([]),
-                "write": self.permission(write.chain(["amq.default"])),
-                "read": self.permission(read.chain([self.copies_exchange.as_str()])),
-            }],
-        })
-    }
-
-    /// A regular expression for `names` and the temporary queues.
-    fn permission<'a>(&self, names: impl IntoIterator<Item = &'a str>) -> String {
-        let mut choices: Vec<_> = names.into_iter().map(escape_regex).collect();
-        choices.push(escape_regex(&self.temporary_prefix) + ".*");
-        format!("^({})$", choices.join("|"))
-    }
-}
-
-/// A file for `rabbitmqctl import_definitions`.
-pub fn requirements(config: &BrokerConfig, destinations: &[Destination]) -> String {
-    format!("{:#}\n", Topology::new(config, destinations).definitions(config))
-}
-
-fn escape_regex(name: &str) -> String {
-    let mut escaped = String::new();
-    for character in name.chars() {
-        if r"\.+*?()|[]{}^$".contains(character) {
-            escaped.push('\\');
-        }
-        escaped.push(character);
-    }
-    escaped
 }

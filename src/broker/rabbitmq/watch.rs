@@ -49,7 +49,7 @@ pub struct CopyPublisher {
 
 impl CopyPublisher {
     pub async fn open(
-        client: &Arc<AmqpClient>,
+        client: &AmqpClient,
         topology: &Topology,
         destination: &Destination,
     ) -> Result<Arc<Self>> {
@@ -62,7 +62,7 @@ impl CopyPublisher {
             unwatched_until: Mutex::new(Instant::now()),
             probe_wanted: Notify::new(),
         });
-        client.spawn(Arc::clone(&publisher).probe(probes));
+        client.latch.spawn(Arc::clone(&publisher).probe(probes));
         Ok(publisher)
     }
 

@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::file::{self, OpenedInode, SchemaVersion};
-use super::notifier::Notifier;
+use super::notifier::{self, Notifier};
 use super::queries;
 use super::writer::{WriteOp, WriteRequest, WriterThread};
 use crate::broker::destination_map::DestinationMap;
@@ -42,7 +42,7 @@ impl Database {
         let path = path.canonicalize().map_err(|error| file::unusable(path, error))?;
         let notifiers = destinations
             .iter()
-            .map(|each| (each.clone(), Notifier::shared(&path, each.name())))
+            .map(|each| (each.clone(), notifier::shared(&path, each.name())))
             .collect();
         let connection = file::open(&path)?;
         let writer = WriterThread {

@@ -11,25 +11,14 @@ use tokio::sync::watch;
 static IN_USE: Mutex<BTreeMap<(PathBuf, String), Weak<Notifier>>> = Mutex::new(BTreeMap::new());
 
 /// A notification only means "read again". There may be nothing new.
-#[derive(Default)]
-pub struct Notifier(watch::Sender<()>);
+pub type Notifier = watch::Sender<()>;
 
-impl Notifier {
-    pub fn shared(canonical_path: &Path, destination: &str) -> Arc<Self> {
-        let mut in_use = IN_USE.lock();
-        in_use.retain(|_, notifier| notifier.strong_count() > 0);
-        let key = (canonical_path.to_owned(), destination.to_owned());
-        let known = in_use.entry(key).or_default();
-        let notifier = known.upgrade().unwrap_or_default();
-        *known = Arc::downgrade(&notifier);
-        notifier
-    }
-
-    pub fn notify(&self) {
-        self.0.send_replace(());
-    }
-
-    pub fn subscribe(&self) -> watch::Receiver<()> {
-        self.0.subscribe()
-    }
+pub fn shared(canonical_path: &Path, destination: &str) -> Arc<Notifier> {
+    let mut in_use = IN_USE.lock();
+    in_use.retain(|_, notifier| notifier.strong_count() > 0);
+    let key = (canonical_path.to_owned(), destination.to_owned());
+    let known = in_use.entry(key).or_default();
+    let notifier = known.upgrade().unwrap_or_default();
+    *known = Arc::downgrade(&notifier);
+    notifier
 }

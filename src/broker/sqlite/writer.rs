@@ -103,7 +103,9 @@ impl WriterThread {
     fn confirm(&self, batch: &mut Vec<WriteRequest>, lease_file: &mut Option<File>) -> Result<()> {
         for request in batch.drain(..) {
             match request.op {
-                WriteOp::Append(destination, _) => self.notifiers.get(&destination)?.notify(),
+                WriteOp::Append(destination, _) => {
+                    self.notifiers.get(&destination)?.send_replace(())
+                }
                 WriteOp::SetLeaseFile(file) => *lease_file = file,
                 WriteOp::Delete(..) | WriteOp::SaveState(..) => {}
             }
@@ -117,7 +119,7 @@ impl WriterThread {
         let version = file::read_pragma(&self.connection, &self.path, "PRAGMA data_version")?;
         if std::mem::replace(last_version, version) != version {
             self.schema.check(&self.connection, &self.path)?;
-            self.notifiers.values().for_each(|each| each.notify());
+            self.notifiers.values().for_each(|each| each.send_replace(()));
         }
         Ok(())
     }

@@ -10,8 +10,8 @@ use relay_bridge::internals::broker::{BrokerError, Detail, Offsets, SeekPosition
 use relay_bridge::internals::model::{Destination, Message};
 
 use super::client::Client;
-use super::diagnostics::warnings;
 use crate::contract::testbed::*;
+use crate::support::diagnostics::warnings;
 use crate::support::{Cluster, Kind, Server, TEST_TIMEOUT, TestBroker};
 
 /// The numbers of all messages, by partition and offset.

@@ -15,9 +15,9 @@ use relay_bridge::sim::Generation::Current;
 use tokio::time::sleep;
 
 use super::client::Client;
-use super::diagnostics::advice;
 use crate::contract::testbed::*;
 use crate::inbound::testbed::InboundTestbed;
+use crate::support::diagnostics::advice;
 use crate::support::tools::wrong_clock;
 use crate::support::{Kind, TEST_TIMEOUT, eventually};
 

@@ -1,7 +1,6 @@
 //! Tests of what is particular to Kafka. The contract suite covers the rest.
 
 pub mod client;
-mod diagnostics;
 mod failures;
 mod fence;
 mod offsets;

@@ -4,10 +4,10 @@ use relay_bridge::internals::broker::{self, Detail, Offsets, SeekPosition};
 use relay_bridge::internals::config::{BrokerConfig, SaslMechanism, Secret};
 
 use super::client::Client;
-use super::diagnostics::{advice, findings};
 use super::fence::{commands_for_unfenced, create_unfenced};
 use super::secured::SecuredKafka;
 use crate::contract::testbed::*;
+use crate::support::diagnostics::{advice, failed_checks};
 use crate::support::{Certificates, TEST_TIMEOUT, eventually};
 
 #[tokio::test]
@@ -81,7 +81,7 @@ async fn the_printed_permissions_are_enough(kafka: &SecuredKafka) {
     let config = restricted(kafka);
     assert!(setup_problem(open(&config).await).cause.contains("ACLs"));
     kafka.provision(&config.prefix).await;
-    eventually("the ACLs to apply", TEST_TIMEOUT, async || findings(&config).await.is_empty())
+    eventually("the ACLs to apply", TEST_TIMEOUT, async || failed_checks(&config).await.is_empty())
         .await;
     use_every_method(&config).await;
 }
@@ -108,7 +108,8 @@ async fn a_missing_permission_is_named(kafka: &SecuredKafka) {
         futures_util::future::try_join_all(ends).await.unwrap()
     };
     let before = ends().await;
-    let causes: Vec<_> = findings(&config).await.into_iter().map(|problem| problem.cause).collect();
+    let causes: Vec<_> =
+        failed_checks(&config).await.into_iter().map(|problem| problem.cause).collect();
     let denied = [
         "write to topic acl.events",
         "read topic acl.outbound as group acl.bridge",
@@ -143,7 +144,7 @@ async fn topics_that_the_user_may_not_alter_are_named(kafka: &SecuredKafka) {
             "{allow} {operations} {resources}\n{allow} --operation Read --group earlier.bridge"
         ))
         .await;
-    eventually("the ACLs to apply", TEST_TIMEOUT, async || findings(&config).await.len() == 4)
+    eventually("the ACLs to apply", TEST_TIMEOUT, async || failed_checks(&config).await.len() == 4)
         .await;
     assert_eq!(advice(&config).await, commands_for_unfenced(&config));
 }

@@ -8,8 +8,8 @@ use relay_bridge::internals::config::Secret;
 use relay_bridge::internals::model::Message;
 
 use super::client::Client;
-use super::diagnostics::warnings;
 use crate::contract::testbed::*;
+use crate::support::diagnostics::warnings;
 use crate::support::{Kind, TEST_TIMEOUT, eventually};
 
 #[tokio::test]

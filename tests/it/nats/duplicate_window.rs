@@ -5,8 +5,9 @@ use std::time::Duration;
 use async_nats::jetstream::stream::Config;
 use relay_bridge::internals::config::BrokerConfig;
 
-use super::{client, failed_checks, prepare, stream_name};
+use super::{client, stream_name};
 use crate::contract::testbed::*;
+use crate::support::diagnostics::{failed_checks, prepare};
 use crate::support::{Kind, Options, Server};
 
 const MINUTE: Duration = Duration::from_secs(60);

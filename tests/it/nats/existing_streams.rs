@@ -10,10 +10,11 @@ use futures_util::TryStreamExt;
 use relay_bridge::internals::broker::{BrokerError, Detail, Offsets, Prepared};
 use relay_bridge::internals::model::Message;
 
-use super::{client, failed_checks, prepare, stream_name};
+use super::{client, stream_name};
 use crate::contract::losses::{consume_counting, finish};
 use crate::contract::testbed::*;
 use crate::support::Kind;
+use crate::support::diagnostics::{failed_checks, prepare};
 
 async fn create_stream(bed: &ContractTestbed, name: &str, subject: &str, settings: Config) {
     let config = Config {

@@ -7,9 +7,9 @@ use relay_bridge::internals::broker::{self, Detail, Offsets, ReplyTo, SeekPositi
 use relay_bridge::internals::config::{BrokerConfig, Secret};
 
 use super::security::server_with;
-use super::{failed_checks, prepare};
 use crate::contract::testbed::*;
 use crate::support::Server;
+use crate::support::diagnostics::{failed_checks, prepare};
 use crate::support::tools::{installed, run_blocking, stdout_of};
 
 /// A server with the printed permissions, less the lines in `withheld`, and the printed streams.

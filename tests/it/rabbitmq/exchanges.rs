@@ -8,9 +8,9 @@ use relay_bridge::internals::config::RabbitMqQueue;
 use relay_bridge::sim::{Generation, Options, Sim};
 
 use super::client::*;
-use super::inspect;
 use crate::config::finish;
 use crate::contract::testbed::*;
+use crate::support::diagnostics::inspect;
 use crate::support::tools::run_blocking;
 use crate::support::{BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, eventually};
 

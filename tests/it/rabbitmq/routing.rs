@@ -9,8 +9,8 @@ use relay_bridge::internals::config::RabbitMqQueue;
 use relay_bridge::internals::model::{Destination, DestinationKind};
 
 use super::client::*;
-use super::{inspect, prepare};
 use crate::contract::testbed::*;
+use crate::support::diagnostics::{inspect, prepare};
 use crate::support::tools::{python, run_blocking, stdout_of};
 use crate::support::{Kind, TEST_TIMEOUT, TestBroker, eventually};
 

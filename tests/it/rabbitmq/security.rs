@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 
 use super::client::*;
 use super::exchanges::{declare_exchange, delete_exchange};
-use super::{inspect, prepare};
 use crate::contract::testbed::*;
+use crate::support::diagnostics::{inspect, prepare};
 use crate::support::{Certificates, Kind, Options, Server, TEST_TIMEOUT, eventually};
 
 const PASSWORD: &str = "p\"a$s#s@w:o/r%d ü";

@@ -7,6 +7,7 @@ mod client;
 mod cluster;
 pub mod command;
 mod containers;
+pub mod diagnostics;
 mod kind;
 pub mod otlp;
 pub mod ports;

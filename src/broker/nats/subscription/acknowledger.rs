@@ -14,9 +14,9 @@ use tokio_util::sync::CancellationToken;
 use super::committed_offset::CommittedOffset;
 use super::loss_counter::LossCounter;
 use crate::broker::nats::bucket::Bucket;
+use crate::broker::nats::consumer::PulledMessage;
 use crate::broker::nats::error::rejected;
 use crate::broker::nats::provision::ResolvedStream;
-use crate::broker::nats::pull_consumer::PulledMessage;
 use crate::broker::nats::write_queue::with_write_timeout;
 use crate::broker::{Acknowledger, DeliveryTag, Offsets, Result};
 
@@ -34,6 +34,7 @@ pub struct StreamAcknowledger {
     urgent: Notify,
 }
 
+#[derive(Default)]
 struct AckProgress {
     /// Ack subjects, by sequence.
     unfinished: BTreeMap<u64, Subject>,
@@ -54,12 +55,8 @@ impl StreamAcknowledger {
         own_deletions: u64,
         report_lost: LossListener,
     ) -> Self {
-        let progress = AckProgress {
-            unfinished: BTreeMap::new(),
-            finished: Vec::new(),
-            delivered: committed,
-            own_deletions,
-        };
+        let progress =
+            AckProgress { delivered: committed, own_deletions, ..AckProgress::default() };
         Self {
             bucket,
             stream,

@@ -5,12 +5,13 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::loss_counter::LossCounter;
+use crate::broker::Result;
 use crate::broker::nats::api::timestamp;
 use crate::broker::nats::bucket::Bucket;
 use crate::broker::nats::client::NatsClient;
 use crate::broker::nats::provision::ResolvedStream;
 use crate::broker::nats::stream_spec::resource_name;
-use crate::broker::{BrokerError, Result};
+use crate::util::json;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct CommittedOffset {
@@ -34,8 +35,7 @@ impl CommittedOffset {
     }
 
     pub async fn save(&self, bucket: &Bucket, stream: &ResolvedStream) -> Result<()> {
-        let json = serde_json::to_vec(self).map_err(BrokerError::unavailable)?;
-        bucket.put(&Self::key(stream), json.into()).await
+        bucket.put(&Self::key(stream), json::to_bytes(self)).await
     }
 
     /// Fits a saved offset to the stream as it is now, and starts a loss counter if it has none.

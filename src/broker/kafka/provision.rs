@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::{try_join, try_join_all};
 use rdkafka::admin::{
     AdminClient, AdminOptions, ConfigSource, NewTopic, ResourceSpecifier, TopicReplication,
 };
@@ -11,19 +12,32 @@ use tokio::time::{Instant, sleep};
 
 use super::client::{self, ClientHandle};
 use super::context::{FAILOVER_TIMEOUT, KafkaContext};
-use super::errors::{SEE_REQUIREMENTS, classify, classify_code, denied};
+use super::error::{SEE_REQUIREMENTS, classify, classify_code, denied};
 use super::metadata::MetadataClient;
 use super::offset_lists::{check_partitions, to_list};
-use super::topic::{AGE_LIMIT_NAMES, REPLICAS, Topic, TopicSpec};
+use super::topic::{AGE_LIMIT_NAMES, REPLICAS, Topic, TopicSpec, Topics};
 use crate::broker::{BrokerError, Offsets, Result};
 use crate::config::{BrokerConfig, SaslMechanism};
+use crate::model::destination::Destination;
 
 /// How long a new topic may take to reach every node.
 const PROPAGATION_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
+pub async fn provision(metadata: &MetadataClient, destinations: &[Destination]) -> Result<Topics> {
+    let context = metadata.context();
+    let admin = KafkaAdmin::open(context).await?;
+    let provide = |spec| find_or_create(metadata, admin.as_ref(), spec);
+    let all = try_join(
+        try_join_all(destinations.iter().map(TopicSpec::of).map(provide)),
+        provide(TopicSpec::state(&context.config)),
+    );
+    let (destinations, state) = context.with_timeout(FAILOVER_TIMEOUT, all).await?;
+    Ok(Topics { destinations, state })
+}
+
 /// Returns the topic with its settings. The caller bounds the wait.
-pub async fn find_or_create(
+async fn find_or_create(
     metadata: &MetadataClient,
     admin: Option<&KafkaAdmin>,
     spec: TopicSpec,

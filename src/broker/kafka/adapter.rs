@@ -1,4 +1,4 @@
-//! The broker contract on a Kafka whose topics exist.
+//! The broker contract, implemented on Kafka.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -11,28 +11,86 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::batcher::Batcher;
-use super::context::CloseOnDrop;
+use super::context::KafkaContext;
 use super::dead_letters::DeadLetterIndex;
 use super::lease::FencedLease;
 use super::metadata::MetadataClient;
 use super::producer::KafkaProducer;
+use super::provision::provision;
 use super::state_topic::{ADAPTER_KEY_PREFIX, StateTopic};
 use super::topic::{Topic, Topics};
-use super::{log, monitor, subscription};
+use super::{fence_upgrade, inspect, monitor, subscription, topic_warnings};
 use crate::broker::destination_map::DestinationMap;
+use crate::broker::register_lease::RegisterLease;
 use crate::broker::{
-    BrokerError, Browser, Consumer, DeadLetterStore, Detail, Election, Lease, Lifecycle, Log,
-    Messages, Observer, Offsets, Pending, Publisher, Receipt, Removals, Result, SavedState,
-    SeekPosition, StateStore, Subscription,
+    BrokerError, Browser, Check, Connection, Consumer, DeadLetterStore, Election, Lease, Lifecycle,
+    Pending, Prepared, Publisher, Receipt, Removals, Result, SavedState, StateStore, Subscription,
 };
+use crate::config::BrokerConfig;
 use crate::model::destination::Destination;
 use crate::model::message::Message;
 
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(4500);
 const COUNT_TIMEOUT: Duration = Duration::from_secs(4);
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(800);
 
+pub async fn connect(config: &BrokerConfig) -> Result<Box<dyn Connection>> {
+    let connection = KafkaConnection(MetadataClient::open(&KafkaContext::new(config)).await?);
+    connection.0.ping(CONNECT_TIMEOUT).await?;
+    Ok(Box::new(connection))
+}
+
+/// Dropping it ends the connection's tasks and open calls.
+struct KafkaConnection(MetadataClient);
+
+impl Drop for KafkaConnection {
+    fn drop(&mut self) {
+        self.0.context().latch.close();
+    }
+}
+
+#[async_trait]
+impl Connection for KafkaConnection {
+    async fn inspect(&self, destinations: &[Destination]) -> Result<Vec<Check>> {
+        inspect::inspect(&self.0, destinations).await
+    }
+
+    async fn prepare(self: Box<Self>, destinations: &[Destination]) -> Result<Prepared> {
+        let (metadata, context) = (&self.0, self.0.context());
+        let mut topics = provision(metadata, destinations).await?;
+        fence_upgrade::begin(metadata, &mut topics).await;
+        let warnings = topics
+            .iter()
+            .flat_map(|topic| topic_warnings::warnings(topic, &context.config))
+            .collect();
+
+        let topics = Arc::new(topics);
+        let producer = KafkaProducer::open(context, &topics).await?;
+        let monitor = TaskTracker::new();
+        monitor.spawn(monitor::run(metadata.clone(), producer.clone(), topics.clone()));
+        monitor.close();
+        let prepared =
+            topics.destinations.iter().cloned().map(Arc::new).map(|topic| PreparedTopic {
+                batcher: Batcher::start(&producer, &topic),
+                topic,
+                dead_letters: Mutex::default(),
+            });
+        let broker = Arc::new(KafkaBroker {
+            metadata: metadata.clone(),
+            destinations: destinations.iter().cloned().zip(prepared).collect(),
+            topics,
+            producer,
+            state: OnceCell::new(),
+            removals: Removals::default(),
+            monitor,
+            _close_on_drop: self,
+        });
+        Ok(Prepared { broker, warnings })
+    }
+}
+
 pub struct KafkaBroker {
-    metadata: MetadataClient,
+    pub metadata: MetadataClient,
     /// The same topics as in `destinations`, and the state topic.
     topics: Arc<Topics>,
     destinations: DestinationMap<PreparedTopic>,
@@ -41,7 +99,7 @@ pub struct KafkaBroker {
     state: OnceCell<Arc<StateTopic>>,
     removals: Removals,
     monitor: TaskTracker,
-    _close_on_drop: CloseOnDrop,
+    _close_on_drop: Box<KafkaConnection>,
 }
 
 struct PreparedTopic {
@@ -52,39 +110,7 @@ struct PreparedTopic {
 }
 
 impl KafkaBroker {
-    pub async fn start(
-        metadata: MetadataClient,
-        destinations: &[Destination],
-        topics: Topics,
-        close_on_drop: CloseOnDrop,
-    ) -> Result<Arc<Self>> {
-        let topics = Arc::new(topics);
-        let producer = KafkaProducer::open(metadata.context(), &topics).await?;
-        let monitor = TaskTracker::new();
-        monitor.spawn(monitor::run(metadata.clone(), producer.clone(), topics.clone()));
-        monitor.close();
-        let prepared = topics.destinations.iter().map(|topic| {
-            let topic = Arc::new(topic.clone());
-            PreparedTopic {
-                batcher: Batcher::start(&producer, &topic),
-                topic,
-                dead_letters: Mutex::default(),
-            }
-        });
-        let destinations = destinations.iter().cloned().zip(prepared).collect();
-        Ok(Arc::new(Self {
-            metadata,
-            topics,
-            destinations,
-            producer,
-            state: OnceCell::new(),
-            removals: Removals::default(),
-            monitor,
-            _close_on_drop: close_on_drop,
-        }))
-    }
-
-    fn topic(&self, destination: &Destination) -> Result<&Arc<Topic>> {
+    pub fn topic(&self, destination: &Destination) -> Result<&Arc<Topic>> {
         Ok(&self.destinations.get(destination)?.topic)
     }
 
@@ -125,35 +151,6 @@ impl Consumer for KafkaBroker {
 }
 
 #[async_trait]
-impl Observer for KafkaBroker {
-    async fn watch(&self, destination: &Destination) -> Result<Messages> {
-        log::watch(&self.metadata, self.topic(destination)?).await
-    }
-
-    fn log(&self) -> Option<&dyn Log> {
-        Some(self)
-    }
-}
-
-#[async_trait]
-impl Log for KafkaBroker {
-    async fn offsets(&self, destination: &Destination, position: SeekPosition) -> Result<Offsets> {
-        log::offsets(&self.metadata, self.topic(destination)?, position).await
-    }
-
-    async fn read(
-        &self,
-        destination: &Destination,
-        from: &Offsets,
-        until: &Offsets,
-        detail: Detail,
-    ) -> Result<Messages> {
-        let topic = self.topic(destination)?;
-        log::read(&self.metadata, topic, from, until, detail).await
-    }
-}
-
-#[async_trait]
 impl DeadLetterStore for KafkaBroker {
     async fn browse_dead_letters(&self, destination: &Destination) -> Result<Box<dyn Browser>> {
         let prepared = self.destinations.get(destination)?;
@@ -177,8 +174,12 @@ impl Election for KafkaBroker {
     async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
         let state = self.state().await?;
         state.catch_up().await?;
-        let lease = FencedLease::new(&self.metadata, &self.topics, state, holder);
-        Ok(Box::new(lease))
+        Ok(Box::new(FencedLease {
+            lease: RegisterLease::new(state.clone(), holder),
+            state: state.clone(),
+            metadata: self.metadata.clone(),
+            topics: self.topics.clone(),
+        }))
     }
 }
 
@@ -187,8 +188,7 @@ impl StateStore for KafkaBroker {
     async fn load_state(&self) -> Result<SavedState> {
         let mut values = self.state().await?.values().await?;
         values.retain(|key, _| !key.starts_with(ADAPTER_KEY_PREFIX));
-        let receipt = Receipt::confirmed();
-        Ok(SavedState { values, receipt })
+        Ok(SavedState { values, receipt: Receipt::confirmed() })
     }
 
     async fn save_state(&self, key: &str, value: Bytes) -> Result<()> {
