@@ -18,7 +18,7 @@ use rdkafka::message::Header;
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use ring::hmac;
 
-use crate::events::Events;
+use crate::event_fixtures::Events;
 use crate::load;
 use crate::support::TestBroker;
 

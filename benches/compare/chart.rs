@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use crate::external::ExternalProgram;
-use crate::intake::{Contender, Row};
+use crate::inbound_throughput::{Contender, Row};
 use crate::support::Kind;
 use crate::transport::{Transport, WEBHOOKS_64};
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use relay_bridge::sim::{Generation, Options, Sim};
 use tempfile::NamedTempFile;
 
-use crate::events::{DEFAULT_SHAPE, Events};
+use crate::event_fixtures::{DEFAULT_SHAPE, Events};
 use crate::harness::Harness;
 use crate::measure::{cpu_seconds, peak_mib, quantile};
 use crate::support::{BridgeSetup, Kind, TEST_TIMEOUT, eventually};

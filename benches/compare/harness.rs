@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::baselines::Headers;
-use crate::events::{DEFAULT_SHAPE, Events};
+use crate::event_fixtures::{DEFAULT_SHAPE, Events};
 use crate::support::{BridgeSetup, Kind, Options, Server, TestBroker};
 use crate::transport::Transport;
 use crate::{Arguments, baselines};

@@ -5,21 +5,21 @@
 
 mod baselines;
 mod chart;
+mod cli_tools;
 mod commands;
-mod delay;
-mod events;
+mod event_fixtures;
 mod external;
 mod footprint;
 mod harness;
-mod intake;
+mod inbound_throughput;
 mod load;
 mod measure;
 mod other_cases;
 #[allow(dead_code, unused_imports, unused_macros, reason = "the tests use the rest")]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
-mod tools;
 mod transport;
+mod webhook_latency;
 
 use clap::{Parser, ValueEnum};
 use tokio::runtime::Runtime;
@@ -103,12 +103,14 @@ async fn run(arguments: &Arguments) {
         let harness = Harness::start(kind, arguments).await;
         for section in &arguments.sections {
             match section {
-                Section::Intake => chart_rows.push((kind, intake::compare(&harness).await)),
-                Section::Delay => delay::compare(&harness).await,
+                Section::Intake => {
+                    chart_rows.push((kind, inbound_throughput::compare(&harness).await))
+                }
+                Section::Delay => webhook_latency::compare(&harness).await,
                 Section::Commands => commands::measure(&harness).await,
                 Section::Footprint => footprint::measure(&harness).await,
                 Section::OtherCases => other_cases::measure(&harness).await,
-                Section::Tools => tools::measure(&harness).await,
+                Section::Tools => cli_tools::measure(&harness).await,
                 Section::Endurance => footprint::measure_endurance(&harness).await,
                 Section::BareHandler | Section::BareHandlerWithHeaders => {}
             }

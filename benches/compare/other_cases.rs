@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::events::{DEFAULT_SHAPE, EventShape};
+use crate::event_fixtures::{DEFAULT_SHAPE, EventShape};
 use crate::harness::{Harness, server_options};
 use crate::measure::Measurement;
 use crate::support::{BridgeSetup, Certificates, Kind, Server, TestBroker};
@@ -56,7 +56,7 @@ async fn through_a_standby(harness: &Harness<'_>, case: &str) {
     let setup = BridgeSetup::new(&sim, &broker).webhooks();
     let (leader, standby) = (setup.lead().await, setup.start());
     standby.wait_role("standby").await;
-    let mut events = crate::events::Events::new(DEFAULT_SHAPE);
+    let mut events = crate::event_fixtures::Events::new(DEFAULT_SHAPE);
     let round = async |count| {
         let started = std::time::Instant::now();
         let answered = WEBHOOKS_64.deliver(&sim, standby.webhook_port, events.make(count)).await;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use relay_bridge::sim::{Generation, Options, Sim};
 
-use crate::events::{EventShape, Events};
+use crate::event_fixtures::{EventShape, Events};
 use crate::harness::Harness;
 use crate::load;
 use crate::measure::{Measurement, rounds};

@@ -26,7 +26,7 @@ pub async fn run(replica: &Replica, session: &Session) -> std::result::Result<()
     let Some(wait) = replica.stop.run_until_cancelled(stand_by(&mut *lease)).await else {
         return Ok(());
     };
-    let wait = replica.wait_for_predecessor(wait?);
+    let wait = replica.remaining_predecessor_wait(wait?);
     let mut ends = renew(&mut *lease, session, Instant::now() + LEASE_DURATION).await?;
 
     let done = CancellationToken::new();
@@ -76,7 +76,7 @@ async fn renew(lease: &mut dyn Lease, session: &Session, ends: Instant) -> Resul
     renewed.map_err(|_| lease_ran_out())??;
     // An answer that was read after a freeze must not revive a lease that ran out meanwhile.
     session.check()?;
-    session.hold_until(started + LEASE_DURATION);
+    session.set_lease_end(started + LEASE_DURATION);
     Ok(started + LEASE_DURATION)
 }
 

@@ -9,7 +9,7 @@ use super::leader_election;
 use super::replica::{Replica, SessionError};
 use super::state::{State, origin_of};
 use super::webhook_router::WebhookTarget;
-use crate::broker::{BrokerError, Result, Session, in_time};
+use crate::broker::{BrokerError, Result, Session, with_deadline};
 use crate::model::destination::{Destination, DestinationKind};
 use crate::telemetry::health::{Condition, Role};
 use crate::telemetry::metrics::Metrics;
@@ -147,9 +147,9 @@ async fn report_health(replica: &Replica, session: &Session, was_blocked: bool) 
     let mut was_counted = true;
     loop {
         // Not through `Session::call`: no guarantee rests on these, so a failure ends nothing.
-        let holder = in_time(lease.holder()).await;
+        let holder = with_deadline(lease.holder()).await;
         replica.health.set_leader(holder.ok().flatten());
-        let count = in_time(session.dead_letters().count_dead_letters(dead_letters)).await;
+        let count = with_deadline(session.dead_letters().count_dead_letters(dead_letters)).await;
         match (&count, was_counted) {
             (Err(error), true) => {
                 let Problem { cause, fix } = error.problem();

@@ -207,7 +207,7 @@ impl RegisteredAgent {
         }
     }
 
-    /// Has Relay asked about the token again.
+    /// Triggers a new check of the token at Relay.
     pub fn revalidate(&self) {
         self.revalidation.notify_one();
     }

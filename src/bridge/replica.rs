@@ -79,7 +79,7 @@ impl Replica {
 
     /// How long to wait for the last leader's writes. If a session was lost during such a wait,
     /// the lease shows only this process's own claim, so the rest of that wait is remembered here.
-    pub fn wait_for_predecessor(&self, wait: Duration) -> Duration {
+    pub fn remaining_predecessor_wait(&self, wait: Duration) -> Duration {
         let (mut gone_at, now) = (self.predecessor_gone_at.lock(), Instant::now());
         *gone_at = (*gone_at).max(now + wait);
         *gone_at - now

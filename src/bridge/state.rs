@@ -82,7 +82,8 @@ impl State {
         }
     }
 
-    /// A value that cannot be read ends the session: acting without it could lose or double.
+    /// A value that cannot be read ends the session: acting without it could lose or repeat
+    /// messages.
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let stored = self.values.lock().get(key).cloned();
         self.session.fail_on_error(stored.map(|stored| decode(key, &stored)).transpose())

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, TryFutureExt};
 use tokio_util::sync::CancellationToken;
 
-use super::inbound::{InboundContext, Recipient, inbox};
+use super::inbound::{InboundContext, ReceivingAgent, inbox};
 use super::registry::AgentRegistry;
 use crate::broker::Session;
 use crate::model::destination::Destinations;
@@ -43,7 +43,7 @@ impl WebhookRouter {
     pub fn endpoints(self: &Arc<Self>, registry: &AgentRegistry) -> HashMap<String, Endpoint> {
         let endpoints = registry.agents().filter_map(|registered| {
             let (config, router, recipient) =
-                (&registered.config, self.clone(), Recipient::of(registered));
+                (&registered.config, self.clone(), ReceivingAgent::of(registered));
             let deliver = Box::new(move |body| router.deliver(recipient.clone(), body));
             let refused = registered.metrics.signatures_refused.clone();
             let endpoint =
@@ -55,7 +55,7 @@ impl WebhookRouter {
 
     fn deliver(
         self: &Arc<Self>,
-        recipient: Arc<Recipient>,
+        recipient: Arc<ReceivingAgent>,
         body: Bytes,
     ) -> BoxFuture<'static, Result<(), Halted>> {
         if let Some(target) = &*self.target.get() {
@@ -73,7 +73,7 @@ impl WebhookRouter {
     fn forward(
         self: &Arc<Self>,
         target: &WebhookTarget,
-        recipient: Arc<Recipient>,
+        recipient: Arc<ReceivingAgent>,
         body: Bytes,
     ) -> BoxFuture<'static, Result<(), Halted>> {
         let session = match target {

@@ -8,10 +8,10 @@ use crate::config::{BrokerConfig, BrokerKind};
 use crate::model::destination::Destination;
 
 /// Connects to the broker that a configuration describes.
-pub struct Configured(pub BrokerConfig);
+pub struct ConfiguredConnector(pub BrokerConfig);
 
 #[async_trait]
-impl Connector for Configured {
+impl Connector for ConfiguredConnector {
     async fn connect(&self) -> Result<Box<dyn Connection>> {
         connect(&self.0).await
     }

@@ -1,6 +1,6 @@
 //! The broker contract, as small traits, and one adapter per broker.
 //!
-//! An adapter only translates. It neither retries nor reconnects: after any error other than
+//! An adapter only translates. It never repeats a write or reconnects: after any error but
 //! [`BrokerError::Refused`], the caller closes the [`Session`] and opens a new one.
 
 mod adapters;
@@ -26,13 +26,13 @@ mod receipt;
 mod register_lease;
 mod removals;
 mod session;
+mod session_subscription;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod state;
 mod stored;
-mod subscriber;
 
-pub use self::adapters::{Configured, connect, requirements};
+pub use self::adapters::{ConfiguredConnector, connect, requirements};
 pub use self::connection::{Broker, Check, Connection, Connector, Lifecycle, Prepared};
 pub use self::consume::{Acknowledger, Consumer, Delivery, DeliveryTag, Subscription};
 pub use self::dead_letters::{Browser, DeadLetterStore};
@@ -44,7 +44,7 @@ pub use self::ordered_publisher::{OrderedPublisher, Published};
 pub use self::publish::{Pending, Publisher};
 pub use self::receipt::{Receipt, Settlement};
 pub use self::removals::Removals;
-pub use self::session::{Session, in_time, lease_ran_out};
+pub use self::session::{Session, lease_ran_out, with_deadline};
+pub use self::session_subscription::{Commits, Deliveries, subscribe};
 pub use self::state::{SavedState, StateStore};
 pub use self::stored::{Messages, ReplyTo, Stored};
-pub use self::subscriber::{Commits, Deliveries, subscribe};

@@ -26,13 +26,13 @@ impl Offsets {
         self.0.get(&partition).copied().unwrap_or(0)
     }
 
-    /// Whether nothing lies between `self` and `other`.
+    /// Whether `self` is at or past `other` in every partition.
     pub fn reaches(&self, other: &Self) -> bool {
         other.0.iter().all(|(&partition, &offset)| self.offset(partition) >= offset)
     }
 
     /// Advances to just past `position`. Never moves back.
-    pub fn pass(&mut self, position: Position) {
+    pub fn advance_past(&mut self, position: Position) {
         let offset = self.0.entry(position.partition).or_default();
         *offset = position.offset.saturating_add(1).max(*offset);
     }

@@ -17,9 +17,11 @@ use crate::model::message::Message;
 use crate::util::keyed_queue::KeyedQueue;
 
 /// The limits behind [`OrderedPublisher::has_room`]. A message is open while queued or in flight.
-const MOST_IN_FLIGHT: usize = 2048;
-const MOST_OPEN: usize = 32_768;
-const MOST_OPEN_BYTES: usize = 16 * 1024 * 1024;
+const MAX_IN_FLIGHT: usize = 2048;
+/// A write's deadline includes its wait behind the others, so these must cross a slow link in time.
+const MAX_IN_FLIGHT_BYTES: usize = 1024 * 1024;
+const MAX_OPEN: usize = 32_768;
+const MAX_OPEN_BYTES: usize = 16 * 1024 * 1024;
 
 /// `T` tells the caller which message an outcome is for.
 pub struct OrderedPublisher<T> {
@@ -27,6 +29,7 @@ pub struct OrderedPublisher<T> {
     /// Only used where the broker could reorder writes that are in flight together.
     queued: KeyedQueue<u64, (Destination, Message, T)>,
     in_flight: FuturesUnordered<BoxFuture<'static, Finished<T>>>,
+    in_flight_bytes: usize,
     open: usize,
     open_bytes: usize,
 }
@@ -50,6 +53,7 @@ impl<T: Send + 'static> OrderedPublisher<T> {
             session: session.clone(),
             queued: KeyedQueue::default(),
             in_flight: FuturesUnordered::new(),
+            in_flight_bytes: 0,
             open: 0,
             open_bytes: 0,
         }
@@ -57,9 +61,10 @@ impl<T: Send + 'static> OrderedPublisher<T> {
 
     /// For a caller that has no limit of its own on what it pushes.
     pub fn has_room(&self) -> bool {
-        self.in_flight.len() < MOST_IN_FLIGHT
-            && self.open < MOST_OPEN
-            && self.open_bytes < MOST_OPEN_BYTES
+        self.in_flight.len() < MAX_IN_FLIGHT
+            && self.in_flight_bytes < MAX_IN_FLIGHT_BYTES
+            && self.open < MAX_OPEN
+            && self.open_bytes < MAX_OPEN_BYTES
     }
 
     pub fn is_empty(&self) -> bool {
@@ -81,6 +86,7 @@ impl<T: Send + 'static> OrderedPublisher<T> {
     /// The next publish to end, or `None` while none is open. Cancel-safe.
     pub async fn next(&mut self) -> Option<Published<T>> {
         let finished = self.in_flight.next().await?;
+        self.in_flight_bytes -= finished.bytes;
         self.open -= 1;
         self.open_bytes -= finished.bytes;
         let next = finished.key.and_then(|key| self.queued.leave(&key));
@@ -101,6 +107,7 @@ impl<T: Send + 'static> OrderedPublisher<T> {
 
     fn start(&mut self, destination: &Destination, message: Message, label: T, key: Option<u64>) {
         let (bytes, started) = (message.body.len(), Instant::now());
+        self.in_flight_bytes += bytes;
         let finished = move |outcome| Finished {
             published: Published { label, outcome, took: started.elapsed() },
             key,

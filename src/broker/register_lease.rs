@@ -15,7 +15,7 @@ pub type Revision = u64;
 
 #[async_trait]
 pub trait Register: Send {
-    /// The newest value. It may be stale: `replace` is the judge.
+    /// The newest value. It may be stale; `replace` then returns `None`.
     async fn read(&mut self) -> Result<Option<(Revision, Vec<u8>)>>;
 
     /// Writes `value` if the register is still at `expected`, and returns its new revision.

@@ -1,5 +1,5 @@
-//! One use of a broker, from connecting until the first failure. It adds deadlines to every call,
-//! and stops them all when the lease runs out.
+//! One use of a broker, from connecting until the first failure. Calls made through it get a
+//! deadline, and are refused once the lease runs out.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -47,7 +47,7 @@ impl Session {
         destinations: &[Destination],
     ) -> Result<(Self, Vec<Problem>)> {
         let connection = connector.connect().await?;
-        let prepared = in_time(connection.prepare(destinations)).await?;
+        let prepared = with_deadline(connection.prepare(destinations)).await?;
         Ok((Self::new(prepared.broker), prepared.warnings))
     }
 
@@ -90,7 +90,7 @@ impl Session {
     }
 
     /// From now on the session fails by itself at `instant`, unless this is called again first.
-    pub fn hold_until(&self, instant: Instant) {
+    pub fn set_lease_end(&self, instant: Instant) {
         *self.0.lease_ends.lock() = Some(instant);
     }
 
@@ -126,7 +126,7 @@ impl Session {
     /// Runs one call to the broker, unless the session has ended. A failure ends the session.
     pub async fn call<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
         self.check()?;
-        self.fail_on_error(in_time(call).await)
+        self.fail_on_error(with_deadline(call).await)
     }
 
     /// Ends the session on any error but the refusal of one message.
@@ -210,7 +210,7 @@ impl Session {
 }
 
 /// Gives a call to the broker its deadline.
-pub async fn in_time<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
+pub async fn with_deadline<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
     let answer = timeout(ANSWER_WITHIN, call).await;
     answer.map_err(|_| BrokerError::unavailable(format!("no answer in {ANSWER_WITHIN:?}")))?
 }

@@ -7,10 +7,10 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::agents::Agents;
+use super::agent_selection::Agents;
 use super::format::{counted, some_of};
 use super::{CliError, CliResult, ConfigFlags, connect, output, since};
-use crate::bridge::inbound::{Recipient, backfill, inbox};
+use crate::bridge::inbound::{ReceivingAgent, backfill, inbox};
 use crate::bridge::state::State;
 use crate::broker::{BrokerError, OrderedPublisher, Session};
 use crate::config::{AgentConfig, Purpose};
@@ -121,7 +121,7 @@ impl Backfill<'_> {
         summary.unreadable_chats = survey.unreadable;
         progress.set_length(survey.chats.len() as u64);
 
-        let recipient = Recipient {
+        let recipient = ReceivingAgent {
             agent: config.name.clone(),
             metrics: AgentMetrics::default(),
             redrive: None,

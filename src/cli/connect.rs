@@ -1,13 +1,13 @@
 //! Opens a command-line tool's session with the broker.
 
 use super::CliError;
-use crate::broker::{BrokerError, Configured, Session};
+use crate::broker::{BrokerError, ConfiguredConnector, Session};
 use crate::config::{BrokerConfig, Purpose};
 
 /// Opens a session, which the caller closes. It creates no destination: under a mistyped prefix,
 /// a tool would wait for ever on destinations that no bridge serves.
 pub async fn open(config: &BrokerConfig, purpose: Purpose) -> Result<Session, BrokerError> {
-    let connector = Configured(BrokerConfig { create: false, purpose, ..config.clone() });
+    let connector = ConfiguredConnector(BrokerConfig { create: false, purpose, ..config.clone() });
     let (session, _warnings) = Session::open(&connector, &config.destinations.all()).await?;
     Ok(session)
 }

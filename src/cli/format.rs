@@ -7,7 +7,7 @@ use jiff::tz::TimeZone;
 use serde_json::value::RawValue;
 
 /// More names than this do not fit on a line.
-const MOST_NAMED: usize = 6;
+const MAX_NAMED: usize = 6;
 
 /// The same JSON value on one line, with terminal controls escaped. `None` if `body` is not JSON.
 pub fn json_line(body: &[u8]) -> Option<String> {
@@ -35,7 +35,7 @@ pub fn local_time(time: Timestamp) -> String {
 /// `a, b, c and 37 more`.
 pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let mut names = names.into_iter();
-    let named = names.by_ref().take(MOST_NAMED);
+    let named = names.by_ref().take(MAX_NAMED);
     let named: Vec<_> = named.map(|name| name.as_ref().to_owned()).collect();
     match names.count() {
         0 => named.join(", "),

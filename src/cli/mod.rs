@@ -1,8 +1,9 @@
 //! The command line: one file or folder per command, and the helpers that they share.
 
-mod agents;
+mod agent_selection;
 mod arguments;
 mod backfill;
+mod background_stdout;
 mod check;
 mod config;
 mod connect;
@@ -14,7 +15,6 @@ mod flags;
 mod format;
 mod input;
 mod output;
-mod printer;
 mod result_view;
 mod run;
 mod send;

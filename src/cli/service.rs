@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::admin;
 use crate::bridge::Bridge;
-use crate::broker::Configured;
+use crate::broker::ConfiguredConnector;
 use crate::config::Config;
 use crate::relay::Relay;
 use crate::util::listen::listen;
@@ -24,7 +24,7 @@ pub struct Service {
 /// Opens the listeners. The broker is not contacted before [`Service::run`].
 pub fn start(config: Config, stop: CancellationToken) -> Result<Service, Problem> {
     let (admin_listen, webhook_listen) = (config.admin.listen, config.webhook.listen);
-    let connector = Arc::new(Configured(config.broker.clone()));
+    let connector = Arc::new(ConfiguredConnector(config.broker.clone()));
     let relay = Relay::new(&config.relay)?;
     let mut bridge = Bridge::new(config, connector, relay, stop);
 

@@ -8,7 +8,7 @@ use secrecy::ExposeSecret;
 use serde_json::json;
 use url::Url;
 
-use super::agents::Agents;
+use super::agent_selection::Agents;
 use super::format::counted;
 use super::{CliError, CliResult, ConfigFlags, output};
 use crate::bridge::registry::IDENTIFY_AT_ONCE;

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 
 use super::broker_url::{BrokerKind, RotatingUrl};
 use super::kafka_properties::forbidden_property;
-use super::secret::Secret;
-use super::table_reader::TableReader;
-use super::tables::{
+use super::key_definitions::{
     BrokerTable, KafkaConfig, NatsConfig, RabbitMqConfig, RabbitMqQueue, SaslMechanism, TlsConfig,
 };
+use super::secret::Secret;
+use super::table_reader::TableReader;
 use super::values::is_word;
 use crate::model::destination::{Destination, Destinations};
 

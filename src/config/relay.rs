@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use secrecy::ExposeSecret;
 use url::{Host, Url};
 
+use super::key_definitions::{AgentTable, RelayTable};
 use super::secret::Secret;
 use super::table_reader::TableReader;
-use super::tables::{AgentTable, RelayTable};
 use crate::model::api::{ApiVersion, Transport};
 
 const MAX_AGENTS: usize = 10_000;

@@ -1,11 +1,11 @@
-//! The JSON Schema of the configuration file, derived from the structs in `tables`.
+//! The JSON Schema of the configuration file, derived from the structs in `key_definitions`.
 
 use schemars::Schema;
 use schemars::generate::SchemaSettings;
 use schemars::transform::{RecursiveTransform, Transform};
 use serde_json::{Value, json};
 
-use super::tables::ConfigFile;
+use super::key_definitions::ConfigFile;
 
 /// The schema for editors.
 pub fn json_schema() -> Value {

@@ -10,12 +10,12 @@ use serde_json::Value;
 
 use super::broker::{self, BrokerConfig};
 use super::error::{ConfigError, Mistake};
+use super::key_definitions::{AdminConfig, EventsConfig, LogConfig, OutboundConfig, WebhookConfig};
 use super::keys::{self, KEYS, Key};
 use super::layer::{DEFAULT_ORIGIN, Layer, TextValue};
 use super::relay::{self, AgentConfig, RelayConfig, WebhookSecret};
 use super::rotation::{self, SecretFile};
 use super::table_reader::TableReader;
-use super::tables::{AdminConfig, EventsConfig, LogConfig, OutboundConfig, WebhookConfig};
 use super::{file, toml, variables};
 use crate::telemetry::logging::LogFormat;
 

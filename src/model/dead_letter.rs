@@ -12,7 +12,7 @@ const VERSION: &str = "1";
 pub const KEY_HEADER: &str = "bridge-key";
 pub const AGENT_HEADER: &str = "bridge-agent";
 
-/// Room in each piece for the headers, which [`brief`] keeps short.
+/// Room in each piece for the headers, which [`truncate_for_header`] keeps short.
 const HEADER_ROOM: usize = 16 * 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -70,10 +70,10 @@ impl DeadLetter {
             .with("bridge-letter", self.id.clone())
             .with("bridge-piece", piece)
             .with("bridge-kind", kind.to_owned())
-            .with("bridge-code", brief(&self.code))
-            .with("bridge-reason", brief(&self.reason))
+            .with("bridge-code", truncate_for_header(&self.code))
+            .with("bridge-reason", truncate_for_header(&self.reason))
             .with("bridge-time", self.time.to_string())
-            .with(AGENT_HEADER, self.agent.as_deref().map(brief))
+            .with(AGENT_HEADER, self.agent.as_deref().map(truncate_for_header))
             .with(KEY_HEADER, self.idempotency_key.clone())
     }
 }
@@ -103,6 +103,6 @@ impl Piece {
 }
 
 /// Cuts text that came from outside to a length that fits in a header.
-pub fn brief(text: &str) -> String {
+pub fn truncate_for_header(text: &str) -> String {
     text[..text.floor_char_boundary(1000)].to_owned()
 }

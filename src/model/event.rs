@@ -188,7 +188,7 @@ mod tests {
     }
 
     #[test]
-    fn the_conversation_is_found_wherever_a_generation_keeps_it() {
+    fn the_conversation_is_found_wherever_an_api_version_keeps_it() {
         for (event_type, data) in [
             ("message.received", json!({"id": "m", "chat_id": "c"})),
             ("message.received", json!({"id": "m", "chat": {"id": "c"}})),

@@ -9,7 +9,7 @@ pub struct Message {
     /// The dedupe key: Kafka's record key, `Nats-Msg-Id`, AMQP's `message_id`.
     /// The bridge sets it on all that it publishes.
     pub id: Option<String>,
-    /// Picks the Kafka partition. Not stored.
+    /// Messages with one key stay in order. On Kafka it picks the partition. Not stored.
     pub order_key: Option<String>,
     /// Set on events only.
     pub attributes: Option<Box<Attributes>>,

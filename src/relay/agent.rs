@@ -33,7 +33,7 @@ pub struct CommandResponse {
     pub conversation_id: Option<String>,
     pub response: Option<Box<RawValue>>,
     /// The share of the response budget that `response` takes.
-    pub room: Option<ResponsePermit>,
+    pub response_permit: Option<ResponsePermit>,
 }
 
 impl CommandResponse {
@@ -41,7 +41,7 @@ impl CommandResponse {
     pub fn add(&mut self, next: Self) {
         self.message_ids.extend(next.message_ids);
         (self.conversation_id, self.response) = (next.conversation_id, next.response);
-        self.room = next.room;
+        self.response_permit = next.response_permit;
     }
 }
 
@@ -130,18 +130,20 @@ impl Agent {
         &self,
         action: &Action,
         call: &Call,
-        mut room: Option<ResponsePermit>,
+        mut response_permit: Option<ResponsePermit>,
     ) -> Result<CommandResponse, RelayError> {
-        let response = match &mut room {
-            Some(room) => Box::pin(self.client.call_budgeted(call, room)).await?,
+        let response = match &mut response_permit {
+            Some(response_permit) => {
+                Box::pin(self.client.call_budgeted(call, response_permit)).await?
+            }
             None => self.client.call(call).await?,
         };
         Ok(match action {
             Action::Send(_) => response.json::<SendResponse>()?.into(),
             _ if response.body.is_empty() => CommandResponse::default(),
             _ => CommandResponse {
-                response: Some(response.into_json()?).filter(|_| room.is_some()),
-                room,
+                response: Some(response.into_json()?).filter(|_| response_permit.is_some()),
+                response_permit,
                 ..CommandResponse::default()
             },
         })

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::model::command::Failure;
-use crate::model::dead_letter::brief;
+use crate::model::dead_letter::truncate_for_header;
 use crate::util::clock;
 use crate::util::problem::{Problem, describe};
 
@@ -84,8 +84,10 @@ impl RelayError {
             Ok(ErrorBody { error }) if !status.is_redirection() => {
                 Self::Refused(Box::new(ErrorResponse {
                     status,
-                    code: brief(&error.code.as_str().map_or(error.code.to_string(), Into::into)),
-                    message: brief(&error.message),
+                    code: truncate_for_header(
+                        &error.code.as_str().map_or(error.code.to_string(), Into::into),
+                    ),
+                    message: truncate_for_header(&error.message),
                     details: error.details,
                     retry_after: retry_after.or_else(|| wait(error.retry_after?)),
                 }))

@@ -16,7 +16,7 @@ mod retries;
 mod socket;
 pub mod source;
 mod subscriptions;
-mod text;
+mod text_splitting;
 pub mod webhook;
 
 pub use self::agent::{Agent, CommandResponse};

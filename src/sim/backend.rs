@@ -8,9 +8,9 @@ use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 
 use super::agent::Agent;
-use super::fault::Faults;
 use super::options::Options;
 use super::record::Request;
+use super::request_faults::Faults;
 use super::state::shared::SharedState;
 use super::{ids, webhook_sender};
 

@@ -14,8 +14,8 @@ use tokio::time::Instant;
 use super::agent::Agent;
 use super::backend::SimBackend;
 use super::conversation::Conversation;
-use super::fault::{Effect, Fault};
 use super::record::{Event, Route, Sent};
+use super::request_faults::{Effect, Fault};
 
 /// The most messages that one request may make.
 const MAX_MESSAGES: usize = 100_000;

@@ -20,19 +20,19 @@
 //! ```
 
 mod agent;
+mod agent_faults;
 mod api;
 mod backend;
 pub mod cli;
 mod control;
 mod conversation;
-mod disruption;
 mod envelope;
 mod event_lifecycle;
-mod fault;
 mod ids;
 mod options;
 mod port;
 mod record;
+mod request_faults;
 mod server;
 mod signing;
 mod socket_queue;
@@ -51,10 +51,10 @@ use tokio::sync::broadcast;
 pub use self::agent::{Agent, TimedOut};
 use self::backend::SimBackend;
 pub use self::conversation::Conversation;
-pub use self::fault::{Effect, Fault, Injected};
 pub use self::options::{Generation, Heartbeat, Options, Spelling};
 use self::port::Port;
 pub use self::record::{Action, Counts, Event, Happening, Request, Resync, Route, Sent, Via, What};
+pub use self::request_faults::{Effect, Fault, Injected};
 use self::server::HttpServer;
 pub use self::signing::WebhookError;
 pub use self::webhook::{WEBHOOK_SECRET, Webhook};

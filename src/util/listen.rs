@@ -7,7 +7,7 @@ use tracing::info;
 
 use super::problem::Problem;
 
-/// The default of 128 drops connections when Relay resumes its webhooks after an outage.
+/// The default of 128 drops connections in a burst.
 const BACKLOG: u32 = 1024;
 
 /// `key` is the setting that gave the address. Also returns the address that was bound.

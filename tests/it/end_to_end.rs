@@ -43,6 +43,10 @@ async fn events_are_stored_and_answered(kind: Kind, api_version: Generation, web
         (0..CONVERSATIONS).map(|n| agent.conversation(&format!("person-{n}"))).collect();
     let said: Vec<_> =
         (0..EVENTS).map(|n| people[n % CONVERSATIONS].say(&format!("é {n}"))).collect();
+    // The timeout applies to each step, so that a busy machine only makes the test slow.
+    for left in (0..EVENTS).step_by(500).rev() {
+        agent.wait_until(TEST_TIMEOUT, move |counts| counts.pending() <= left).await.unwrap();
+    }
     assert_eq!(agent.wait_acknowledged(TEST_TIMEOUT).await.unwrap().lost, 0);
     let mut events = Topic::open(&broker, "events").await;
     assert_stored_once(events.all().await, &said, !webhooks);

@@ -4,7 +4,7 @@
 
 mod admin;
 mod bots;
-mod commands;
+mod cli;
 mod config;
 mod contract;
 mod deploy;

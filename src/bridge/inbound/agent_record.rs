@@ -18,8 +18,8 @@ use crate::model::event::Event;
 use crate::util::clock;
 use crate::util::elapsed::elapsed;
 
-const LEAST_KEPT: usize = 256;
-pub const MOST_KEPT: usize = 4096;
+const MIN_KEPT: usize = 256;
+pub const MAX_KEPT: usize = 4096;
 
 /// After a rewind or a change of transport, repeats of old events are expected for this long.
 const OLD_EVENTS_FOR: Duration = Duration::from_secs(3600);
@@ -94,7 +94,7 @@ impl AgentRecord {
         let by_webhook = self.transport == Some(Transport::Webhook);
         let is_ahead = |watermark| elapsed(now, watermark) > CLOCK_MARGIN;
         let since = if !by_webhook {
-            // A socket or poll has no holes, so what it has passed is not owed.
+            // A socket or poll skips nothing, so earlier messages need no check.
             let passed = self.stream_time().and_then(|time| time.checked_sub(CLOCK_MARGIN).ok());
             self.watermark.max(passed)
         } else if self.watermark.is_some_and(is_ahead) {
@@ -134,7 +134,7 @@ impl AgentRecord {
 
     /// Whether an event of this time may have been stored, and have left the list since.
     pub fn may_have_dropped(&self, created_at: Timestamp) -> bool {
-        self.entries.len() >= LEAST_KEPT && Some(created_at) <= self.watermark
+        self.entries.len() >= MIN_KEPT && Some(created_at) <= self.watermark
     }
 
     /// The time that Relay's stream has reached. A few events with wild times do not move it.
@@ -147,12 +147,12 @@ impl AgentRecord {
         self.old_events_since.take_if(|since| elapsed(*since, now) > OLD_EVENTS_FOR);
         self.watermark = self.watermark.or(entry.created_at());
         self.entries.push_back(entry);
-        let kept = self.window.saturating_mul(2).clamp(LEAST_KEPT, MOST_KEPT);
+        let kept = self.window.saturating_mul(2).clamp(MIN_KEPT, MAX_KEPT);
         if let Some(surplus @ 1..) = self.entries.len().checked_sub(kept) {
             // Confirmations come in any order, so the watermark must pass each event that leaves.
             let left = self.entries.drain(..surplus);
             let newest = left.filter_map(|entry| entry.created_at()).max();
-            // One event with a wild time must not carry the watermark off.
+            // One wrong timestamp must not move the watermark far ahead.
             let settled = self.entries.iter().skip(kept / 2).take(4);
             let furthest = settled.filter_map(RecentEvent::created_at).min();
             self.watermark = self.watermark.max(newest.min(furthest));

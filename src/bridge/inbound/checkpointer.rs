@@ -14,9 +14,9 @@ use tokio::sync::{Notify, OnceCell, oneshot};
 use tokio::time::{Instant, sleep};
 use tracing::info;
 
-use super::agent_record::{MOST_KEPT, RecentEvent};
+use super::agent_record::{MAX_KEPT, RecentEvent};
 use super::dedupe_cache::DedupeCache;
-use super::fingerprints::{Fingerprint, MOST_REMEMBERED};
+use super::fingerprints::{Fingerprint, MAX_REMEMBERED};
 use super::message_ids::IdPage;
 use crate::bridge::bookmark::saved_offsets;
 use crate::bridge::state::{self, agent_key};
@@ -127,7 +127,7 @@ impl Checkpointer {
     /// Seeks to `position`, or later if more events lie before `until` than the cache holds.
     async fn seek_capped(&self, position: SeekPosition, until: &Offsets) -> Result<Offsets> {
         let from = self.seek(position).await?;
-        Ok(from.at_most(MOST_REMEMBERED as u64, until))
+        Ok(from.at_most(MAX_REMEMBERED as u64, until))
     }
 
     async fn read_ids(&self, position: SeekPosition, until: &Offsets) -> Result<u64> {
@@ -155,12 +155,12 @@ impl Checkpointer {
                 let key = self.cache().key_of(&event, &agent);
                 self.cache().fingerprints.insert(key.entry.event);
                 self.cache().remember_message(&key);
-                if !key.is_late() {
+                if !key.is_out_of_band() {
                     let entries = newest.entry(key.source).or_default();
                     entries.push((stored.time.unwrap_or_else(clock::now), key.entry));
-                    if entries.len() > 2 * MOST_KEPT {
+                    if entries.len() > 2 * MAX_KEPT {
                         entries.sort_by_key(|(time, _)| *time);
-                        entries.drain(..MOST_KEPT);
+                        entries.drain(..MAX_KEPT);
                     }
                 }
             });
@@ -168,7 +168,7 @@ impl Checkpointer {
         let mut cache = self.cache();
         for (source, mut entries) in newest {
             entries.sort_by_key(|(time, _)| *time);
-            let record = &mut cache.change(&source).record;
+            let record = &mut cache.agent_for_update(&source).record;
             // A checkpoint's records are newer than its offsets, so the two overlap.
             entries.retain(|(_, entry)| !record.contains(entry.event));
             entries.into_iter().for_each(|(time, entry)| record.remember(entry, time));

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 
 use super::checkpointer::Checkpointer;
 use super::history_limits::HistoryLimits;
-use super::recipient::Recipient;
+use super::receiving_agent::ReceivingAgent;
 use super::writer::Offer;
 use crate::bridge::term::Term;
 use crate::broker::Session;
@@ -24,7 +24,7 @@ pub struct InboundContext {
 
 impl InboundContext {
     /// Hands one event to the writer.
-    pub fn offer(&self, recipient: Arc<Recipient>, body: Bytes) -> Acked {
+    pub fn offer(&self, recipient: Arc<ReceivingAgent>, body: Bytes) -> Acked {
         let (ack, acked) = Ack::new();
         self.submit(Offer::new(body, recipient, ack));
         acked

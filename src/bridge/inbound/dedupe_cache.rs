@@ -17,9 +17,9 @@ use crate::model::event::{self, Event};
 use crate::util::clock;
 
 /// Message ids for all agents together, at 16 bytes each.
-const MOST_IDS: usize = 2_000_000;
+const MAX_IDS: usize = 2_000_000;
 /// Past this many, the agents that hold the most are checked early, or keep fewer.
-const MANY_IDS: usize = MOST_IDS / 4;
+const MANY_IDS: usize = MAX_IDS / 4;
 /// How many ids an agent on a socket or poll keeps: normally, and past [`MANY_IDS`].
 const IDS_PER_STREAM: [usize; 2] = [65_536, 256];
 
@@ -99,17 +99,17 @@ pub struct DedupeKey {
     pub starts_coverage: bool,
     /// The event is backfilled or redriven. Relay will not replay it, so it must not push those that
     /// Relay may replay off the agent's record.
-    late: bool,
+    out_of_band: bool,
 }
 
 impl DedupeKey {
-    pub fn late(mut self, is: bool) -> Self {
-        self.late |= is;
+    pub fn out_of_band(mut self, is: bool) -> Self {
+        self.out_of_band |= is;
         self
     }
 
-    pub fn is_late(&self) -> bool {
-        self.late
+    pub fn is_out_of_band(&self) -> bool {
+        self.out_of_band
     }
 }
 
@@ -135,7 +135,7 @@ impl DedupeCache {
             }
             let (source, migrated) = (record.source.clone(), record.migrate(clock::now()));
             let agent = match migrated {
-                Some(_) => cache.change(&source),
+                Some(_) => cache.agent_for_update(&source),
                 None => cache.agent(&source),
             };
             migrated.iter().flatten().for_each(|&id| agent.ids.insert(id));
@@ -151,10 +151,10 @@ impl DedupeCache {
     /// handle's source, the `alias`.
     pub fn set_alias(&mut self, name: &str, alias: Option<&str>) {
         if let Some(former) = self.aliases.remove(name) {
-            self.change(&former).record.by_handle = false;
+            self.agent_for_update(&former).record.by_handle = false;
         }
         if let Some(alias) = alias {
-            self.change(alias).record.by_handle = true;
+            self.agent_for_update(alias).record.by_handle = true;
             self.aliases.insert(name.to_owned(), alias.to_owned());
         }
     }
@@ -167,7 +167,7 @@ impl DedupeCache {
             source: known.map_or_else(|| source.into(), |(source, _)| source.clone()),
             message: entry.message_id(event.conversation.as_deref()),
             starts_coverage: false,
-            late: event.event_type == event::BACKFILLED,
+            out_of_band: event.event_type == event::BACKFILLED,
             entry: match event.event_type.as_str() {
                 event::GAP => entry.without_time(),
                 _ => entry,
@@ -195,13 +195,15 @@ impl DedupeCache {
             self.record(key).is_some_and(|record| record.may_have_dropped(created))
                 && self.complete_since.is_none_or(|since| created < since)
         };
-        !key.late && key.entry.created_at().is_some_and(too_old) && self.receipt_for(key).is_none()
+        !key.out_of_band
+            && key.entry.created_at().is_some_and(too_old)
+            && self.receipt_for(key).is_none()
     }
 
     pub fn remember(&mut self, key: &DedupeKey, now: Timestamp) {
         self.fingerprints.insert(key.entry.event);
         let agent = self.remember_message(key);
-        if !key.late {
+        if !key.out_of_band {
             agent.record.remember(key.entry, now);
         }
     }
@@ -217,7 +219,7 @@ impl DedupeCache {
 
     /// Keeps a history check from counting the event's message as missed.
     pub fn remember_message(&mut self, key: &DedupeKey) -> &mut AgentCache {
-        let agent = self.change(&key.source);
+        let agent = self.agent_for_update(&key.source);
         if let Some(id) = key.message {
             agent.ids.insert(id);
         }
@@ -225,7 +227,7 @@ impl DedupeCache {
     }
 
     /// An agent's entry, for a change that the next checkpoint will save.
-    pub fn change(&mut self, source: &str) -> &mut AgentCache {
+    pub fn agent_for_update(&mut self, source: &str) -> &mut AgentCache {
         if !self.unsaved.contains(source) {
             self.unsaved.insert(source.into());
         }
@@ -267,7 +269,7 @@ impl DedupeCache {
                 }
             }
         }
-        if self.total_ids > MOST_IDS {
+        if self.total_ids > MAX_IDS {
             self.give_up_oldest_ids();
         }
         self.unsaved.drain().collect()

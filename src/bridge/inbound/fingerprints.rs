@@ -24,7 +24,7 @@ impl Fingerprint {
 const GENERATION: usize = 114_688;
 
 /// The size of a widened set, and the most events that a takeover reads back.
-pub const MOST_REMEMBERED: usize = 1_000_000;
+pub const MAX_REMEMBERED: usize = 1_000_000;
 
 /// Forgets a whole generation at a time, which needs no queue beside the tables.
 pub struct FingerprintSet {
@@ -40,9 +40,9 @@ impl Default for FingerprintSet {
 }
 
 impl FingerprintSet {
-    /// Remembers [`MOST_REMEMBERED`] events from now on, rather than a tenth of that.
+    /// Remembers [`MAX_REMEMBERED`] events from now on, rather than a tenth of that.
     pub fn widen(&mut self) {
-        self.most_generations = MOST_REMEMBERED.div_ceil(GENERATION) + 1;
+        self.most_generations = MAX_REMEMBERED.div_ceil(GENERATION) + 1;
     }
 
     pub fn contains(&self, fingerprint: Fingerprint) -> bool {

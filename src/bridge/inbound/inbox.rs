@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use uuid::Uuid;
 
-use super::recipient::{REFUSED_BY_BROKER, Recipient};
+use super::receiving_agent::{REFUSED_BY_BROKER, ReceivingAgent};
 use crate::broker::{BrokerError, Receipt, Result, Session};
 use crate::model::dead_letter::AGENT_HEADER;
 use crate::model::destination::Destinations;
@@ -39,7 +39,7 @@ fn message(agent: &str, body: Bytes) -> Message {
 pub async fn append(
     session: &Session,
     destinations: &Destinations,
-    recipient: &Recipient,
+    recipient: &ReceivingAgent,
     origin: &str,
     body: Bytes,
 ) -> Result<Receipt> {
@@ -52,7 +52,7 @@ pub async fn append(
 pub async fn dead_letter_if_refused(
     session: &Session,
     destinations: &Destinations,
-    recipient: &Recipient,
+    recipient: &ReceivingAgent,
     body: Bytes,
     published: Result<Receipt>,
 ) -> Result<Receipt> {

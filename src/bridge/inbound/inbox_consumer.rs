@@ -7,7 +7,7 @@ use futures_util::stream::FuturesUnordered;
 
 use super::context::InboundContext;
 use super::inbox::{ORIGIN_HEADER, REDRIVE_HEADER};
-use super::recipient::Recipient;
+use super::receiving_agent::ReceivingAgent;
 use super::writer::Offer;
 use crate::bridge::state::origin_of;
 use crate::broker::{BrokerError, Commits, Delivery, Result, Settlement, subscribe};
@@ -61,7 +61,7 @@ async fn offer<'a>(
     let (term, message) = (&inbound.term, delivery.stored.message);
     let agent = message.header(AGENT_HEADER).unwrap_or("unknown");
     let registered = term.registry.find(agent);
-    let recipient = Arc::new(Recipient {
+    let recipient = Arc::new(ReceivingAgent {
         agent: agent.to_owned(),
         metrics: registered
             .as_ref()

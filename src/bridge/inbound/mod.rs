@@ -1,13 +1,12 @@
 //! Relay to broker: order, dedupe, acknowledgement and gaps, for every source and every broker.
 
+mod agent_feed;
 mod agent_record;
 pub mod backfill;
-mod check_signals;
 mod checkpointer;
 mod context;
 mod coverage;
 mod dedupe_cache;
-mod feed;
 mod fingerprints;
 mod history_limits;
 mod id_saver;
@@ -16,8 +15,9 @@ mod inbox_consumer;
 mod message_ids;
 mod packed_numbers;
 mod receiver;
-mod recipient;
+mod receiving_agent;
 mod reconcile;
+mod reconcile_signals;
 mod writer;
 
 use std::sync::Arc;
@@ -29,7 +29,7 @@ use tokio::task::JoinSet;
 use self::checkpointer::Checkpointer;
 pub use self::context::InboundContext;
 use self::history_limits::HistoryLimits;
-pub use self::recipient::Recipient;
+pub use self::receiving_agent::ReceivingAgent;
 use crate::bridge::term::{Term, join_all};
 use crate::broker::Result;
 use crate::relay::source::Capacity;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::agent_feed::AgentFeed;
 use super::context::InboundContext;
-use super::feed::Feed;
 use super::reconcile;
 use crate::bridge::registry::{RegisteredAgent, condition_after};
 use crate::model::api::Transport;
@@ -26,7 +26,7 @@ pub async fn run(inbound: InboundContext, registered: Arc<RegisteredAgent>, mut 
     let stop = inbound.term.stop.child_token();
     while let Some((agent, replaced)) = stop.run_until_cancelled(registered.wait_identified()).await
     {
-        let feed = Feed::new(&inbound, &registered, agent, began);
+        let feed = AgentFeed::new(&inbound, &registered, agent, began);
         tokio::select! {
             biased;
             () = replaced => feed.cache().streaming = false,
@@ -36,7 +36,7 @@ pub async fn run(inbound: InboundContext, registered: Arc<RegisteredAgent>, mut 
     }
 }
 
-async fn receive_and_check(feed: &Feed) -> Result<(), Halted> {
+async fn receive_and_check(feed: &AgentFeed) -> Result<(), Halted> {
     feed.begin().await?;
     tokio::select! {
         biased;
@@ -45,7 +45,7 @@ async fn receive_and_check(feed: &Feed) -> Result<(), Halted> {
     }
 }
 
-async fn keep_receiving(feed: &Feed) -> Result<(), Halted> {
+async fn keep_receiving(feed: &AgentFeed) -> Result<(), Halted> {
     let stop = feed.inbound.term.stop.child_token();
     if feed.agent.transport == Transport::Webhook {
         feed.registered.health.set_receiving(Condition::Working);
@@ -88,7 +88,7 @@ async fn keep_receiving(feed: &Feed) -> Result<(), Halted> {
     }
 }
 
-fn settled_events(feed: &Feed) -> u64 {
+fn settled_events(feed: &AgentFeed) -> u64 {
     let metrics = &feed.recipient.metrics;
     metrics.events_published.get() + metrics.events_excluded.get()
 }

@@ -16,7 +16,7 @@ use super::checkpointer::Checkpointer;
 use super::dedupe_cache::DedupeKey;
 use super::fingerprints::Fingerprint;
 use super::id_saver::IdSaver;
-use super::recipient::{REFUSED_BY_BROKER, Recipient};
+use super::receiving_agent::{REFUSED_BY_BROKER, ReceivingAgent};
 use crate::bridge::term::Term;
 use crate::broker::{BrokerError, OrderedPublisher, Published, Receipt, Result, Settlement};
 use crate::model::event::{Event, NotAnEvent};
@@ -29,14 +29,14 @@ use crate::util::seeded_map::{SeededMap, seeded_map};
 /// A body that a source has received, and the means to acknowledge it.
 pub struct Offer {
     pub event: std::result::Result<Event, (NotAnEvent, Bytes)>,
-    pub recipient: Arc<Recipient>,
+    pub recipient: Arc<ReceivingAgent>,
     pub ack: Ack,
     /// An operator's backfill or redrive. An earlier copy may lie anywhere in the log.
     pub manual: bool,
 }
 
 impl Offer {
-    pub fn new(body: Bytes, recipient: Arc<Recipient>, ack: Ack) -> Self {
+    pub fn new(body: Bytes, recipient: Arc<ReceivingAgent>, ack: Ack) -> Self {
         let event = Event::parse(body.clone()).map_err(|why| (why, body));
         Self { event, recipient, ack, manual: false }
     }
@@ -46,14 +46,14 @@ impl Offer {
 struct Candidate {
     event: Event,
     key: DedupeKey,
-    recipient: Arc<Recipient>,
+    recipient: Arc<ReceivingAgent>,
     ack: Ack,
 }
 
 /// A new event on its way to the broker.
 struct Write {
     key: DedupeKey,
-    recipient: Arc<Recipient>,
+    recipient: Arc<ReceivingAgent>,
     ack: Ack,
     /// For a dead letter, should the broker refuse the event.
     body: Bytes,
@@ -131,7 +131,7 @@ impl Writer {
         };
         let mut cache = self.checkpointer.cache();
         let candidate = Candidate {
-            key: cache.key_of(&event, &recipient.agent).late(manual),
+            key: cache.key_of(&event, &recipient.agent).out_of_band(manual),
             event,
             recipient,
             ack,
@@ -172,7 +172,7 @@ impl Writer {
         }
         let mut cache = self.checkpointer.cache();
         let agent = cache.agent(&key.source);
-        if agent.streaming && !key.is_late() {
+        if agent.streaming && !key.is_out_of_band() {
             agent.start_coverage(|| event.message_time().or(event.time()));
         }
         key.starts_coverage = agent.start_is_unsaved;
@@ -256,7 +256,7 @@ impl Writer {
     fn dead_letter(
         &self,
         what: DeadLettered,
-        recipient: Arc<Recipient>,
+        recipient: Arc<ReceivingAgent>,
         code: &'static str,
         reason: String,
         body: Bytes,

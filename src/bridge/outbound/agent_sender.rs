@@ -146,11 +146,11 @@ impl AgentSender {
         }
         let admitted = async {
             // First, so that requests that wait for room hold nothing that a send needs.
-            let room = matches!(action, Action::Request(_)).then(|| {
+            let response_permit = matches!(action, Action::Request(_)).then(|| {
                 let largest = term.session.publisher().size_limit(&term.destinations().results);
                 task.responses.room(largest.unwrap_or_default())
             });
-            let room = OptionFuture::from(room).await;
+            let response_permit = OptionFuture::from(response_permit).await;
             let permits = match term.config.outbound.pace {
                 true => {
                     Some(self.rate_limiter.acquire(agent.rates(action), task.conversation).await)
@@ -160,9 +160,9 @@ impl AgentSender {
             let request = self.requests.acquire().await;
             let _start = self.starts.acquire().await;
             tokio::task::yield_now().await;
-            (room, (permits, request))
+            (response_permit, (permits, request))
         };
-        let (room, _admitted) = deadline.limit(admitted).await?;
+        let (response_permit, _admitted) = deadline.limit(admitted).await?;
         if !call.is_repeatable() {
             Box::pin(task.in_flight.begin(job)).await;
         }
@@ -178,7 +178,7 @@ impl AgentSender {
         let stale = job.indicator.as_ref().map(|indicator| Box::pin(indicator.stale()));
         let answer = tokio::select! {
             biased;
-            answer = agent.perform(action, call, room) => answer,
+            answer = agent.perform(action, call, response_permit) => answer,
             Some(failure) = OptionFuture::from(stale) => {
                 span.fail(&failure.code);
                 return Err(failure.into());

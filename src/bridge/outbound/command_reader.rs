@@ -53,8 +53,8 @@ pub fn open<'a>(
         };
         (arrivals.boxed(), None)
     } else {
-        // Such a broker pushes the whole window, so reading ahead takes no more memory, and it
-        // leaves the fewest commands delivered but not saved.
+        // A broker without a log pushes the whole window, so reading ahead takes no more memory.
+        // It leaves the fewest commands delivered but not saved.
         let (sender, mut unsaved) = mpsc::unbounded_channel::<(TableRevision, Box<Arrival>)>();
         let arrivals = stream! {
             while let Some((revision, arrival)) = unsaved.recv().await {

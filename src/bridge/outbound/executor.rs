@@ -93,7 +93,7 @@ impl Executor {
         let is_send = command.is_ok_and(|command| matches!(command.action, Action::Send(_)));
         Some(Box::new(CommandOutcome {
             may_be_overtaken: is_send && error.is_none(),
-            response_permit: progress.room,
+            response_permit: progress.response_permit,
             result: CommandResult {
                 status: error.as_ref().map_or(Status::Sent, |_| Status::Failed),
                 labels: Labels {

@@ -52,7 +52,7 @@ struct Known {
 pub struct ResultsCheckpointer {
     /// The end of the results, to be saved once the commands are committed up to these offsets.
     candidate: Option<(Bookmark, Offsets)>,
-    /// In the results; `None` if the checkpoint is out of date even where they have not grown.
+    /// The results' offsets in the saved checkpoint. `None` forces the next save.
     saved: Option<Offsets>,
     tried_at: Instant,
 }
@@ -88,7 +88,7 @@ impl FinishedCommands {
             if (committed.offset(partition)..commands_end.offset(partition))
                 .contains(&log_position.position.offset)
             {
-                known.results_until.pass(log_position.position);
+                known.results_until.advance_past(log_position.position);
                 let identity = result.message.id.and_then(|id| CommandIdentity::try_from(id).ok());
                 known.inherited.extend(identity);
             }
@@ -121,7 +121,7 @@ impl FinishedCommands {
         identity: CommandIdentity,
     ) -> Option<Receipt> {
         let mut known = self.known.lock();
-        known.results_until.pass(log_position.position);
+        known.results_until.advance_past(log_position.position);
         known.inherited.remove(&identity).then_some(self.receipt)
     }
 

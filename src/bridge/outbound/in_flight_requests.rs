@@ -16,7 +16,7 @@ use crate::bridge::state::State;
 use crate::broker::{Offsets, Result};
 
 const KIND: &str = "requests";
-/// Without a log, nothing shows that an inherited attempt's command was acknowledged.
+/// Without a log, nothing shows that an inherited request's command was acknowledged.
 const EXPECT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -46,8 +46,8 @@ impl InFlightRequests {
     pub fn load(state: &State) -> Result<Self> {
         let (table, mut slots) =
             (PagedTable::<InFlightRequest>::load(state, KIND)?, Slots::default());
-        for row @ (_, attempt) in table.rows() {
-            slots.inherited.entry(attempt.identity).or_default().push(row);
+        for row @ (_, request) in table.rows() {
+            slots.inherited.entry(request.identity).or_default().push(row);
         }
         Ok(Self { table, slots: Mutex::new(slots), loaded_at: Instant::now() })
     }
@@ -84,14 +84,14 @@ impl InFlightRequests {
         slots.finished.extend(slot);
     }
 
-    /// The attempts to `remove` after the next commit.
+    /// The requests to `remove` after the next commit.
     pub fn take_finished(&self) -> Vec<Slot> {
         std::mem::take(&mut self.slots.lock().finished)
     }
 
-    /// Also removes the inherited attempts whose commands will not come again.
+    /// Also removes the inherited requests whose commands will not come again.
     pub fn remove(&self, mut gone: Vec<Slot>, committed: &Offsets) {
-        let is_gone = |(_, attempt): &mut (Slot, InFlightRequest)| match attempt.position {
+        let is_gone = |(_, request): &mut (Slot, InFlightRequest)| match request.position {
             Some((partition, offset)) => committed.offset(partition) > offset,
             None => self.loaded_at.elapsed() > EXPECT_FOR,
         };

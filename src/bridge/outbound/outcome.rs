@@ -12,7 +12,7 @@ use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::term::Term;
 use crate::broker::{BrokerError, Receipt, Result};
 use crate::model::command::{CommandResult, Failure, Status, TICKET_HEADER};
-use crate::model::dead_letter::{self, DeadLetter, brief};
+use crate::model::dead_letter::{self, DeadLetter, truncate_for_header};
 use crate::model::message::Message;
 use crate::relay::ResponsePermit;
 use crate::telemetry::traces::Span;
@@ -97,7 +97,11 @@ impl CommandOutcome {
         let receipt =
             dead_letters::publish(&term.session, &term.destinations().dead_letters, &letter)
                 .await?;
-        warn!(code = brief(&letter.code), id = letter.id, "a command became a dead letter");
+        warn!(
+            code = truncate_for_header(&letter.code),
+            id = letter.id,
+            "a command became a dead letter"
+        );
         Ok(receipt)
     }
 }

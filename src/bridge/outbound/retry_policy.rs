@@ -18,7 +18,7 @@ const REQUEST_RETRIED_FOR: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct RetryPolicy {
     first_failure: Option<Instant>,
-    /// When it last failed, and how many other requests had succeeded by then.
+    /// When it last failed, and how many sends had succeeded by then.
     last_failure: Option<(Instant, u64)>,
     /// For how long it has failed while others succeeded. An outage adds nothing to this.
     failing_alone_for: Duration,
@@ -27,7 +27,7 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// `successes` counts the agent's requests that have succeeded so far.
+    /// `successes` counts the agent's sends that have succeeded so far.
     pub fn check(&mut self, error: &RelayError, successes: u64) -> Result<(), Failure> {
         let now = Instant::now();
         let since = *self.first_failure.get_or_insert(now);

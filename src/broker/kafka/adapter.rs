@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::batcher::Batcher;
-use super::context::KafkaContext;
+use super::connection_state::KafkaContext;
 use super::dead_letters::DeadLetterIndex;
 use super::lease::FencedLease;
 use super::metadata::MetadataClient;

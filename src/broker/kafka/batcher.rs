@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::yield_now;
 
-use super::context::KafkaContext;
+use super::connection_state::KafkaContext;
 use super::producer::KafkaProducer;
 use super::topic::Topic;
 use super::wire::{KafkaRecord, encode, size_limit};

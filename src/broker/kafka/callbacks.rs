@@ -13,7 +13,7 @@ use rdkafka::producer::ProducerContext;
 use secrecy::ExposeSecret;
 use tokio::sync::oneshot;
 
-use super::context::KafkaContext;
+use super::connection_state::KafkaContext;
 use super::error::{classify, code_of, rejected_connection};
 use crate::broker::BrokerError;
 

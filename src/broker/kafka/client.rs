@@ -9,7 +9,7 @@ use rdkafka::config::{FromClientConfigAndContext, RDKafkaLogLevel};
 use rdkafka::producer::ThreadedProducer;
 use secrecy::ExposeSecret;
 
-use super::context::{FAILOVER_TIMEOUT, KafkaContext, run_blocking};
+use super::connection_state::{FAILOVER_TIMEOUT, KafkaContext, run_blocking};
 use super::error::classify;
 use crate::broker::Result;
 use crate::config::{BrokerConfig, SaslMechanism, canonical_property};

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::context::KafkaContext;
+use super::connection_state::KafkaContext;
 use super::fingerprint::{self, RecordFingerprint};
 use super::offset_lists::OffsetRanges;
 use super::state_topic::{ADAPTER_KEY_PREFIX, StateTopic};

@@ -10,7 +10,7 @@ use rdkafka::message::BorrowedMessage;
 use tokio::task::coop::consume_budget;
 
 use super::client::{self, ClientHandle, group_id};
-use super::context::{ATTEMPT_TIMEOUT, FAILOVER_TIMEOUT, KafkaContext};
+use super::connection_state::{ATTEMPT_TIMEOUT, FAILOVER_TIMEOUT, KafkaContext};
 use super::error::{classify, code_of, is_unreachable};
 use super::offset_lists::{check_partitions, from_list, to_list};
 use super::topic::{Topic, TopicKind};

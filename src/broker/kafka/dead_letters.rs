@@ -59,7 +59,7 @@ impl DeadLetterIndex {
                 Some(_) => self.letters.insert(key, at),
                 None => self.letters.remove(&key),
             };
-            self.read_until.pass(at);
+            self.read_until.advance_past(at);
         }
         self.read_until = ends(&ranges);
         self.letters.retain(|_, at| {

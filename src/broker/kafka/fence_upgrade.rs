@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 use rdkafka::producer::Producer as _;
 use tracing::{debug, info, warn};
 
-use super::context::{ATTEMPT_TIMEOUT, run_blocking};
+use super::connection_state::{ATTEMPT_TIMEOUT, run_blocking};
 use super::error::{SEE_REQUIREMENTS, classify};
 use super::metadata::MetadataClient;
 use super::native::set_topic_settings;

@@ -8,7 +8,7 @@ use rdkafka::message::{BorrowedMessage, Message as _};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::context::KafkaContext;
+use super::connection_state::KafkaContext;
 use super::offset_lists::OffsetRanges;
 use super::range_scan::RangeScan;
 use super::topic::Topic;

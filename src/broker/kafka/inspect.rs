@@ -3,8 +3,8 @@
 use futures_util::future::join_all;
 
 use super::client::{self, group_id};
+use super::connection_state::{FAILOVER_TIMEOUT, KafkaContext};
 use super::consumer::{AssignedConsumer, ReadMode};
-use super::context::{FAILOVER_TIMEOUT, KafkaContext};
 use super::error::{SEE_REQUIREMENTS, is_too_large};
 use super::metadata::MetadataClient;
 use super::offset_lists::ends;

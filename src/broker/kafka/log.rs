@@ -5,8 +5,8 @@ use async_trait::async_trait;
 use rdkafka::consumer::Consumer;
 
 use super::adapter::KafkaBroker;
+use super::connection_state::ATTEMPT_TIMEOUT;
 use super::consumer::{AssignedConsumer, Fetched, ReadMode};
-use super::context::ATTEMPT_TIMEOUT;
 use super::offset_lists::{check_partitions, ends, from_list, starts, to_list};
 use super::range_scan::RangeScan;
 use super::wire::decode;

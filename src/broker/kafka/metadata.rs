@@ -6,7 +6,7 @@ use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use rdkafka::producer::Producer as _;
 
 use super::client::{self, ProducerClient};
-use super::context::{ATTEMPT_TIMEOUT, FAILOVER_TIMEOUT, KafkaContext};
+use super::connection_state::{ATTEMPT_TIMEOUT, FAILOVER_TIMEOUT, KafkaContext};
 use super::offset_lists::OffsetRanges;
 use super::topic::{Topic, TopicLayout};
 use crate::broker::Result;

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 
 use super::callbacks::{WriteCallback, WriteOutcome};
 use super::client::{self, ProducerClient};
-use super::context::{FAILOVER_TIMEOUT, KafkaContext, run_blocking};
+use super::connection_state::{FAILOVER_TIMEOUT, KafkaContext, run_blocking};
 use super::error::classify;
 use super::fence::LeaseRenewal;
 use super::metadata::MetadataClient;

@@ -11,7 +11,7 @@ use rdkafka::error::RDKafkaErrorCode as Code;
 use tokio::time::{Instant, sleep};
 
 use super::client::{self, ClientHandle};
-use super::context::{FAILOVER_TIMEOUT, KafkaContext};
+use super::connection_state::{FAILOVER_TIMEOUT, KafkaContext};
 use super::error::{SEE_REQUIREMENTS, classify, classify_code, denied};
 use super::metadata::MetadataClient;
 use super::offset_lists::{check_partitions, to_list};

@@ -3,8 +3,8 @@
 use futures_util::FutureExt;
 use rdkafka::message::BorrowedMessage;
 
+use super::connection_state::{FAILOVER_TIMEOUT, KafkaContext};
 use super::consumer::{AssignedConsumer, Fetched, ReadMode};
-use super::context::{FAILOVER_TIMEOUT, KafkaContext};
 use super::offset_lists::{OffsetRanges, ends, starts};
 use super::topic::{Topic, TopicKind};
 use super::wire::position;

@@ -12,8 +12,8 @@ use rdkafka::message::{BorrowedMessage, Header, Message as _, OwnedHeaders};
 use tokio::sync::{RwLock, watch};
 use tokio::time::Instant;
 
+use super::connection_state::FAILOVER_TIMEOUT;
 use super::consumer::{AssignedConsumer, Fetched, ReadMode};
-use super::context::FAILOVER_TIMEOUT;
 use super::fence::LeaseRenewal;
 use super::lease_register::{LeaseRecord, LeaseRegister};
 use super::metadata::MetadataClient;

@@ -24,7 +24,7 @@ use crate::broker::offsets::{Offsets, Position};
 use crate::broker::publish::{Pending, Publisher};
 use crate::broker::receipt::Receipt;
 use crate::broker::register_lease::{Register, RegisterLease, Revision};
-use crate::broker::session::in_time;
+use crate::broker::session::with_deadline;
 use crate::broker::state::{SavedState, StateStore};
 use crate::broker::stored::{Messages, Stored};
 use crate::model::destination::Destination;
@@ -279,13 +279,13 @@ struct MemoryRegister {
 #[async_trait]
 impl Register for MemoryRegister {
     async fn read(&mut self) -> Result<Option<(Revision, Vec<u8>)>> {
-        in_time(self.session.read(|| Ok(self.state.lease()))).await
+        with_deadline(self.session.read(|| Ok(self.state.lease()))).await
     }
 
     async fn replace(&mut self, expected: Revision, value: Vec<u8>) -> Result<Option<Revision>> {
         let state = self.state.clone();
         let replace = move || Ok(state.replace_lease(expected, value));
-        in_time(self.session.write(WriteKind::Lease, None, replace)).await
+        with_deadline(self.session.write(WriteKind::Lease, None, replace)).await
     }
 }
 

@@ -66,7 +66,7 @@ impl MemoryTopic {
         let offset = contents.end.offset(partition);
         let position = Position { partition, offset };
         message.order_key = None;
-        contents.end.pass(position);
+        contents.end.advance_past(position);
         contents.records.push(TopicRecord {
             message,
             position,

@@ -49,9 +49,9 @@ impl Connection for NatsConnection {
 
     async fn prepare(self: Box<Self>, destinations: &[Destination]) -> Result<Prepared> {
         let Self { client, config } = *self;
-        let provide = |spec| provision::provide(&client, &config, spec);
-        let streams = try_join_all(destinations.iter().map(StreamSpec::of).map(provide));
-        let (streams, bucket) = try_join(streams, provide(StreamSpec::bucket(&config))).await?;
+        let provision = |spec| provision::provision(&client, &config, spec);
+        let streams = try_join_all(destinations.iter().map(StreamSpec::of).map(provision));
+        let (streams, bucket) = try_join(streams, provision(StreamSpec::bucket(&config))).await?;
 
         let all = Vec::from_iter(streams.iter().chain([&bucket]));
         let mut warnings = Vec::new();
@@ -65,7 +65,7 @@ impl Connection for NatsConnection {
         provision::fail_on_deletion(&client, &names).await?;
 
         let streams = streams.into_iter().map(|(stream, _)| stream);
-        let broker = Arc::new(Nats {
+        let broker = Arc::new(NatsBroker {
             streams: destinations.iter().cloned().zip(streams).collect(),
             bucket: Bucket::new(client.clone(), bucket.0),
             removals: Removals::default(),
@@ -75,14 +75,14 @@ impl Connection for NatsConnection {
     }
 }
 
-pub struct Nats {
+pub struct NatsBroker {
     pub client: NatsClient,
     streams: DestinationMap<ResolvedStream>,
     bucket: Bucket,
     removals: Removals,
 }
 
-impl Nats {
+impl NatsBroker {
     pub fn stream(&self, destination: &Destination) -> Result<&ResolvedStream> {
         self.client.latch.check()?;
         self.streams.get(destination)
@@ -105,7 +105,7 @@ impl Nats {
 }
 
 #[async_trait]
-impl Publisher for Nats {
+impl Publisher for NatsBroker {
     fn publish(&self, destination: &Destination, message: Message) -> Pending {
         self.start_publish(destination, message).unwrap_or_else(|error| future::err(error).boxed())
     }
@@ -129,12 +129,12 @@ impl Publisher for Nats {
 }
 
 #[async_trait]
-impl Consumer for Nats {
+impl Consumer for NatsBroker {
     async fn consume(&self, destination: &Destination, window: usize) -> Result<Subscription> {
         let stream = self.stream(destination)?.clone();
         let (removals, destination) = (self.removals.clone(), destination.clone());
         let report_lost = Box::new(move |count| removals.report(&destination, count));
-        subscription::subscribe(self.bucket.clone(), stream, window, report_lost).await
+        subscription::consume(self.bucket.clone(), stream, window, report_lost).await
     }
 
     fn removals(&self) -> Option<&Removals> {
@@ -143,7 +143,7 @@ impl Consumer for Nats {
 }
 
 #[async_trait]
-impl Observer for Nats {
+impl Observer for NatsBroker {
     async fn watch(&self, destination: &Destination) -> Result<Messages> {
         log::watch(&self.client, self.stream(destination)?).await
     }
@@ -154,7 +154,7 @@ impl Observer for Nats {
 }
 
 #[async_trait]
-impl Log for Nats {
+impl Log for NatsBroker {
     async fn offsets(&self, destination: &Destination, position: SeekPosition) -> Result<Offsets> {
         log::seek(&self.client, self.stream(destination)?, position).await.map(Offsets::single)
     }
@@ -173,7 +173,7 @@ impl Log for Nats {
 }
 
 #[async_trait]
-impl Election for Nats {
+impl Election for NatsBroker {
     async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
         self.client.latch.check()?;
         Ok(Box::new(RegisterLease::new(self.bucket.clone(), holder)))
@@ -181,7 +181,7 @@ impl Election for Nats {
 }
 
 #[async_trait]
-impl StateStore for Nats {
+impl StateStore for NatsBroker {
     async fn load_state(&self) -> Result<SavedState> {
         Ok(SavedState { values: self.bucket.load_state().await?, receipt: Receipt::confirmed() })
     }
@@ -192,7 +192,7 @@ impl StateStore for Nats {
 }
 
 #[async_trait]
-impl Lifecycle for Nats {
+impl Lifecycle for NatsBroker {
     async fn failed(&self) -> BrokerError {
         self.client.latch.failed().await
     }

@@ -146,7 +146,7 @@ impl PullConsumer {
         let stored = Stored {
             position: Some(Position { partition: 0, offset: sequence }),
             time: Timestamp::from_nanosecond(nanoseconds.into()).ok(),
-            ..wire::stored(message, &self.stream.id_scope)
+            ..wire::decode(message, &self.stream.id_scope)
         };
         Ok(PulledMessage { stored, subject, sequence, ack_subject, is_last: pending == 0 })
     }

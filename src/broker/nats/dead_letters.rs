@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::adapter::Nats;
+use super::adapter::NatsBroker;
 use super::client::NatsClient;
 use super::log::{self, PulledMessages};
 use super::provision::ResolvedStream;
@@ -13,11 +13,11 @@ use crate::model::destination::Destination;
 const CONCURRENT_DELETES: usize = 64;
 
 #[async_trait]
-impl DeadLetterStore for Nats {
+impl DeadLetterStore for NatsBroker {
     async fn browse_dead_letters(&self, destination: &Destination) -> Result<Box<dyn Browser>> {
         let stream = self.stream(destination)?;
         let messages = log::read_all(&self.client, stream).await?;
-        Ok(Box::new(StreamBrowser {
+        Ok(Box::new(NatsBrowser {
             client: self.client.clone(),
             stream: stream.name.clone(),
             messages,
@@ -31,14 +31,14 @@ impl DeadLetterStore for Nats {
     }
 }
 
-struct StreamBrowser {
+struct NatsBrowser {
     client: NatsClient,
     stream: String,
     messages: PulledMessages,
 }
 
 #[async_trait]
-impl Browser for StreamBrowser {
+impl Browser for NatsBrowser {
     async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
         let pulled = self.messages.try_next().await?;
         Ok(pulled.map(|pulled| (DeliveryTag(pulled.sequence), pulled.stored)))

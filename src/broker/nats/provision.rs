@@ -37,7 +37,7 @@ impl ResolvedStream {
 }
 
 /// Finds or creates the stream. Also returns its settings that break a guarantee.
-pub async fn provide(
+pub async fn provision(
     client: &NatsClient,
     config: &BrokerConfig,
     spec: StreamSpec,

@@ -113,7 +113,7 @@ fn header_name(name: &str) -> Result<HeaderName> {
 }
 
 /// The inverse of [`headers`], for a message that anyone may have written.
-pub fn stored(received: async_nats::Message, scope: &IdScope) -> Stored {
+pub fn decode(received: async_nats::Message, scope: &IdScope) -> Stored {
     let mut message = Message { body: received.payload, ..Message::default() };
     let (mut id, mut reply_to) = (None, None);
     for (name, values) in received.headers.iter().flat_map(HeaderMap::iter) {
@@ -204,7 +204,7 @@ mod tests {
                 description: None,
                 length: 0,
             };
-            prop_assert_eq!(stored(received, &scope).message, sent);
+            prop_assert_eq!(decode(received, &scope).message, sent);
         }
     }
 

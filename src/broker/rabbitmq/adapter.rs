@@ -11,13 +11,13 @@ use futures_util::future::{self, try_join_all};
 use tokio::time::{Instant, timeout};
 
 use super::client::AmqpClient;
-use super::dead_letters::QueueBrowser;
+use super::dead_letters::RabbitMqBrowser;
 use super::declare::queue_status;
 use super::lease::StateQueue;
+use super::observer::{self, CopyPublisher};
 use super::publisher::ExchangePublisher;
 use super::reply::ReplyPublisher;
 use super::topology::Topology;
-use super::watch::{self, CopyPublisher};
 use super::{inspect, provision, subscription};
 use crate::broker::destination_map::DestinationMap;
 use crate::broker::{
@@ -87,7 +87,7 @@ impl Connection for RabbitMqConnection {
         };
         let monitor = provision::monitor_topology;
         client.latch.spawn(monitor(client.clone(), topology.clone(), found.command_exchanges));
-        let broker = Arc::new(RabbitMq {
+        let broker = Arc::new(RabbitMqBroker {
             client: client.clone(),
             topology,
             channels: channels.into_iter().collect(),
@@ -99,7 +99,7 @@ impl Connection for RabbitMqConnection {
     }
 }
 
-struct RabbitMq {
+struct RabbitMqBroker {
     client: Arc<AmqpClient>,
     topology: Arc<Topology>,
     channels: DestinationMap<DestinationChannel>,
@@ -116,7 +116,7 @@ struct DestinationChannel {
     last_count: AtomicU64,
 }
 
-impl RabbitMq {
+impl RabbitMqBroker {
     /// The counts of the destination's queue, and how long the server took to give them.
     async fn queue_status(&self, destination: &Destination) -> Result<(lapin::Queue, Duration)> {
         self.channels.get(destination)?;
@@ -131,7 +131,7 @@ impl RabbitMq {
 }
 
 #[async_trait]
-impl Publisher for RabbitMq {
+impl Publisher for RabbitMqBroker {
     fn publish(&self, destination: &Destination, message: Message) -> Pending {
         match self.channels.get(destination) {
             Ok(channel) => channel.publisher.publish(message),
@@ -164,10 +164,10 @@ impl Publisher for RabbitMq {
 }
 
 #[async_trait]
-impl Consumer for RabbitMq {
+impl Consumer for RabbitMqBroker {
     async fn consume(&self, destination: &Destination, window: usize) -> Result<Subscription> {
         let shared = self.channels.get(destination)?.shared_queue;
-        let subscribe = subscription::subscribe(&self.client, destination.name(), shared, window);
+        let subscribe = subscription::consume(&self.client, destination.name(), shared, window);
         self.client.run(subscribe).await
     }
 
@@ -178,10 +178,10 @@ impl Consumer for RabbitMq {
 }
 
 #[async_trait]
-impl Observer for RabbitMq {
+impl Observer for RabbitMqBroker {
     async fn watch(&self, destination: &Destination) -> Result<Messages> {
         self.channels.get(destination)?;
-        let watch = watch::watch(&self.client, &self.topology, destination);
+        let watch = observer::watch(&self.client, &self.topology, destination);
         self.client.run(watch).await
     }
 
@@ -191,10 +191,10 @@ impl Observer for RabbitMq {
 }
 
 #[async_trait]
-impl DeadLetterStore for RabbitMq {
+impl DeadLetterStore for RabbitMqBroker {
     async fn browse_dead_letters(&self, destination: &Destination) -> Result<Box<dyn Browser>> {
         self.channels.get(destination)?;
-        let open = QueueBrowser::open(&self.client, &self.topology, destination);
+        let open = RabbitMqBrowser::open(&self.client, &self.topology, destination);
         Ok(Box::new(self.client.run(open).await?))
     }
 
@@ -213,14 +213,14 @@ impl DeadLetterStore for RabbitMq {
 }
 
 #[async_trait]
-impl Election for RabbitMq {
+impl Election for RabbitMqBroker {
     async fn lease(&self, holder: &str) -> Result<Box<dyn Lease>> {
         Ok(Box::new(self.state.lease(holder)))
     }
 }
 
 #[async_trait]
-impl StateStore for RabbitMq {
+impl StateStore for RabbitMqBroker {
     async fn load_state(&self) -> Result<SavedState> {
         Ok(SavedState { values: self.state.load()?, receipt: Receipt::confirmed() })
     }
@@ -231,7 +231,7 @@ impl StateStore for RabbitMq {
 }
 
 #[async_trait]
-impl Lifecycle for RabbitMq {
+impl Lifecycle for RabbitMqBroker {
     async fn failed(&self) -> BrokerError {
         self.client.latch.failed().await
     }

@@ -11,7 +11,7 @@ use lapin::Event;
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::connection::AmqpConnection;
+use super::amqp_connection::AmqpConnection;
 use super::error::named_size_limit;
 use super::wire::SizeLimits;
 use crate::broker::failure_latch::FailureLatch;

@@ -11,8 +11,8 @@ use lapin::types::FieldTable;
 use lapin::{Channel, Consumer};
 use tokio::time::{sleep, timeout};
 
+use super::amqp_connection::AmqpConnection;
 use super::client::AmqpClient;
-use super::connection::AmqpConnection;
 use super::declare::{queue_status, temporary_queue};
 use super::error::{RESOURCE_LOCKED, has_code};
 use super::topology::Topology;
@@ -24,7 +24,7 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 const DELIVERY_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub struct QueueBrowser {
+pub struct RabbitMqBrowser {
     /// Dropped first: closing the connection gives everything back at once, and frees the lock.
     _connection: Arc<AmqpConnection>,
     client: Arc<AmqpClient>,
@@ -34,7 +34,7 @@ pub struct QueueBrowser {
     consumers: Vec<(Consumer, u16)>,
 }
 
-impl QueueBrowser {
+impl RabbitMqBrowser {
     pub async fn open(
         client: &Arc<AmqpClient>,
         topology: &Topology,
@@ -113,7 +113,7 @@ fn in_use(queue: &str) -> BrokerError {
 }
 
 #[async_trait]
-impl Browser for QueueBrowser {
+impl Browser for RabbitMqBrowser {
     async fn next(&mut self) -> Result<Option<(DeliveryTag, Stored)>> {
         let Some((consumer, left)) = self.consumers.iter_mut().find(|(_, left)| *left > 0) else {
             return Ok(None);
@@ -124,7 +124,7 @@ impl Browser for QueueBrowser {
         })??;
         *left -= 1;
         let tag = DeliveryTag(delivery.delivery_tag);
-        Ok(Some((tag, wire::stored(delivery))))
+        Ok(Some((tag, wire::decode(delivery))))
     }
 
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {

@@ -7,7 +7,7 @@ use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde_json::{Value, json};
 
-use super::connection::AmqpConnection;
+use super::amqp_connection::AmqpConnection;
 use super::error::close_reason;
 use super::wire::name;
 use crate::broker::Result;

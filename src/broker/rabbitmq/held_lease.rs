@@ -83,7 +83,7 @@ impl HeldLease {
                 return Err(BrokerError::not_holder());
             }
             let tag = delivery.delivery_tag;
-            let message = wire::stored(delivery).message;
+            let message = wire::decode(delivery).message;
             let record = StateRecord::read(&message)?.filter(|record| record.term >= self.term);
             let mut records = self.records.lock();
             let written = message.id.and_then(|id| records.writing.remove(&id));
@@ -117,7 +117,7 @@ impl HeldLease {
         write.await
     }
 
-    /// Writes the claim, and with it some of the records that have been held for long.
+    /// Writes the claim, and with it some of the records that have been unacknowledged for long.
     pub async fn claim(&self, claim: Bytes) -> Result<()> {
         let writes: Vec<_> = {
             let mut records = self.records.lock();
@@ -188,7 +188,7 @@ async fn read_when_active(
     let mut records = HeldRecords::default();
     loop {
         let tag = delivery.delivery_tag;
-        let message = wire::stored(delivery).message;
+        let message = wire::decode(delivery).message;
         records.insert(StateRecord::read(&message)?, tag);
         if message.id == end.id {
             return Ok(records);

@@ -2,8 +2,8 @@
 
 mod ack_batcher;
 mod adapter;
+mod amqp_connection;
 mod client;
-mod connection;
 mod consumer;
 mod dead_letters;
 mod declare;
@@ -13,6 +13,7 @@ mod frame_sanitizer;
 mod held_lease;
 mod inspect;
 mod lease;
+mod observer;
 mod provision;
 mod publisher;
 mod queue_spec;
@@ -23,7 +24,6 @@ mod routing_key;
 mod state_table;
 mod subscription;
 mod topology;
-mod watch;
 mod wire;
 
 pub use self::adapter::connect;

@@ -13,8 +13,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::client::AmqpClient;
+use super::observer::CopyPublisher;
 use super::routing_key;
-use super::watch::CopyPublisher;
 use super::wire::{self, MANDATORY, SizeLimits, name};
 use crate::broker::{BrokerError, Pending, Receipt, Result};
 use crate::model::message::Message;

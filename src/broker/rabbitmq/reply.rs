@@ -6,8 +6,8 @@ use lapin::Channel;
 use lapin::options::BasicPublishOptions;
 use tokio::sync::Mutex;
 
+use super::amqp_connection::AmqpConnection;
 use super::client::AmqpClient;
-use super::connection::AmqpConnection;
 use super::wire;
 use crate::broker::{BrokerError, ReplyTo, Result};
 use crate::model::message::Message;

@@ -21,7 +21,7 @@ use crate::broker::{
     Acknowledger, BrokerError, Delivery, DeliveryTag, Offsets, Result, Subscription,
 };
 
-struct ChannelAcknowledger {
+struct RabbitMqAcknowledger {
     client: Arc<AmqpClient>,
     pending: Arc<PendingAcks>,
     queue: String,
@@ -56,7 +56,7 @@ impl PendingAcks {
 
 /// The prefetch is the whole window from the start. A quorum queue puts returned messages behind
 /// those returned earlier, so a consumer that took only some of them and died would reorder them.
-pub async fn subscribe(
+pub async fn consume(
     client: &Arc<AmqpClient>,
     queue: &str,
     shared: bool,
@@ -71,7 +71,7 @@ pub async fn subscribe(
     let dropped = CancellationToken::new();
     let pending =
         Arc::new(PendingAcks { channel, batcher: Mutex::default(), filled: Notify::new() });
-    let acks = Arc::new(ChannelAcknowledger {
+    let acks = Arc::new(RabbitMqAcknowledger {
         client: Arc::clone(client),
         pending: Arc::clone(&pending),
         queue: queue.to_owned(),
@@ -94,7 +94,7 @@ pub async fn subscribe(
                 let delivery = Delivery {
                     tag: DeliveryTag(delivery.delivery_tag),
                     redelivered: delivery.redelivered,
-                    stored: wire::stored(delivery),
+                    stored: wire::decode(delivery),
                 };
                 sender.send(Box::new(delivery)).ok();
             }
@@ -123,7 +123,7 @@ pub async fn subscribe(
 }
 
 #[async_trait]
-impl Acknowledger for ChannelAcknowledger {
+impl Acknowledger for RabbitMqAcknowledger {
     fn ack(&self, tag: DeliveryTag) {
         self.pending.add(tag.0);
         self.acked.fetch_add(1, Ordering::AcqRel);
@@ -140,7 +140,7 @@ impl Acknowledger for ChannelAcknowledger {
     }
 }
 
-impl ChannelAcknowledger {
+impl RabbitMqAcknowledger {
     async fn flush(&self) -> Result<()> {
         self.pending.send();
         let channel = &self.pending.channel;

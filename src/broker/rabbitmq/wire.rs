@@ -97,7 +97,7 @@ impl HeaderTable {
     }
 }
 
-pub fn stored(delivery: Delivery) -> Stored {
+pub fn decode(delivery: Delivery) -> Stored {
     let properties = &delivery.properties;
     let given = |text: &Option<ShortString>| {
         let text = text.as_ref().filter(|text| !text.as_str().is_empty());

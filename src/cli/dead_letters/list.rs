@@ -2,8 +2,8 @@
 
 use super::args::DeadLetterArgs;
 use super::letter::Integrity;
+use crate::cli::background_stdout::Printer;
 use crate::cli::format::counted;
-use crate::cli::printer::Printer;
 use crate::cli::{CliError, CliResult, connect, output};
 use crate::config::Purpose;
 

@@ -10,10 +10,10 @@ use uuid::Uuid;
 
 use super::args::SendArgs;
 use crate::broker::{BrokerError, OrderedPublisher, Published, Session};
+use crate::cli::background_stdout::Printer;
 use crate::cli::format::{counted, json_line};
 use crate::cli::input::{InputLine, InputLines};
 use crate::cli::output::notice;
-use crate::cli::printer::Printer;
 use crate::cli::result_view::ResultView;
 use crate::cli::style::{DIM, RED};
 use crate::cli::{CliError, CliResult};

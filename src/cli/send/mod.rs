@@ -9,8 +9,8 @@ use futures_util::{StreamExt, stream};
 
 pub use self::args::SendArgs;
 use self::batch::CommandBatch;
+use super::background_stdout::Printer;
 use super::output::notice;
-use super::printer::Printer;
 use super::{CliError, CliResult, connect, input};
 use crate::config::Purpose;
 use crate::model::command::MAX_COMMAND_BYTES;

@@ -40,7 +40,7 @@ impl<'a> Follower<'a> {
                     // A repeat: the watch overlaps with what was read from the log.
                     Some(at) if at.offset < self.offsets.offset(at.partition) => {}
                     position => {
-                        position.into_iter().for_each(|at| self.offsets.pass(at));
+                        position.into_iter().for_each(|at| self.offsets.advance_past(at));
                         return Ok(stored);
                     }
                 },

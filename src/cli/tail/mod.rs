@@ -8,10 +8,10 @@ use jiff::Timestamp;
 use wildmatch::WildMatch;
 
 use self::follower::Follower;
+use super::background_stdout::Printer;
 use super::event_text::message_text;
 use super::format::{json_line, local_time};
 use super::output::notice;
-use super::printer::Printer;
 use super::result_view::ResultView;
 use super::signals::stop_on_signal;
 use super::style::{CYAN, DIM};

@@ -11,7 +11,7 @@ use super::{
     Action, Command, Content, Failure, Labels, PathSegment, Reaction, Request, SendMessage,
     SendTarget,
 };
-use crate::model::dead_letter::brief;
+use crate::model::dead_letter::truncate_for_header;
 
 pub const MAX_COMMAND_BYTES: usize = 4 * 1024 * 1024;
 const MAX_LABEL_BYTES: usize = 1000;
@@ -105,7 +105,7 @@ fn check_names(present: &Present, action: &str) -> Result<(), Failure> {
 }
 
 fn unknown<'a>(what: &str, written: &str, known: impl Iterator<Item = &'a str>) -> String {
-    let written = brief(written);
+    let written = truncate_for_header(written);
     let lower_case = written.to_lowercase();
     let likeness = |name: &str| strsim::jaro_winkler(&lower_case, name);
     let known: Vec<&str> = known.collect();

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::model::dead_letter::brief;
+use crate::model::dead_letter::truncate_for_header;
 
 /// What became of a command.
 #[derive(Debug, Serialize, JsonSchema)]
@@ -85,7 +85,7 @@ impl Failure {
 
     /// Cuts the message short: one that quotes a large command could make a result too large to store.
     pub fn new(code: impl Into<String>, message: impl Into<String>) -> Self {
-        Self { code: code.into(), message: brief(&message.into()) }
+        Self { code: code.into(), message: truncate_for_header(&message.into()) }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

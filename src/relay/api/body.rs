@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 
 use crate::model::command::{Content, Failure, Reaction, SendMessage};
 use crate::relay::call::Call;
-use crate::relay::text::TextLimit;
+use crate::relay::text_splitting::TextLimit;
 
 /// The `parts` of one request.
 #[derive(Serialize)]

@@ -5,9 +5,9 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::adapter::Api;
-use super::after::AfterApi;
-use super::current::{self, CurrentApi};
-use super::cursor::CursorApi;
+use super::version_after::AfterApi;
+use super::version_current::{self, CurrentApi};
+use super::version_cursor::CursorApi;
 use crate::model::api::ApiVersion;
 use crate::relay::call::Call;
 use crate::relay::client::AgentClient;
@@ -28,7 +28,7 @@ pub async fn probe(
 ) -> Result<(Box<dyn Api>, AgentIdentity), RelayError> {
     let is_current = match known {
         Some(version) => version == ApiVersion::Current,
-        None => exists(client, &["v1", current::PROFILE.subscriptions]).await?,
+        None => exists(client, &["v1", version_current::PROFILE.subscriptions]).await?,
     };
     if is_current {
         return Ok((Box::new(CurrentApi), current_identity(client).await?));

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use tokio_tungstenite::tungstenite::{Message, Utf8Bytes};
 
-use crate::model::dead_letter::brief;
+use crate::model::dead_letter::truncate_for_header;
 use crate::relay::error::RelayError;
 use crate::util::json::Loose;
 
@@ -60,7 +60,7 @@ impl Frame {
     fn read(text: &Utf8Bytes) -> Option<Self> {
         let fields: FrameFields = serde_json::from_str(text).ok()?;
         let sequence = |field: Loose| field.scalar()?.parse().ok();
-        let word = |field: Loose| brief(&field.scalar().unwrap_or_default());
+        let word = |field: Loose| truncate_for_header(&field.scalar().unwrap_or_default());
         Some(match fields.kind.text()?.as_str() {
             "event" => Self::Event {
                 sequence: sequence(fields.sequence)?,

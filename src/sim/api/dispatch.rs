@@ -16,9 +16,9 @@ use super::routes::{self, RouteEntry, RouteHandler};
 use super::{attachment, poll, socket};
 use crate::sim::agent::Agent;
 use crate::sim::backend::SimBackend;
-use crate::sim::fault::Effect;
 use crate::sim::ids::instant_now;
 use crate::sim::record::{Request, Route};
+use crate::sim::request_faults::Effect;
 
 const MAX_BODY_BYTES: usize = 8 << 20;
 

@@ -1,6 +1,6 @@
 //! Relay's HTTP API.
 
-mod accept;
+mod accept_send;
 mod action;
 pub mod attachment;
 pub mod dispatch;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::accept::{NewSend, fingerprint};
+use super::accept_send::{NewSend, fingerprint};
 use super::error::{ApiError, FORBIDDEN, HandlerResult, INVALID, TOO_LARGE, key_reused, require};
 use super::request::ApiRequest;
 use crate::sim::ids;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
-use relay_bridge::internals::broker::BrokerError;
+use relay_bridge::internals::broker::{BrokerError, OrderedPublisher, Session};
 use relay_bridge::internals::model::{Attributes, Message};
 
 use super::on_every_adapter;
@@ -13,6 +13,7 @@ on_every_adapter!(
     bytes_and_headers_come_back_unchanged,
     attributes_come_back_unchanged,
     one_conversation_keeps_its_order,
+    a_bulk_publisher_has_no_more_in_flight_than_a_slow_link_carries_in_time,
     the_size_limit_is_a_sharp_edge,
     odd_types_and_ids_are_stored_or_refused,
 );
@@ -165,4 +166,22 @@ async fn odd_types_and_ids_are_stored_or_refused(adapter: Adapter) {
     }
     fill(&session, &names.events, [7]).await;
     assert_eq!(number(&next(&mut events).await), 7);
+}
+
+async fn a_bulk_publisher_has_no_more_in_flight_than_a_slow_link_carries_in_time(adapter: Adapter) {
+    let bed = ContractTestbed::new(adapter).await;
+    let mut publisher = OrderedPublisher::new(&Session::new(bed.session().await));
+    let mut pushed = 0;
+    while publisher.has_room() {
+        let (order_key, body) = (Some(pushed.to_string()), vec![b'x'; 5000].into());
+        let message = Message { order_key, body, ..message(pushed) };
+        publisher.push(&bed.config.destinations.inbox, message, ());
+        pushed += 1;
+    }
+    // Under half of the deadline, at 500 kB a second.
+    assert!((100..500).contains(&pushed), "{pushed} messages");
+    for _ in 0..pushed {
+        publisher.next().await.unwrap().outcome.unwrap();
+    }
+    assert!(publisher.is_empty() && publisher.has_room());
 }

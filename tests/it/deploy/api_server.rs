@@ -6,7 +6,7 @@ use std::process::{Command, Output};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::release::{CHART, EVERYTHING, MINIMAL, Release, client, temp_file_with};
+use super::helm_release::{CHART, EVERYTHING, MINIMAL, Release, client, temp_file_with};
 use crate::support::ports::free_port;
 use crate::support::process::Process;
 use crate::support::tools::{stdout_of, tool};

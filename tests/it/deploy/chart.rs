@@ -7,11 +7,11 @@ use relay_bridge::sim::WEBHOOK_SECRET;
 use serde_json::json;
 use tempfile::TempDir;
 
-use super::pod::Pod;
-use super::read;
-use super::release::{
+use super::helm_release::{
     CHART, EVERYTHING, MINIMAL, Release, client, items, temp_file_with, template,
 };
+use super::pod::Pod;
+use super::read;
 use crate::support::tools::{in_checkout, installed, stdout_of};
 
 #[test]

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use super::helm_release::text;
 use super::read;
-use super::release::text;
 use crate::support::tools::{in_checkout, stdout_of, tool};
 
 const BASE: &str = "gcr.io/distroless/cc-debian13:nonroot";

@@ -2,10 +2,10 @@
 
 mod api_server;
 mod chart;
+mod helm_release;
 mod image;
 mod monitoring;
 mod pod;
-mod release;
 mod rollout;
 
 fn read(file: &str) -> String {

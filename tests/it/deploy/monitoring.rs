@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use relay_bridge::sim::{Generation, Options, Sim};
 use serde_json::{Value, json};
 
+use super::helm_release::{EVERYTHING, Release, items, temp_file_with, text};
 use super::read;
-use super::release::{EVERYTHING, Release, items, temp_file_with, text};
 use crate::support::tools::{in_checkout, stdout_of, tool};
 use crate::support::{BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, eventually};
 

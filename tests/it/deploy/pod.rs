@@ -11,7 +11,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::time::sleep;
 
-use super::release::{Release, items, text};
+use super::helm_release::{Release, items, text};
 use crate::support::bridge::http_client;
 use crate::support::ports::free_port;
 use crate::support::process::Process;

@@ -13,8 +13,8 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::helm_release::Release;
 use super::pod::Pod;
-use super::release::Release;
 use crate::support::ports::free_port;
 use crate::support::{Kind, TEST_TIMEOUT, TestBroker, Topic, eventually, texts_sent_to};
 

@@ -1,3 +1,5 @@
+//! The leader is killed while events are in flight.
+
 use relay_bridge::sim::Generation::{self, Current, Cursor};
 
 use super::testbed::{InboundTestbed, wait_total};

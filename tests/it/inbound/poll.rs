@@ -1,3 +1,5 @@
+//! The long poll, on the `cursor` and `after` API versions.
+
 use std::time::Duration;
 
 use relay_bridge::sim::Generation::{After, Current, Cursor};

@@ -1,3 +1,5 @@
+//! The socket: heartbeats, closes, replays and outages.
+
 use std::time::Duration;
 
 use relay_bridge::sim::Generation::Current;

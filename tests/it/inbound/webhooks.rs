@@ -1,3 +1,5 @@
+//! Webhooks: signatures, repeats, and what a 2xx stands for.
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;

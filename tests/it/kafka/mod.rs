@@ -5,6 +5,6 @@ mod failures;
 mod fence;
 mod offsets;
 mod records;
-pub mod secured;
+pub mod secured_server;
 mod security;
 mod topics;

@@ -5,7 +5,7 @@ use relay_bridge::internals::config::{BrokerConfig, SaslMechanism, Secret};
 
 use super::client::Client;
 use super::fence::{commands_for_unfenced, create_unfenced};
-use super::secured::SecuredKafka;
+use super::secured_server::SecuredKafka;
 use crate::contract::testbed::*;
 use crate::support::diagnostics::{advice, failed_checks};
 use crate::support::{Certificates, TEST_TIMEOUT, eventually};

@@ -4,7 +4,7 @@ use relay_bridge::sim::{Generation, Options};
 
 use super::status_of;
 use crate::admin::page::rendered;
-use crate::kafka::secured::SecuredKafka;
+use crate::kafka::secured_server::SecuredKafka;
 use crate::support::command::{lines_with, run};
 use crate::support::{Kind, TEST_TIMEOUT, TestBroker, Testbed, Topic, eventually};
 

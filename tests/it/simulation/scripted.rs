@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use relay_bridge::internals::broker::memory::{Flavor, MemoryBroker, WriteFault, WriteKind};
-use relay_bridge::internals::broker::{BrokerError, Connector, LONGEST_WRITE, in_time};
+use relay_bridge::internals::broker::{BrokerError, Connector, LONGEST_WRITE, with_deadline};
 use relay_bridge::internals::model::{Destination, DestinationKind, Message};
 use tokio::time::sleep;
 
@@ -39,7 +39,7 @@ async fn each_write_fault_does_what_it_says() {
         let connection = client.connect().await.unwrap();
         let session = connection.prepare(&events).await.unwrap().broker;
         client.link.inject(WriteKind::Publish(DestinationKind::Events), fault);
-        let publish = || in_time(session.publish(&events[0], Message::default()));
+        let publish = || with_deadline(session.publish(&events[0], Message::default()));
         let answered = match publish().await {
             Ok(_) => "confirmed",
             Err(BrokerError::Refused(_)) => "refused",

@@ -9,8 +9,8 @@ use tracing::warn;
 use super::compare::{CompareFrom, Comparison};
 use super::delivery_wait::wait_for_delivery;
 use super::gap_writer::GapWriter;
+use crate::bridge::inbound::agent_feed::AgentFeed;
 use crate::bridge::inbound::coverage::{CLOCK_MARGIN, CheckStage, GapReason, OpenGap};
-use crate::bridge::inbound::feed::Feed;
 use crate::bridge::inbound::history_limits::HistoryThrottle;
 use crate::model::api::Transport;
 use crate::relay::source::{Halted, SourceError};
@@ -26,13 +26,13 @@ pub enum CheckScope {
     /// The chats that have been active since the last check, or shortly before it.
     Active,
     /// The chats that an earlier pass has left.
-    Unread(Vec<Chat>),
+    Reread(Vec<Chat>),
 }
 
 pub struct Checked {
     pub until: Timestamp,
     /// The chats that have to be read again, and the last failure among them.
-    pub unread: Vec<Chat>,
+    pub to_reread: Vec<Chat>,
     pub error: Option<RelayError>,
 }
 
@@ -42,10 +42,10 @@ enum ChatOutcome {
     Failed(RelayError),
 }
 
-/// If Relay refuses every chat, the cause may be temporary. With `retries_refusals` they then count
-/// as unread.
+/// If Relay refuses every chat, the cause may be temporary. With `retries_refusals` they are then
+/// read again.
 pub async fn check(
-    feed: &Feed,
+    feed: &AgentFeed,
     scope: CheckScope,
     retries_refusals: bool,
 ) -> Result<Checked, SourceError> {
@@ -61,7 +61,7 @@ pub async fn check(
     let open_gap = feed.cache().coverage().open_gap.clone();
     // A routine check is no part of a gap whose only trouble is a chat that keeps failing.
     let open_gap = open_gap
-        .filter(|it| it.stage != CheckStage::Checked || matches!(scope, CheckScope::Unread(_)));
+        .filter(|it| it.stage != CheckStage::Checked || matches!(scope, CheckScope::Reread(_)));
     let (delay, reason) = match (feed.agent.transport, &open_gap) {
         (Transport::Webhook, _) => (limits.retry_window, GapReason::WebhookSilence),
         (_, Some(_)) => (Duration::ZERO, GapReason::OtherConsumer),
@@ -79,7 +79,7 @@ pub async fn check(
     let stored = feed.cache().ids.snapshot(active_since);
     let mut chats = match scope {
         _ if matches!(start, CompareFrom::At(since) if since >= until) => Vec::new(),
-        CheckScope::Unread(chats) => chats,
+        CheckScope::Reread(chats) => chats,
         CheckScope::All | CheckScope::Active => history.chats().await?,
     };
     let is_idle = |chat: &Chat| chat.updated_at < Some(active_since) && !stored.is_active(&chat.id);
@@ -98,17 +98,17 @@ pub async fn check(
     let gap = GapWriter::new(feed, open_gap.unwrap_or_else(|| OpenGap::suspected(reason)), until);
     let fills = stream::iter(chats).map(|chat| fill(comparison, &gap, chat));
     let mut fills = fills.buffer_unordered(CHATS_AT_ONCE);
-    let (mut unread, mut unreadable, mut refused) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut to_reread, mut unreadable, mut refused) = (Vec::new(), Vec::new(), Vec::new());
     let (mut last_error, mut any_read) = (None, false);
     while let Some((chat, outcome)) = fills.try_next().await? {
         match outcome {
             ChatOutcome::Done => any_read = true,
-            ChatOutcome::HasMore => unread.push(chat),
+            ChatOutcome::HasMore => to_reread.push(chat),
             ChatOutcome::Failed(error) => {
                 unreadable.push(chat.id.clone());
                 match error.kind() {
                     ErrorKind::Permanent => refused.push(chat),
-                    _ => unread.push(chat),
+                    _ => to_reread.push(chat),
                 }
                 last_error = Some(error);
             }
@@ -118,7 +118,7 @@ pub async fn check(
         gap.name_unreadable(&unreadable).await?;
     }
     if retries_refusals && !any_read {
-        unread.append(&mut refused);
+        to_reread.append(&mut refused);
     } else if let Some(first) = refused.first() {
         let (agent, chats, first) = (&feed.recipient.agent, refused.len(), &first.id);
         warn!(
@@ -126,8 +126,8 @@ pub async fn check(
             chats, first, "Relay will not show the history of some chats; they go unchecked"
         );
     }
-    let last_error = last_error.filter(|_| !unread.is_empty());
-    Ok(Checked { until, unread, error: last_error })
+    let last_error = last_error.filter(|_| !to_reread.is_empty());
+    Ok(Checked { until, to_reread, error: last_error })
 }
 
 async fn fill(
@@ -148,10 +148,10 @@ async fn fill(
 }
 
 /// A time on Relay's clock that is later than every message so far, by a second at most.
-pub async fn relay_time(feed: &Feed, history: History<'_>) -> Result<Timestamp, RelayError> {
+pub async fn relay_time(feed: &AgentFeed, history: History<'_>) -> Result<Timestamp, RelayError> {
     let now = history.now().await?;
     let now = now.checked_add(Duration::from_secs(1)).unwrap_or(now);
-    let mut agent = feed.change();
+    let mut agent = feed.cache_for_update();
     let coverage = agent.coverage();
     // Such a time came from a wrong clock, and would hide every message until then.
     let is_ahead = |time: &mut Timestamp| elapsed(now, *time) > CLOCK_MARGIN;
@@ -163,7 +163,7 @@ pub async fn relay_time(feed: &Feed, history: History<'_>) -> Result<Timestamp, 
     Ok(now)
 }
 
-pub fn start_of(feed: &Feed, now: Timestamp) -> CompareFrom {
+pub fn start_of(feed: &AgentFeed, now: Timestamp) -> CompareFrom {
     let mut agent = feed.cache();
     let coverage = agent.coverage();
     let noticed_at = coverage.open_gap.as_ref().and_then(|open_gap| open_gap.noticed_at);

@@ -6,17 +6,17 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use tokio::sync::SemaphorePermit;
 
+use crate::bridge::inbound::agent_feed::AgentFeed;
 use crate::bridge::inbound::backfill::backfilled;
-use crate::bridge::inbound::feed::Feed;
 use crate::bridge::inbound::message_ids::IdSnapshot;
 use crate::relay::{Chat, Direction, History, RelayError};
 
 /// Only a few chats that have missed more than this are read at once, to bound memory.
 const SMALL_BYTES: usize = 256 * 1024;
-const MOST_BYTES: usize = 8 * 1024 * 1024;
+const MAX_BYTES: usize = 8 * 1024 * 1024;
 
 pub struct Comparison<'a> {
-    pub feed: &'a Feed,
+    pub feed: &'a AgentFeed,
     pub history: History<'a>,
     pub stored: IdSnapshot,
     pub start: CompareFrom,
@@ -30,7 +30,7 @@ pub struct Comparison<'a> {
 #[derive(Clone, Copy)]
 pub enum CompareFrom {
     At(Timestamp),
-    /// At a first start: those after the last message that the agent had sent by this time.
+    /// At a first start: from the agent's last reply before this time.
     LastReplyBefore(Timestamp),
 }
 
@@ -82,7 +82,7 @@ impl MissingMessages<'_> {
     fn add_older(&mut self, event: Bytes) {
         self.bytes += event.len();
         self.events.push_front(event);
-        while self.bytes > MOST_BYTES && self.events.len() > 1 {
+        while self.bytes > MAX_BYTES && self.events.len() > 1 {
             self.bytes -= self.events.pop_back().map_or(0, |newest| newest.len());
             self.has_more = true;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::bridge::inbound::feed::Feed;
+use crate::bridge::inbound::agent_feed::AgentFeed;
 use crate::model::api::Transport;
 use crate::relay::source::{Halted, Sink};
 use crate::util::clock;
@@ -23,7 +23,7 @@ const POLL_EVERY: Duration = Duration::from_secs(1);
 /// Waits until Relay has delivered what it ever will of the messages before `until`, which is no
 /// more than a second ahead. A message that is not stored by then has been missed.
 pub async fn wait_for_delivery(
-    feed: &Feed,
+    feed: &AgentFeed,
     until: Timestamp,
     is_suspicion: bool,
 ) -> Result<(), Halted> {
@@ -58,7 +58,7 @@ pub async fn wait_for_delivery(
             feed.inbound.checkpointer.wait_for_open_writes().await;
             return feed.still_leads();
         }
-        signals.await_catch_up();
+        signals.request_catch_up();
         sleep(POLL_EVERY).await;
     }
 }

@@ -6,8 +6,8 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 use tracing::warn;
 
+use crate::bridge::inbound::agent_feed::AgentFeed;
 use crate::bridge::inbound::coverage::OpenGap;
-use crate::bridge::inbound::feed::Feed;
 use crate::bridge::inbound::message_ids::chat_hash;
 use crate::model::event::{GAP, OwnEvent};
 use crate::relay::source::{Halted, Sink, offer_all};
@@ -15,10 +15,10 @@ use crate::util::digest;
 
 const BATCH: usize = 100;
 /// Keeps the event far below any broker's size limit.
-const MOST_NAMED_CHATS: usize = 5000;
+const MAX_NAMED_CHATS: usize = 5000;
 
 pub struct GapWriter<'a> {
-    feed: &'a Feed,
+    feed: &'a AgentFeed,
     open_gap: OpenGap,
     from: Option<Timestamp>,
     until: Timestamp,
@@ -26,7 +26,7 @@ pub struct GapWriter<'a> {
 }
 
 impl<'a> GapWriter<'a> {
-    pub fn new(feed: &'a Feed, open_gap: OpenGap, until: Timestamp) -> Self {
+    pub fn new(feed: &'a AgentFeed, open_gap: OpenGap, until: Timestamp) -> Self {
         Self {
             from: feed.cache().coverage().since,
             announced: OnceCell::new_with(open_gap.announced.then_some(())),
@@ -51,7 +51,7 @@ impl<'a> GapWriter<'a> {
             let (cause, fix) = (reason.cause(), reason.fix());
             warn!(agent, cause, fix, "events were missed; backfilling messages from history");
             self.feed.recipient.metrics.gaps.inc();
-            let mut agent = self.feed.change();
+            let mut agent = self.feed.cache_for_update();
             let open = agent.coverage().open_gap.as_mut();
             if let Some(open) = open.filter(|open| open.name == self.open_gap.name) {
                 open.announced = true;
@@ -73,7 +73,7 @@ impl<'a> GapWriter<'a> {
     async fn publish(&self, unreadable: &[String]) -> Result<(), Halted> {
         let mut unreadable: Vec<&str> = unreadable.iter().map(String::as_str).collect();
         unreadable.sort_unstable();
-        unreadable.truncate(MOST_NAMED_CHATS);
+        unreadable.truncate(MAX_NAMED_CHATS);
         let agent_id = self.feed.agent.id.as_str();
         let parts = [&[agent_id, &self.open_gap.name], &unreadable[..]].concat();
         let event = OwnEvent {

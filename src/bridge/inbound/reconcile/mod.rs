@@ -22,8 +22,8 @@ use self::delivery_wait::wait_for_delivery;
 use self::gap_writer::GapWriter;
 use self::schedule::{CheckKind, Schedule};
 use self::staged_events::StagedEvents;
+use super::agent_feed::AgentFeed;
 use super::coverage::{CheckStage, GapReason, OpenGap};
-use super::feed::Feed;
 use super::history_limits::HistoryThrottle;
 use super::message_ids::chat_hash;
 use crate::model::api::Transport;
@@ -32,35 +32,35 @@ use crate::relay::{Chat, RelayError, RetryDelays};
 use crate::util::clock;
 
 /// Keeps the agent's record far below the size limit of a state value.
-const MOST_FAILING_CHATS: usize = 5000;
+const MAX_FAILING_CHATS: usize = 5000;
 
 struct Reconciler<'a> {
-    feed: &'a Feed,
+    feed: &'a AgentFeed,
     schedule: Schedule,
     staged: StagedEvents<'a>,
     staged_room: Vec<SemaphorePermit<'a>>,
     /// The chats that have to be read again, by id.
-    unread: BTreeMap<String, Chat>,
-    /// Once nothing is staged or unread, every message before this time is stored.
+    to_reread: BTreeMap<String, Chat>,
+    /// The time that the coverage advances to, once nothing is staged or left to read again.
     verifies: Option<Timestamp>,
 }
 
 enum FinishedStep {
-    Released,
+    StagedPublished,
     Checked(CheckKind, Instant, Result<Checked, RelayError>),
 }
 
 /// Checks one agent for as long as the broker session lasts.
-pub async fn run(feed: &Feed) -> Halted {
+pub async fn run(feed: &AgentFeed) -> Halted {
     let Err(halted) = keep_checking(feed).await;
     halted
 }
 
-async fn keep_checking(feed: &Feed) -> Result<Infallible, Halted> {
+async fn keep_checking(feed: &AgentFeed) -> Result<Infallible, Halted> {
     let by_webhook = feed.agent.transport == Transport::Webhook;
     let retry_window = by_webhook.then_some(feed.inbound.history_limits.retry_window);
     let schedule = Schedule::new(feed.cache().coverage(), retry_window, clock::now());
-    // An earlier feed's list of unread chats is gone, so its gap is checked again.
+    // An earlier feed's list of chats to read again is gone, so its gap is checked again.
     let open = feed.cache().coverage().open_gap.clone();
     open.into_iter().for_each(|open_gap| feed.add_gap(open_gap));
     let mut reconciler = Reconciler {
@@ -68,7 +68,7 @@ async fn keep_checking(feed: &Feed) -> Result<Infallible, Halted> {
         schedule,
         staged: StagedEvents::open(feed)?,
         staged_room: Vec::new(),
-        unread: BTreeMap::new(),
+        to_reread: BTreeMap::new(),
         verifies: None,
     };
     let first_start = async {
@@ -94,7 +94,7 @@ async fn keep_checking(feed: &Feed) -> Result<Infallible, Halted> {
 
 /// At a first start, sets the time from which messages are checked. With webhooks that is the start
 /// of the feed. Otherwise it is the first message, or the first time that no event was waiting.
-async fn start_coverage(feed: &Feed) {
+async fn start_coverage(feed: &AgentFeed) {
     let mut began = feed.began;
     if feed.agent.transport != Transport::Webhook {
         let mut caught_up = feed.signals.caught_up_at.subscribe();
@@ -110,7 +110,7 @@ async fn start_coverage(feed: &Feed) {
         match Box::pin(feed.agent.history().throttled(&throttle).now()).await {
             Ok(now) => {
                 let since = || now.checked_sub(began.elapsed()).ok();
-                feed.change().start_coverage(since);
+                feed.cache_for_update().start_coverage(since);
                 // At once: after a crash, the next leader would start later.
                 feed.inbound.checkpointer.saved().await.ok();
                 return;
@@ -125,43 +125,46 @@ impl Reconciler<'_> {
     async fn step(&self) -> Result<FinishedStep, Halted> {
         let feed = self.feed;
         if self.staged.pages() > 0 {
-            return Box::pin(self.release()).await.map(|()| FinishedStep::Released);
+            return Box::pin(self.publish_staged()).await.map(|()| FinishedStep::StagedPublished);
         }
-        let due = loop {
-            let has_open_gap = feed.cache().coverage().needs_check();
-            let (at, due) = self.schedule.next(has_open_gap, !self.unread.is_empty());
+        let kind = loop {
+            let gap_needs_check = feed.cache().coverage().needs_check();
+            let (at, kind) = self.schedule.next(gap_needs_check, !self.to_reread.is_empty());
             tokio::select! {
                 biased;
-                () = sleep_until(at) => break due,
+                () = sleep_until(at) => break kind,
                 () = feed.signals.opened_gap.notified() => {}
             }
         };
-        // While a chat is unread, a check of all the others frees no ids.
+        // While a chat has to be read again, a check of all the others frees no ids.
         let crowded = || {
-            self.unread.is_empty() && feed.inbound.checkpointer.cache().holds_many_ids(&feed.source)
+            self.to_reread.is_empty()
+                && feed.inbound.checkpointer.cache().holds_many_ids(&feed.agent_source)
         };
-        let (due, scope) = match due {
-            CheckKind::Active if !crowded() => (due, CheckScope::Active),
+        let (kind, scope) = match kind {
+            CheckKind::Active if !crowded() => (kind, CheckScope::Active),
             CheckKind::Active | CheckKind::All => (CheckKind::All, CheckScope::All),
-            CheckKind::Unread => (due, CheckScope::Unread(self.unread.values().cloned().collect())),
+            CheckKind::Reread => {
+                (kind, CheckScope::Reread(self.to_reread.values().cloned().collect()))
+            }
         };
         let started = Instant::now();
         match Box::pin(check(feed, scope, self.schedule.retries_refusals())).await {
-            Ok(checked) => Ok(FinishedStep::Checked(due, started, Ok(checked))),
-            Err(SourceError::Relay(error)) => Ok(FinishedStep::Checked(due, started, Err(error))),
+            Ok(checked) => Ok(FinishedStep::Checked(kind, started, Ok(checked))),
+            Err(SourceError::Relay(error)) => Ok(FinishedStep::Checked(kind, started, Err(error))),
             Err(SourceError::Halted(halted)) => Err(halted),
         }
     }
 
     async fn finish(&mut self, step: FinishedStep) -> Result<(), Halted> {
         match step {
-            FinishedStep::Released => {
+            FinishedStep::StagedPublished => {
                 self.staged.clear().await?;
                 self.staged_room.clear();
             }
-            FinishedStep::Checked(due, started, Ok(checked)) => {
-                self.schedule.finished(due, started);
-                self.record(due, checked);
+            FinishedStep::Checked(kind, started, Ok(checked)) => {
+                self.schedule.finished(kind, started);
+                self.record(kind, checked);
             }
             FinishedStep::Checked(.., Err(error)) => {
                 self.feed.signals.stop_awaiting();
@@ -173,36 +176,36 @@ impl Reconciler<'_> {
         Ok(())
     }
 
-    fn record(&mut self, due: CheckKind, checked: Checked) {
-        let mut agent = self.feed.change();
+    fn record(&mut self, kind: CheckKind, checked: Checked) {
+        let mut agent = self.feed.cache_for_update();
         let coverage = agent.coverage();
-        match due {
+        match kind {
             CheckKind::All => {
                 coverage.advance_gap(CheckStage::Checking, CheckStage::Checked);
                 self.verifies = Some(checked.until);
             }
-            CheckKind::Unread => {
+            CheckKind::Reread => {
                 if let Some(open_gap) =
                     coverage.open_gap.as_mut().filter(|open_gap| open_gap.is_known())
-                    && !checked.unread.is_empty()
+                    && !checked.to_reread.is_empty()
                 {
-                    let failing = checked.unread.iter().take(MOST_FAILING_CHATS);
+                    let failing = checked.to_reread.iter().take(MAX_FAILING_CHATS);
                     open_gap.failing_chats = failing.map(|chat| chat_hash(&chat.id)).collect();
                 }
             }
             CheckKind::Active => {}
         }
-        if due != CheckKind::Unread {
+        if kind != CheckKind::Reread {
             coverage.checked_until = Some(checked.until);
         }
         drop(agent);
-        if due != CheckKind::Active {
-            self.unread.clear();
+        if kind != CheckKind::Active {
+            self.to_reread.clear();
         }
-        self.read_again(checked.unread);
+        self.read_again(checked.to_reread);
         match checked.error {
             Some(error) => self.note_failure(&error),
-            None if (due != CheckKind::Active || self.unread.is_empty())
+            None if (kind != CheckKind::Active || self.to_reread.is_empty())
                 && self.schedule.recovered() =>
             {
                 info!(agent = self.feed.recipient.agent, "history can be read again");
@@ -215,21 +218,21 @@ impl Reconciler<'_> {
         // A message may come after the list was made, and before the chat is read.
         let unlisted = |chat: Chat| Chat { last_message_at: None, ..chat };
         let chats = chats.into_iter().map(unlisted);
-        self.unread.extend(chats.map(|chat| (chat.id.clone(), chat)));
+        self.to_reread.extend(chats.map(|chat| (chat.id.clone(), chat)));
     }
 
     fn note_failure(&mut self, error: &RelayError) {
         if self.schedule.failed() {
-            let (agent, chats) = (&self.feed.recipient.agent, self.unread.len());
+            let (agent, chats) = (&self.feed.recipient.agent, self.to_reread.len());
             warn!(agent, chats, cause = %error, "history cannot be read; the bridge keeps trying");
         }
     }
 
     /// Moves the coverage on, if nothing is left to read or publish.
     fn advance_coverage(&mut self) {
-        let is_whole = self.unread.is_empty() && self.staged.pages() == 0;
+        let is_whole = self.to_reread.is_empty() && self.staged.pages() == 0;
         if let Some(until) = self.verifies.take_if(|_| is_whole) {
-            let mut agent = self.feed.change();
+            let mut agent = self.feed.cache_for_update();
             let coverage = agent.coverage();
             let announced = coverage.open_gap.as_ref().is_some_and(OpenGap::is_known);
             coverage.verified(until);
@@ -256,8 +259,8 @@ impl Reconciler<'_> {
             if prefetch.until.is_some() {
                 feed.cache().coverage().advance_gap(CheckStage::Checking, CheckStage::Checked);
                 self.verifies = prefetch.until;
-                self.unread.clear();
-                self.read_again(prefetch.unread);
+                self.to_reread.clear();
+                self.read_again(prefetch.to_reread);
             }
         }
         feed.inbound.checkpointer.saved().await?;
@@ -272,7 +275,7 @@ impl Reconciler<'_> {
     }
 
     /// Publishes the staged events whose messages Relay has not delivered after all.
-    async fn release(&self) -> Result<(), Halted> {
+    async fn publish_staged(&self) -> Result<(), Halted> {
         let (feed, mut newest) = (self.feed, Timestamp::MIN);
         for number in 0..self.staged.pages() {
             let times = self.staged.page(number)?.into_iter().flat_map(|it| it.time());

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::check::{relay_time, start_of};
 use super::compare::{Comparison, MissingMessages};
 use super::staged_events::PAGE_BYTES;
-use crate::bridge::inbound::feed::Feed;
+use crate::bridge::inbound::agent_feed::AgentFeed;
 use crate::bridge::inbound::history_limits::{HistoryThrottle, REQUESTS_AT_ONCE};
 use crate::relay::{Chat, ErrorKind, RelayError};
 
@@ -30,14 +30,14 @@ pub struct Prefetch<'a> {
     /// The room that they take among the staged events of all agents.
     pub room: Vec<SemaphorePermit<'a>>,
     /// The chats that have to be read again.
-    pub unread: Vec<Chat>,
+    pub to_reread: Vec<Chat>,
     /// The ids of the chats that Relay has refused, or has failed to show.
     pub unreadable: HashSet<String>,
-    /// Since when each chat that is being read has been.
+    /// When each read in progress began, by chat id.
     reading: HashMap<String, Instant>,
 }
 
-pub async fn prefetch(feed: &Feed) -> Prefetch<'_> {
+pub async fn prefetch(feed: &AgentFeed) -> Prefetch<'_> {
     let (prefetch, done) = (Mutex::default(), Mutex::default());
     let read = timeout(LIVE_EVENTS_WAIT_FOR, read(feed, &prefetch, &done));
     read.await.ok();
@@ -46,12 +46,16 @@ pub async fn prefetch(feed: &Feed) -> Prefetch<'_> {
     let hanging =
         prefetch.reading.drain().filter(|(_, since)| since.elapsed() > LIVE_EVENTS_WAIT_FOR / 2);
     prefetch.unreadable.extend(hanging.map(|(id, _)| id));
-    prefetch.unread.retain(|chat| !done.contains(&chat.id));
+    prefetch.to_reread.retain(|chat| !done.contains(&chat.id));
     prefetch
 }
 
 /// Records its progress as it goes, since it may be cut short.
-async fn read<'a>(feed: &'a Feed, prefetch: &Mutex<Prefetch<'a>>, done: &Mutex<HashSet<String>>) {
+async fn read<'a>(
+    feed: &'a AgentFeed,
+    prefetch: &Mutex<Prefetch<'a>>,
+    done: &Mutex<HashSet<String>>,
+) {
     let throttle = HistoryThrottle::urgent(
         &feed.inbound.history_limits,
         &feed.recipient.metrics.history_requests,
@@ -74,7 +78,7 @@ async fn read<'a>(feed: &'a Feed, prefetch: &Mutex<Prefetch<'a>>, done: &Mutex<H
         checked_until: None,
     };
     prefetch.lock().until = Some(until);
-    prefetch.lock().unread.clone_from(&chats);
+    prefetch.lock().to_reread.clone_from(&chats);
 
     let read_chat = |chat: Chat| async move {
         let (started, id) = (Instant::now(), chat.id.clone());
@@ -108,7 +112,7 @@ async fn read<'a>(feed: &'a Feed, prefetch: &Mutex<Prefetch<'a>>, done: &Mutex<H
 
 impl<'a> Prefetch<'a> {
     /// Returns whether all that the chat has missed is now in `events`.
-    fn add(&mut self, feed: &'a Feed, missing: MissingMessages) -> bool {
+    fn add(&mut self, feed: &'a AgentFeed, missing: MissingMessages) -> bool {
         let fits = missing.events.iter().all(|event| event.len() <= PAGE_BYTES);
         let room = feed.inbound.history_limits.staged_bytes.try_acquire_many(missing.bytes as u32);
         let Some(room) = room.ok().filter(|_| fits) else {

@@ -21,7 +21,7 @@ const REFUSALS_RETRIED_FOR: Duration = Duration::from_secs(300);
 pub enum CheckKind {
     All,
     Active,
-    Unread,
+    Reread,
 }
 
 pub struct Schedule {
@@ -59,26 +59,26 @@ impl Schedule {
         }
     }
 
-    pub fn next(&self, has_open_gap: bool, has_unread: bool) -> (Instant, CheckKind) {
+    pub fn next(&self, gap_needs_check: bool, has_rereads: bool) -> (Instant, CheckKind) {
         let retry_at = self.failing.map_or_else(Instant::now, |(_, at)| at);
         let others = [
-            has_open_gap.then_some((self.gap_check_at, CheckKind::All)),
+            gap_needs_check.then_some((self.gap_check_at, CheckKind::All)),
             self.active.map(|(at, _)| (at, CheckKind::Active)),
-            has_unread.then_some((retry_at, CheckKind::Unread)),
+            has_rereads.then_some((retry_at, CheckKind::Reread)),
         ];
         let earliest = others.into_iter().flatten().min_by_key(|(at, _)| *at);
-        let (at, due) =
+        let (at, kind) =
             earliest.filter(|(at, _)| *at < self.all_at).unwrap_or((self.all_at, CheckKind::All));
-        (at.max(self.paused_until), due)
+        (at.max(self.paused_until), kind)
     }
 
     /// A check that began at `started` has tried each of its chats.
-    pub fn finished(&mut self, due: CheckKind, started: Instant) {
-        if due == CheckKind::All {
+    pub fn finished(&mut self, kind: CheckKind, started: Instant) {
+        if kind == CheckKind::All {
             (self.all_at, self.gap_check_at) =
                 (started + ALL_CHATS_EVERY, started + BETWEEN_GAP_CHECKS);
         }
-        if let Some((at, every)) = self.active.as_mut().filter(|_| due != CheckKind::Unread) {
+        if let Some((at, every)) = self.active.as_mut().filter(|_| kind != CheckKind::Reread) {
             *at = started + *every;
         }
     }
@@ -125,8 +125,8 @@ mod tests {
     }
 
     fn minutes_until(schedule: &Schedule) -> (u64, CheckKind) {
-        let (at, due) = schedule.next(false, false);
-        ((at - Instant::now()).as_secs() / 60, due)
+        let (at, kind) = schedule.next(false, false);
+        ((at - Instant::now()).as_secs() / 60, kind)
     }
 
     #[tokio::test(start_paused = true)]
@@ -141,14 +141,14 @@ mod tests {
     async fn a_day_has_one_check_of_all_chats_and_three_an_hour_of_the_active_ones() {
         let (mut schedule, mut checks) = (checked(30), Vec::new());
         let end = Instant::now() + Duration::from_secs(24 * 3600);
-        while let (at, due) = schedule.next(false, false)
+        while let (at, kind) = schedule.next(false, false)
             && at <= end
         {
             sleep_until(at).await;
-            schedule.finished(due, at);
-            checks.push(due);
+            schedule.finished(kind, at);
+            checks.push(kind);
         }
-        assert_eq!(checks.iter().filter(|&&due| due == CheckKind::All).count(), 1);
+        assert_eq!(checks.iter().filter(|&&kind| kind == CheckKind::All).count(), 1);
         assert_eq!(checks.len(), 72);
     }
 
@@ -158,8 +158,8 @@ mod tests {
             (Schedule::new(&Coverage::default(), None, Timestamp::MIN), Instant::now());
         while began.elapsed() < Duration::from_secs(3600) {
             schedule.failed();
-            let (at, due) = schedule.next(false, true);
-            assert!(due == CheckKind::Unread && at - Instant::now() <= Duration::from_secs(60));
+            let (at, kind) = schedule.next(false, true);
+            assert!(kind == CheckKind::Reread && at - Instant::now() <= Duration::from_secs(60));
             sleep_until(at).await;
         }
     }

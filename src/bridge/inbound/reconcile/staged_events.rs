@@ -5,7 +5,7 @@
 
 use bytes::Bytes;
 
-use crate::bridge::inbound::feed::Feed;
+use crate::bridge::inbound::agent_feed::AgentFeed;
 use crate::bridge::state::agent_key;
 use crate::model::event::Event;
 use crate::relay::source::Halted;
@@ -15,12 +15,12 @@ pub const PAGE_BYTES: usize = 96 * 1024;
 
 /// Numbered pages of envelopes, as text. The first page that is empty or absent ends them.
 pub struct StagedEvents<'a> {
-    feed: &'a Feed,
+    feed: &'a AgentFeed,
     pages: usize,
 }
 
 impl<'a> StagedEvents<'a> {
-    pub fn open(feed: &'a Feed) -> Result<Self, Halted> {
+    pub fn open(feed: &'a AgentFeed) -> Result<Self, Halted> {
         let mut staged = Self { feed, pages: 0 };
         while !staged.page(staged.pages)?.is_empty() {
             staged.pages += 1;
@@ -65,6 +65,6 @@ impl<'a> StagedEvents<'a> {
     }
 
     fn key(&self, number: usize) -> String {
-        format!("{}.{number}", agent_key("held", &self.feed.source))
+        format!("{}.{number}", agent_key("held", &self.feed.agent_source))
     }
 }

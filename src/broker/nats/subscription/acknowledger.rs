@@ -23,7 +23,7 @@ use crate::broker::{Acknowledger, DeliveryTag, Offsets, Result};
 /// Hears how many messages were removed before they were delivered.
 pub type LossListener = Box<dyn Fn(u64) + Send + Sync>;
 
-pub struct StreamAcknowledger {
+pub struct NatsAcknowledger {
     bucket: Bucket,
     stream: ResolvedStream,
     window: usize,
@@ -46,7 +46,7 @@ struct AckProgress {
     own_deletions: u64,
 }
 
-impl StreamAcknowledger {
+impl NatsAcknowledger {
     pub fn new(
         bucket: Bucket,
         stream: ResolvedStream,
@@ -107,7 +107,7 @@ impl StreamAcknowledger {
 }
 
 #[async_trait]
-impl Acknowledger for StreamAcknowledger {
+impl Acknowledger for NatsAcknowledger {
     fn ack(&self, tag: DeliveryTag) {
         let mut progress = self.progress.lock();
         let subject = progress.unfinished.remove(&tag.0);

@@ -18,7 +18,7 @@ use bytes::Bytes;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use self::acknowledger::{LossListener, StreamAcknowledger};
+use self::acknowledger::{LossListener, NatsAcknowledger};
 use self::committed_offset::CommittedOffset;
 use super::bucket::Bucket;
 use super::consumer::PullConsumer;
@@ -32,7 +32,7 @@ const ACK_WAIT: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 /// Short, because the reply only serves to count losses, while a delivery may be waiting.
 const IDLE_CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 
-pub async fn subscribe(
+pub async fn consume(
     bucket: Bucket,
     stream: ResolvedStream,
     window: usize,
@@ -78,14 +78,8 @@ pub async fn subscribe(
     }
     let mut consumer = PullConsumer::create(&client, &stream, config).await?;
 
-    let acks = StreamAcknowledger::new(
-        bucket,
-        stream.clone(),
-        window,
-        committed,
-        moved.into(),
-        report_lost,
-    );
+    let acks =
+        NatsAcknowledger::new(bucket, stream.clone(), window, committed, moved.into(), report_lost);
     let acks = Arc::new(acks);
     let (tracker, committer, stop) = (acks.clone(), acks.clone(), CancellationToken::new());
     let stop_committing = stop.clone().drop_guard();

@@ -17,14 +17,14 @@ use crate::util::digest::digest;
 /// A dead letter's code.
 pub const REFUSED_BY_BROKER: &str = "refused_by_broker";
 
-pub struct Recipient {
+pub struct ReceivingAgent {
     pub agent: String,
     pub metrics: AgentMetrics,
     /// The id of the dead letter that the event is redriven from.
     pub redrive: Option<String>,
 }
 
-impl Recipient {
+impl ReceivingAgent {
     pub fn of(registered: &RegisteredAgent) -> Arc<Self> {
         Arc::new(Self {
             agent: registered.config.name.clone(),

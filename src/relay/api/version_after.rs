@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::adapter::{Api, ApiProfile, Rates, WriteRoute};
 use super::body::{MessageBody, Parts, TextPart, react, tapback};
-use super::cursor::{self, CursorApi};
 use super::key::IdempotencyKey;
+use super::version_cursor::{self, CursorApi};
 use crate::model::api::ApiVersion;
 use crate::model::command::{Action, Failure, Reaction, SendMessage};
 use crate::relay::call::Call;
@@ -27,7 +27,7 @@ impl Api for AfterApi {
                 Self::Conversations => "conversations",
                 Self::Chats => "chats",
             },
-            ..cursor::PROFILE
+            ..version_cursor::PROFILE
         }
     }
 
@@ -42,10 +42,10 @@ impl Api for AfterApi {
         }
 
         // Unlike /v1, this route refuses a send that it cannot deduplicate.
-        let conversation = cursor::existing_conversation(send)?;
+        let conversation = version_cursor::existing_conversation(send)?;
         let path = ["v2", self.profile().chats, conversation, "messages"];
         let part = |text| TextPart::Text { text };
-        let messages = Parts::of(&send.content, cursor::TEXT_LIMIT, 1, part)?;
+        let messages = Parts::of(&send.content, version_cursor::TEXT_LIMIT, 1, part)?;
         let calls = messages.into_iter().enumerate().map(|(number, parts)| {
             let mut message = MessageBody::new(send, number, parts);
             let body = AfterSend {
@@ -76,7 +76,7 @@ impl Api for AfterApi {
     }
 
     fn read(&self, conversation: &str, message: Option<&str>) -> Result<Call, Failure> {
-        cursor::read(self.profile().chats, conversation, message)
+        version_cursor::read(self.profile().chats, conversation, message)
     }
 
     fn rates(&self, action: &Action) -> Rates {
@@ -93,7 +93,7 @@ impl Api for AfterApi {
     }
 
     fn messages(&self, conversation: &str, from: Option<&str>) -> Call {
-        cursor::messages(self.profile().chats, conversation, from)
+        version_cursor::messages(self.profile().chats, conversation, from)
     }
 }
 

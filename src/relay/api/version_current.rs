@@ -10,7 +10,7 @@ use super::key::IdempotencyKey;
 use crate::model::api::{ApiVersion, Transport};
 use crate::model::command::{Action, Failure, Reaction, SendMessage, SendTarget};
 use crate::relay::call::Call;
-use crate::relay::text::TextLimit;
+use crate::relay::text_splitting::TextLimit;
 
 pub const PROFILE: ApiProfile = ApiProfile {
     version: ApiVersion::Current,

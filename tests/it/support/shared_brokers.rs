@@ -1,6 +1,6 @@
 //! The brokers that all tests share. A test keeps to its own prefix and never breaks them.
 
-use relay_bridge::internals::broker::{Configured, Session};
+use relay_bridge::internals::broker::{ConfiguredConnector, Session};
 use relay_bridge::internals::config::BrokerConfig;
 use relay_bridge::internals::model::{Destination, DestinationKind, Destinations};
 use tempfile::TempDir;
@@ -53,7 +53,8 @@ impl TestBroker {
 
     /// A session as the bridge opens it, which creates any missing destination.
     pub async fn open_session(&self) -> Session {
-        let connector = Configured(BrokerConfig::from_url(&self.url, &self.prefix).unwrap());
+        let connector =
+            ConfiguredConnector(BrokerConfig::from_url(&self.url, &self.prefix).unwrap());
         let destinations = self.destinations().all();
         Session::open(&connector, &destinations).await.unwrap().0
     }

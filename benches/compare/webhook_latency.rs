@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use crate::baselines::Headers;
-use crate::events::{DEFAULT_SHAPE, Events};
+use crate::event_fixtures::{DEFAULT_SHAPE, Events};
 use crate::external::ExternalProgram;
 use crate::harness::Harness;
 use crate::load::{self, Connection};

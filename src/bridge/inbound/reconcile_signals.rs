@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::relay::source::Halted;
 
 #[derive(Default)]
-pub struct CheckSignals {
+pub struct ReconcileSignals {
     /// A gap is suspected or certain, and needs a check.
     pub opened_gap: Notify,
     /// Relay has reported a gap, and the source waits.
@@ -18,10 +18,10 @@ pub struct CheckSignals {
     awaits_catch_up: watch::Sender<bool>,
 }
 
-impl CheckSignals {
+impl ReconcileSignals {
     pub fn gap_opened(&self) {
-        // At once, or the next poll would be held for long.
-        self.await_catch_up();
+        // Ask now, or the next long poll would delay the check.
+        self.request_catch_up();
         self.opened_gap.notify_one();
     }
 
@@ -42,7 +42,7 @@ impl CheckSignals {
     }
 
     /// Asks the source to report when it has caught up.
-    pub fn await_catch_up(&self) {
+    pub fn request_catch_up(&self) {
         self.awaits_catch_up.send_replace(true);
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use relay_bridge::sim::Sim;
 
 use crate::baselines::{self, Headers};
-use crate::events::{DEFAULT_SHAPE, Events};
+use crate::event_fixtures::{DEFAULT_SHAPE, Events};
 use crate::external::{ExternalProgram, RunningProgram};
 use crate::harness::Harness;
 use crate::measure::{Measurement, Rounds};

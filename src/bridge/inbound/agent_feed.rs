@@ -9,11 +9,11 @@ use parking_lot::{MappedMutexGuard, MutexGuard};
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use super::check_signals::CheckSignals;
 use super::context::InboundContext;
 use super::coverage::{GapReason, OpenGap};
 use super::dedupe_cache::AgentCache;
-use super::recipient::Recipient;
+use super::receiving_agent::ReceivingAgent;
+use super::reconcile_signals::ReconcileSignals;
 use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::state::agent_key;
 use crate::model::api::Transport;
@@ -23,13 +23,13 @@ use crate::relay::source::{Acked, Capacity, Gap, Halted, Resume, Sink};
 use crate::telemetry::health::Condition;
 use crate::util::clock;
 
-pub struct Feed {
+pub struct AgentFeed {
     pub inbound: InboundContext,
     pub agent: Arc<Agent>,
-    pub recipient: Arc<Recipient>,
+    pub recipient: Arc<ReceivingAgent>,
     /// The CloudEvents `source` of the agent's events, which keys its saved state.
-    pub source: String,
-    pub signals: CheckSignals,
+    pub agent_source: String,
+    pub signals: ReconcileSignals,
     /// When the term began, or the token came.
     pub began: Instant,
     pub registered: Arc<RegisteredAgent>,
@@ -37,7 +37,7 @@ pub struct Feed {
     pub connected: AtomicBool,
 }
 
-impl Feed {
+impl AgentFeed {
     pub fn new(
         inbound: &InboundContext,
         registered: &Arc<RegisteredAgent>,
@@ -46,9 +46,9 @@ impl Feed {
     ) -> Self {
         Self {
             inbound: inbound.clone(),
-            source: source_of(&agent.id),
-            recipient: Recipient::of(registered),
-            signals: CheckSignals::default(),
+            agent_source: source_of(&agent.id),
+            recipient: ReceivingAgent::of(registered),
+            signals: ReconcileSignals::default(),
             registered: registered.clone(),
             connected: AtomicBool::new(false),
             began,
@@ -60,13 +60,13 @@ impl Feed {
     pub async fn begin(&self) -> Result<(), Halted> {
         let (name, transport) = (&self.recipient.agent, self.agent.transport);
         let by_handle = self.agent.handle.as_ref() == Some(&self.agent.id);
-        let alias = by_handle.then_some(&*self.source);
+        let alias = by_handle.then_some(&*self.agent_source);
         self.inbound.checkpointer.cache().set_alias(name, alias);
-        let Some(before) = self.change().record.set_agent(name, transport) else {
+        let Some(before) = self.cache_for_update().record.set_agent(name, transport) else {
             return Ok(());
         };
         if transport == Transport::Webhook {
-            self.change().coverage().webhooks_began_at = Some(clock::now());
+            self.cache_for_update().coverage().webhooks_began_at = Some(clock::now());
         } else if before == Transport::Webhook {
             self.add_gap(OpenGap::suspected(GapReason::WebhookSilence));
         }
@@ -75,27 +75,29 @@ impl Feed {
 
     /// This agent's part of the dedupe cache. Do not hold it across an `await`.
     pub fn cache(&self) -> MappedMutexGuard<'_, AgentCache> {
-        MutexGuard::map(self.inbound.checkpointer.cache(), |all| all.agent(&self.source))
+        MutexGuard::map(self.inbound.checkpointer.cache(), |all| all.agent(&self.agent_source))
     }
 
     /// Like [`Self::cache`], for a change that the next checkpoint will save.
-    pub fn change(&self) -> MappedMutexGuard<'_, AgentCache> {
+    pub fn cache_for_update(&self) -> MappedMutexGuard<'_, AgentCache> {
         self.inbound.checkpointer.note_change();
-        MutexGuard::map(self.inbound.checkpointer.cache(), |all| all.change(&self.source))
+        MutexGuard::map(self.inbound.checkpointer.cache(), |all| {
+            all.agent_for_update(&self.agent_source)
+        })
     }
 
     pub fn add_gap(&self, open_gap: OpenGap) {
-        self.change().coverage().add_gap(open_gap);
+        self.cache_for_update().coverage().add_gap(open_gap);
         self.signals.gap_opened();
     }
 
     fn position_key(&self) -> String {
-        agent_key("position", &self.source)
+        agent_key("position", &self.agent_source)
     }
 }
 
 #[async_trait]
-impl Sink for Feed {
+impl Sink for AgentFeed {
     fn offer(&self, body: Bytes) -> Acked {
         self.inbound.offer(self.recipient.clone(), body)
     }
@@ -112,9 +114,9 @@ impl Sink for Feed {
         if self.connected.swap(true, Ordering::Relaxed) {
             return;
         }
-        let mut agent = self.change();
+        let mut agent = self.cache_for_update();
         let is_new = agent.is_new();
-        let has_open_gap = match resume {
+        let may_have_other_consumer = match resume {
             Resume::AckedThrough(sequence) => {
                 agent.coverage().acked_through.replace(sequence) < Some(sequence)
             }
@@ -124,14 +126,14 @@ impl Sink for Feed {
         agent.record.set_window(window);
         agent.streaming = true;
         drop(agent);
-        if has_open_gap && !is_new {
+        if may_have_other_consumer && !is_new {
             self.add_gap(OpenGap::suspected(GapReason::OtherConsumer));
         }
         self.registered.health.set_receiving(Condition::Working);
     }
 
     fn acknowledging(&self, through: u64) {
-        self.change().coverage().acked_through = Some(through);
+        self.cache_for_update().coverage().acked_through = Some(through);
     }
 
     fn caught_up(&self) {
@@ -152,7 +154,7 @@ impl Sink for Feed {
     }
 
     async fn expect_old_events(&self) -> Result<(), Halted> {
-        self.change().record.expect_old_events(clock::now());
+        self.cache_for_update().record.expect_old_events(clock::now());
         let checkpointer = &self.inbound.checkpointer;
         checkpointer.saved().await?;
         Ok(checkpointer.load_ids().await?)
@@ -177,8 +179,8 @@ impl Sink for Feed {
         if !certain {
             return Ok(());
         }
-        let held = self.signals.stage_history();
+        let staged = self.signals.stage_history();
         let stop = &self.inbound.term.stop;
-        stop.run_until_cancelled(held).await.unwrap_or(Err(Halted))
+        stop.run_until_cancelled(staged).await.unwrap_or(Err(Halted))
     }
 }

@@ -120,7 +120,7 @@ pub async fn watch(
             ack(&consumer.channel, delivery.delivery_tag);
             let is_probe = delivery.properties.content_type().is_none();
             if !is_probe {
-                yield wire::stored(delivery);
+                yield wire::decode(delivery);
             }
         }
     };
