@@ -55,12 +55,14 @@ fn arrived(expected: &[Expected], in_doubt: &[usize], redelivered: &[u64]) -> Op
             .map(|(_, entry)| &entry.body);
         redelivered.get(..length).is_some_and(|start| left.eq(start))
     };
-    // A batch nearly always arrives whole. If it can end inside a run of equal commands, more of
-    // them were on their way.
-    let body = |index: usize| in_doubt.get(index).map(|&at| expected[at].body);
-    let (inside_a_run, others): (Vec<_>, Vec<_>) =
-        (1..=in_doubt.len()).partition(|&count| body(count - 1) == body(count));
-    others.into_iter().chain(inside_a_run).find(fits)
+    // A batch nearly always arrives whole. If it can end inside its last run of equal commands,
+    // more of them were on their way. An earlier run is told by the other commands that follow it.
+    let body = |index: usize| expected[in_doubt[index]].body;
+    let is_in_last_run = |&count: &usize| {
+        count < in_doubt.len() && (count..in_doubt.len()).all(|at| body(at) == body(count - 1))
+    };
+    let (in_last_run, others): (Vec<_>, Vec<_>) = (1..=in_doubt.len()).partition(is_in_last_run);
+    others.into_iter().chain(in_last_run).find(fits)
 }
 
 #[cfg(test)]
@@ -91,6 +93,8 @@ mod tests {
             ("ABc", "ca", &[0, 1]),
             ("AB", "a", &[0, 1]),
             ("AAAa", "aa", &[0, 1, 2]),
+            // The acknowledgements broke off between two equal commands.
+            ("AABC", "abc", &[0]),
             // The broker has changed the order.
             ("ABC", "cab", &[]),
             ("Aabc", "cab", &[0]),
