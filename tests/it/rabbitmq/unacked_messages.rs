@@ -10,6 +10,7 @@ use relay_bridge::internals::model::{Destination, DestinationKind};
 
 use super::client::*;
 use crate::contract::testbed::*;
+use crate::support::{Kind, Proxy, TestBroker};
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
@@ -158,4 +159,35 @@ async fn each_dead_letter_queue_has_its_own_lock() {
     locked.await.unwrap();
     assert!(waits(session.browse_dead_letters(&bed.config.destinations.dead_letters)).await);
     session.browse_dead_letters(&other).await.unwrap();
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
+async fn acks_made_together_count_all_or_not_at_all() {
+    /// An ack's frame has 21 bytes, so the link breaks within the third.
+    const TWO_ACKS: usize = 50;
+
+    let broker = TestBroker::shared(Kind::RabbitMq).await;
+    let mut url: url::Url = broker.url.parse().unwrap();
+    let link = Proxy::to(url.port().unwrap()).await;
+    url.set_port(Some(link.port())).unwrap();
+    let mut behind_the_link = TestBroker::at(Kind::RabbitMq, url.to_string());
+    behind_the_link.prefix.clone_from(&broker.prefix);
+    let bed = ContractTestbed::on(broker);
+    let queue = &bed.config.destinations.commands;
+
+    let first = ContractTestbed::on(behind_the_link).session().await;
+    fill(&first, queue, 0..6).await;
+    let mut commands = first.consume(queue, 100).await.unwrap();
+    let deliveries = take(&mut commands.deliveries, 6).await;
+    link.truncate_requests(TWO_ACKS);
+    for finished in [1, 3, 5] {
+        ack(&commands, &deliveries[finished]);
+    }
+    assert!(waits(commands.acks.commit()).await);
+    link.cut();
+
+    let second = bed.session().await;
+    let mut commands = second.consume(queue, 100).await.unwrap();
+    assert_eq!(delivered(&mut commands, 4).await, [0, 1, 2, 3]);
 }

@@ -29,6 +29,7 @@ struct NetworkFaults {
     held: Option<Instant>,
     request_delay: Duration,
     reply_delay: Duration,
+    request_bytes: Option<usize>,
 }
 
 /// Dropping it closes its port and every connection.
@@ -88,6 +89,11 @@ impl Proxy {
         self.faults.send_modify(|faults| faults.reply_delay = delay);
     }
 
+    /// Forwards this many more bytes from each client, and drops all that follows.
+    pub fn truncate_requests(&self, bytes: usize) {
+        self.faults.send_modify(|faults| faults.request_bytes = Some(bytes));
+    }
+
     /// Ends every fault.
     pub fn heal(&self) {
         self.faults.send_modify(|faults| {
@@ -133,8 +139,14 @@ async fn connect(
     let (from_client, to_client) = client.into_split();
     let (from_server, to_server) = server.into_split();
     tokio::try_join!(
-        forward(from_client, to_server, faults.clone(), |faults| faults.request_delay),
-        forward(from_server, to_client, faults, |faults| faults.reply_delay),
+        forward(
+            from_client,
+            to_server,
+            faults.clone(),
+            |faults| faults.request_delay,
+            |faults| faults.request_bytes
+        ),
+        forward(from_server, to_client, faults, |faults| faults.reply_delay, |_| None),
     )
     .map(drop)
 }
@@ -145,6 +157,7 @@ async fn forward(
     mut to: OwnedWriteHalf,
     mut faults: watch::Receiver<NetworkFaults>,
     delay: fn(&NetworkFaults) -> Duration,
+    byte_limit: fn(&NetworkFaults) -> Option<usize>,
 ) -> io::Result<()> {
     let (sender, mut in_flight) = mpsc::channel(1024);
     let read = async move {
@@ -159,7 +172,12 @@ async fn forward(
         }
     };
     let write = async move {
-        while let Some((sent, chunk)) = in_flight.recv().await {
+        let mut since_limit = 0;
+        while let Some((sent, mut chunk)) = in_flight.recv().await {
+            if let Some(limit) = byte_limit(&faults.borrow()) {
+                chunk.truncate(limit - since_limit);
+                since_limit += chunk.len();
+            }
             wait_until_deliverable(&mut faults, sent, delay).await;
             let just_held = faults.borrow().held.is_some_and(|at| at.elapsed() < CLOSE_DELAY);
             if just_held && chunk.is_empty() {
