@@ -50,7 +50,8 @@ pub struct DeliveryTag(pub u64);
 
 #[async_trait]
 pub trait Acknowledger: Send + Sync {
-    /// Marks one delivery as finished, in any order.
+    /// Marks one delivery as finished, in any order. On a broker without a log, calls with no
+    /// `await` between them take effect all together or not at all.
     fn ack(&self, tag: DeliveryTag);
 
     /// Makes the broker confirm the `ack` calls so far, and returns the committed offsets. Nothing

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::error::{BrokerError, Result};
 use super::lease::{LEASE_DURATION, LONGEST_WRITE, Lease};
+use super::session::with_deadline;
 use crate::util::json;
 
 /// Counts the changes of a register. Zero: never written.
@@ -46,7 +47,7 @@ impl<R: Register> RegisterLease<R> {
 
     async fn claim(&mut self, holder: Option<String>) -> Result<bool> {
         let claim = json::to_bytes(&Claim { version: 1, holder }).into();
-        let written = self.register.replace(self.revision, claim).await?;
+        let written = with_deadline(self.register.replace(self.revision, claim)).await?;
         self.revision = written.unwrap_or(self.revision);
         Ok(written.is_some())
     }
@@ -73,7 +74,7 @@ impl<R: Register> Lease for RegisterLease<R> {
     async fn acquire(&mut self) -> Result<Duration> {
         let mut changed_at = Instant::now();
         loop {
-            let found = self.register.read().await?;
+            let found = with_deadline(self.register.read()).await?;
             let revision = found.as_ref().map_or(0, |(revision, _)| *revision);
             if revision != self.revision {
                 (self.revision, changed_at) = (revision, Instant::now());

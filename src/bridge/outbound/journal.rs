@@ -138,12 +138,11 @@ impl Journal {
         }
     }
 
-    /// Acknowledges the batch, in the order of delivery, and removes its entries.
+    /// Acknowledges the batch as a whole, and removes its entries.
     pub async fn acknowledge(&self, commits: &Commits) -> Result<()> {
-        let Some(Batch { mut commands, .. }) = self.batch.lock().take() else {
+        let Some(Batch { commands, .. }) = self.batch.lock().take() else {
             return Ok(());
         };
-        commands.sort_by_key(|(handle, _)| handle.number);
         let slots = || commands.iter().filter_map(|(handle, _)| handle.entry);
         for slot in slots() {
             self.table.update(slot, |entry| entry.stage = EntryStage::Acknowledged);

@@ -1,6 +1,6 @@
-//! Works out which acknowledgements of the last leader reached the broker.
+//! Works out whether the last leader's final batch of acknowledgements reached the broker.
 //!
-//! A new leader is given the journal's commands again, in order, less those whose acknowledgement
+//! A new leader is given the journal's commands again, in order, less that whole batch if it
 //! arrived. After them come any that were delivered too late to be saved. Only the body tells one
 //! from another, and equal bodies are different commands, so the whole sequence is compared.
 
@@ -10,7 +10,7 @@ use std::collections::HashMap;
 #[derive(Clone, Copy, Debug)]
 pub struct Expected {
     pub body: u64,
-    /// Its acknowledgement may have been sent. Those of one batch go in the order of delivery.
+    /// Its acknowledgement may have been sent.
     pub in_doubt: bool,
 }
 
@@ -29,8 +29,9 @@ pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) 
     if counts.values().all(|(expected, came)| came >= expected) {
         return Vec::new();
     }
-    if is_whole && let Some(count) = arrived(expected, &in_doubt, redelivered) {
-        return in_doubt[..count].to_vec();
+    let others = expected.iter().filter(|entry| !entry.in_doubt).map(|entry| entry.body);
+    if is_whole && redelivered.starts_with(&Vec::from_iter(others)) {
+        return in_doubt;
     }
     // The order has changed, or commands were purged. Of equal ones those in doubt are taken for
     // gone, or one that is unsent could be given a sent one's identity.
@@ -42,27 +43,6 @@ pub fn acknowledged(expected: &[Expected], redelivered: &[u64], is_whole: bool) 
         _ => false,
     };
     in_doubt.into_iter().filter(is_missing).collect()
-}
-
-/// How many of the batch's acknowledgements must have arrived to leave this sequence.
-fn arrived(expected: &[Expected], in_doubt: &[usize], redelivered: &[u64]) -> Option<usize> {
-    let fits = |&count: &usize| {
-        let length = expected.len() - count;
-        let left = expected
-            .iter()
-            .enumerate()
-            .filter(|(at, entry)| !entry.in_doubt || *at > in_doubt[count - 1])
-            .map(|(_, entry)| &entry.body);
-        redelivered.get(..length).is_some_and(|start| left.eq(start))
-    };
-    // A batch nearly always arrives whole. If it can end inside its last run of equal commands,
-    // more of them were on their way. An earlier run is told by the other commands that follow it.
-    let body = |index: usize| expected[in_doubt[index]].body;
-    let is_in_last_run = |&count: &usize| {
-        count < in_doubt.len() && (count..in_doubt.len()).all(|at| body(at) == body(count - 1))
-    };
-    let (in_last_run, others): (Vec<_>, Vec<_>) = (1..=in_doubt.len()).partition(is_in_last_run);
-    others.into_iter().chain(in_last_run).find(fits)
 }
 
 #[cfg(test)]
@@ -88,13 +68,11 @@ mod tests {
             ("Aa", "aa", &[][..]),
             ("Aa", "a", &[0]),
             ("Aba", "ba", &[0]),
-            ("ABc", "bc", &[0]),
             // The last is new, and was delivered too late to be saved.
             ("ABc", "ca", &[0, 1]),
             ("AB", "a", &[0, 1]),
+            ("AB", "b", &[0, 1]),
             ("AAAa", "aa", &[0, 1, 2]),
-            // The acknowledgements broke off between two equal commands.
-            ("AABC", "abc", &[0]),
             // The broker has changed the order.
             ("ABC", "cab", &[]),
             ("Aabc", "cab", &[0]),
@@ -113,15 +91,14 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn different_commands_are_recognised_wherever_a_batch_is_cut(
+        fn different_commands_are_recognised_before_unsaved_ones(
             in_doubt: Vec<bool>,
-            cut: usize,
+            has_arrived: bool,
             unsaved in 0..5u64,
         ) {
             let entry = |(body, &in_doubt)| Expected { body, in_doubt };
             let expected: Vec<_> = (10..).zip(&in_doubt).map(entry).collect();
-            let mut gone: Vec<_> = (0..in_doubt.len()).filter(|&at| in_doubt[at]).collect();
-            gone.truncate(cut % (gone.len() + 1));
+            let gone: Vec<_> = (0..in_doubt.len()).filter(|&at| has_arrived && in_doubt[at]).collect();
             let left = (0..expected.len()).filter(|at| !gone.contains(at));
             let redelivered: Vec<_> = left.map(|at| expected[at].body).chain(0..unsaved).collect();
             prop_assert_eq!(acknowledged(&expected, &redelivered, true), gone);

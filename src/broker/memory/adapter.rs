@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::{self, BoxFuture, FutureExt};
 use futures_util::stream::{self, BoxStream};
+use parking_lot::Mutex;
 
 use super::flavor::Flavor;
 use super::link::WriteKind;
@@ -134,6 +135,7 @@ impl Consumer for MemoryAdapter {
         Ok(Subscription {
             deliveries: self.follow(topic.clone(), deliver),
             acks: Arc::new(MemoryAcknowledger {
+                batch: (!self.flavor.has_log()).then(Arc::default),
                 session: self.session.clone(),
                 state: self.state.clone(),
                 destination: destination.clone(),
@@ -148,7 +150,10 @@ impl Consumer for MemoryAdapter {
     }
 }
 
+#[derive(Clone)]
 struct MemoryAcknowledger {
+    /// Without a log: the acks that will go in one write.
+    batch: Option<Arc<Mutex<Vec<DeliveryTag>>>>,
     session: Arc<LinkSession>,
     state: StateHandle,
     destination: Destination,
@@ -156,6 +161,16 @@ struct MemoryAcknowledger {
 }
 
 impl MemoryAcknowledger {
+    fn send_batch(&self) {
+        let tags = self.batch.as_ref().map(|batch| std::mem::take(&mut *batch.lock()));
+        tags.into_iter().filter(|tags| !tags.is_empty()).for_each(|tags| self.send(tags));
+    }
+
+    /// If the write is lost, the next commit gets no answer.
+    fn send(&self, tags: Vec<DeliveryTag>) {
+        drop(self.write(move |topic| tags.into_iter().for_each(|tag| topic.acknowledge(tag))));
+    }
+
     fn write<T: Send + 'static>(
         &self,
         apply: impl FnOnce(&MemoryTopic) -> T + Send + 'static,
@@ -170,11 +185,16 @@ impl MemoryAcknowledger {
 #[async_trait]
 impl Acknowledger for MemoryAcknowledger {
     fn ack(&self, tag: DeliveryTag) {
-        // If it is lost, the next commit gets no answer.
-        drop(self.write(move |topic| topic.acknowledge(tag)));
+        let Some(batch) = &self.batch else {
+            return self.send(vec![tag]);
+        };
+        batch.lock().push(tag);
+        let this = self.clone();
+        tokio::spawn(async move { this.send_batch() });
     }
 
     async fn commit(&self) -> Result<Offsets> {
+        self.send_batch();
         self.write(MemoryTopic::commit).await
     }
 }

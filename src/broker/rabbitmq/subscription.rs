@@ -37,6 +37,8 @@ struct PendingAcks {
     channel: Channel,
     batcher: Mutex<AckBatcher>,
     filled: Notify,
+    /// Held for each transaction. It also keeps an ack from following a later one that covers it.
+    sending: tokio::sync::Mutex<()>,
 }
 
 impl PendingAcks {
@@ -45,12 +47,17 @@ impl PendingAcks {
         self.filled.notify_one();
     }
 
-    fn send(&self) {
-        // Under the lock, or an ack could arrive after a later one that covers it.
-        let mut batcher = self.batcher.lock();
-        for BasicAck { tag, multiple } in batcher.take_acks() {
+    /// In one transaction, so that a connection that breaks half way acknowledges none of them.
+    async fn send(&self) -> Result<()> {
+        let _sending = self.sending.lock().await;
+        let acks = self.batcher.lock().take_acks();
+        for &BasicAck { tag, multiple } in &acks {
             consumer::send_ack(&self.channel, tag, BasicAckOptions { multiple });
         }
+        if !acks.is_empty() {
+            self.channel.tx_commit().await?;
+        }
+        Ok(())
     }
 }
 
@@ -63,14 +70,19 @@ pub async fn consume(
     window: usize,
 ) -> Result<Subscription> {
     let channel = client.consuming.channel().await?;
+    channel.tx_select().await?;
     let prefetch = u16::try_from(window.max(1)).unwrap_or(u16::MAX);
     let mut consumer = ChannelConsumer::start(channel.clone(), queue, prefetch).await?;
 
     // Reading ahead, within the prefetch, notices a cancellation although nobody polls.
     let (sender, mut received) = mpsc::unbounded_channel();
     let dropped = CancellationToken::new();
-    let pending =
-        Arc::new(PendingAcks { channel, batcher: Mutex::default(), filled: Notify::new() });
+    let pending = Arc::new(PendingAcks {
+        channel,
+        batcher: Mutex::default(),
+        filled: Notify::new(),
+        sending: tokio::sync::Mutex::default(),
+    });
     let acks = Arc::new(RabbitMqAcknowledger {
         client: Arc::clone(client),
         pending: Arc::clone(&pending),
@@ -101,10 +113,9 @@ pub async fn consume(
         };
         let acknowledge = async {
             while dropped.run_until_cancelled(pending.filled.notified()).await.is_some() {
-                pending.send();
+                pending.send().await?;
             }
-            pending.send();
-            Ok(())
+            pending.send().await
         };
         tokio::select! {
             ended = read => ended,
@@ -142,7 +153,7 @@ impl Acknowledger for RabbitMqAcknowledger {
 
 impl RabbitMqAcknowledger {
     async fn flush(&self) -> Result<()> {
-        self.pending.send();
+        self.pending.send().await?;
         let channel = &self.pending.channel;
         if self.shared {
             // A second consumer would be given messages, so a round trip has to do.

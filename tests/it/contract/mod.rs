@@ -4,9 +4,9 @@ mod consuming;
 mod dead_letters;
 mod destinations;
 mod leading;
-pub mod losses;
 mod publishing;
 mod reading;
+pub mod removals;
 mod sessions;
 pub mod testbed;
 

@@ -12,7 +12,7 @@ use rdkafka::{Offset, TopicPartitionList};
 use relay_bridge::internals::broker::{Offsets, SeekPosition};
 
 use super::client::Client;
-use crate::contract::losses::{self, consume_counting};
+use crate::contract::removals::{self, consume_counting};
 use crate::contract::testbed::*;
 use crate::support::{Kind, TEST_TIMEOUT, eventually};
 
@@ -146,7 +146,7 @@ async fn deleted_markers_and_aborted_commands_are_no_loss() {
     let topics = &bed.config.destinations;
     let (leader, mut commands) = consume_counting(&bed, &topics.commands, &removed).await;
     send_in_transactions(&bed, &[("1", true), ("2", false)]).await;
-    losses::finish(&mut commands, &[1]).await;
+    removals::finish(&mut commands, &[1]).await;
     eventually("the commit to pass the markers", TEST_TIMEOUT, async || {
         assert!(commands.deliveries.next().now_or_never().is_none());
         commands.acks.commit().await.unwrap() == Offsets::single(4)
@@ -155,10 +155,10 @@ async fn deleted_markers_and_aborted_commands_are_no_loss() {
     step_down(leader).await;
 
     let (server, topic) = (&bed.config.servers[0], topics.commands.name());
-    losses::remove_first(Kind::Kafka, server, topic, 4).await;
+    removals::remove_first(Kind::Kafka, server, topic, 4).await;
     let (leader, mut commands) = consume_counting(&bed, &topics.commands, &removed).await;
     fill(&leader.0, &topics.commands, [3]).await;
-    losses::finish(&mut commands, &[3]).await;
+    removals::finish(&mut commands, &[3]).await;
     assert_eq!(removed.load(Ordering::Relaxed), 0);
 }
 

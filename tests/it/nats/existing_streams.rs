@@ -11,7 +11,7 @@ use relay_bridge::internals::broker::{BrokerError, Detail, Offsets, Prepared};
 use relay_bridge::internals::model::Message;
 
 use super::{client, stream_name};
-use crate::contract::losses::{consume_counting, finish};
+use crate::contract::removals::{consume_counting, finish};
 use crate::contract::testbed::*;
 use crate::support::Kind;
 use crate::support::diagnostics::{failed_checks, prepare};

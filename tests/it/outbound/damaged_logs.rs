@@ -11,7 +11,7 @@ use relay_bridge::sim::{Conversation, Effect};
 
 use super::requests::{allowing_every_write, voice_memo};
 use super::testbed::{OutboundTestbed, text, texts, wait_hits};
-use crate::contract::losses::remove_first;
+use crate::contract::removals::remove_first;
 use crate::kafka::client::Client;
 use crate::support::servers::Signal;
 use crate::support::tools::{python, run_blocking, stdout_of};
