@@ -1,4 +1,4 @@
-//! Routes a verified webhook to the writer on the leader, to the inbox on any other replica.
+//! Routes a verified webhook to the writer on the leader, and to the inbox on any other replica.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -229,7 +229,7 @@ impl Writer {
         match published.outcome {
             Ok(receipt) => {
                 let now = clock::now();
-                self.capacity.record_write(published.took);
+                self.capacity.note_write(published.took);
                 metrics.broker_ack_seconds.observe(published.took.as_secs_f64());
                 if let Some(created_at) = write.created_at {
                     let age = now.duration_since(created_at).as_secs_f64();

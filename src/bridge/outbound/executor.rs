@@ -31,7 +31,7 @@ impl Senders {
     fn of(&self, agent: &Arc<RegisteredAgent>) -> Arc<AgentSender> {
         let mut senders = self.by_name.lock();
         let sender = senders.entry(agent.config.name.clone());
-        (sender.or_insert_with(|| Arc::new(AgentSender::new(agent.clone())))).clone()
+        sender.or_insert_with(|| Arc::new(AgentSender::new(agent.clone()))).clone()
     }
 }
 

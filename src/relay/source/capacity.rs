@@ -63,7 +63,7 @@ impl Capacity {
 
     /// Adapts the limit to how long a write took. A slow write lowers it, whether the CPU, the
     /// network or the broker was the cause. A fast one raises it, if it is used up.
-    pub fn record_write(&self, took: Duration) {
+    pub fn note_write(&self, took: Duration) {
         let limit = self.limit.load(Relaxed);
         if took > SLOW_WRITE && limit > MIN_EVENTS {
             self.limit.store(limit - 1, Relaxed);
@@ -121,7 +121,7 @@ mod tests {
         let round = |milliseconds| {
             let (open, mut more) = (fill(&capacity), Vec::new());
             for _ in &open {
-                capacity.record_write(Duration::from_millis(milliseconds));
+                capacity.note_write(Duration::from_millis(milliseconds));
                 more.extend(fill(&capacity));
             }
             open.len()
