@@ -1,8 +1,11 @@
 //! Tests `tail`.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use relay_bridge::sim::{Generation, Options};
 use serde_json::json;
+use tokio::time::sleep;
 
 use crate::support::{Kind, Server, TEST_TIMEOUT, Testbed, Topic, on_every_broker};
 
@@ -18,6 +21,10 @@ async fn reading_back_joins_what_comes_and_takes_nothing(kind: Kind) {
     new.wait_for_output("Listening").await;
 
     let since = format!("tail --json -n 1 --since {}", Timestamp::now());
+    if kind == Kind::Kafka {
+        // The fence's timestamps lag a little, until a later renewal of the lease.
+        sleep(Duration::from_secs(3)).await;
+    }
     let all = bed.start_tool("tail --json -n 2 --from-start");
     let next = ada.say("new");
     assert_eq!(new.finish().await.exits(0).column("event_id"), [&*next.id]);
