@@ -1,11 +1,14 @@
 //! `backfill`: hands messages from Relay's history to the leader, through the inbox.
 
 use std::collections::VecDeque;
+use std::panic::resume_unwind;
+use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use jiff::Timestamp;
 use serde::Serialize;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::agent_selection::Agents;
 use super::format::{counted, some_of};
@@ -116,7 +119,7 @@ impl Backfill<'_> {
         summary: &mut Summary,
     ) -> Result<(), BackfillError> {
         let progress = progress_bar(&config.name);
-        let agent = Agent::identify(&self.agents.relay, config).await?;
+        let agent = Arc::new(Agent::identify(&self.agents.relay, config).await?);
         let survey = backfill::survey(&agent, self.since).await?;
         summary.unreadable_chats = survey.unreadable;
         progress.set_length(survey.chats.len() as u64);
@@ -126,20 +129,25 @@ impl Backfill<'_> {
             metrics: AgentMetrics::default(),
             redrive: None,
         };
-        let read = async |chat: &Chat| {
-            let messages = backfill::received(&agent, chat, self.since, usize::MAX).await?;
-            let events = messages.iter().map(|message| Message {
-                // Only each chat's order matters, so different chats need not wait for each other.
-                order_key: Some(chat.id.clone()),
-                ..inbox::from_relay(
-                    &config.name,
-                    &self.agents.origin,
-                    backfill::backfilled(&agent, &chat.id, message),
-                )
-            });
-            Ok(events.collect())
+        // As tasks, or a read would time out unpolled while a large chat is being published.
+        let read = |chat: Chat| {
+            let (agent, since) = (agent.clone(), self.since);
+            let (name, origin) = (config.name.clone(), self.agents.origin.clone());
+            AbortOnDropHandle::new(tokio::spawn(async move {
+                let messages = backfill::received(&agent, &chat, since, usize::MAX).await?;
+                let events = messages.iter().map(|message| Message {
+                    // Only each chat's order matters, so chats need not wait for each other.
+                    order_key: Some(chat.id.clone()),
+                    ..inbox::from_relay(
+                        &name,
+                        &origin,
+                        backfill::backfilled(&agent, &chat.id, message),
+                    )
+                });
+                Ok(events.collect())
+            }))
         };
-        let mut chats = stream::iter(&survey.chats).map(read).buffer_unordered(READS_AT_ONCE);
+        let mut chats = stream::iter(survey.chats).map(read).buffer_unordered(READS_AT_ONCE);
         let mut publisher = OrderedPublisher::new(self.session);
         let (mut unpublished, mut outcome) = (VecDeque::<Message>::new(), Ok(()));
         loop {
@@ -163,7 +171,7 @@ impl Backfill<'_> {
                         progress.inc(1);
                     }
                 }
-                Some(read) = chats.next(), if unpublished.is_empty() && outcome.is_ok() => match read {
+                Some(read) = chats.next(), if unpublished.is_empty() && outcome.is_ok() => match read.unwrap_or_else(|error| resume_unwind(error.into_panic())) {
                     Ok(messages) => unpublished = messages,
                     // What has been read is still published.
                     Err(error) => outcome = Err(BackfillError::Relay(error)),

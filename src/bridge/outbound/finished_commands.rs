@@ -39,8 +39,8 @@ pub struct FinishedCommands {
 
 #[derive(Default)]
 struct Known {
-    /// The commands that have a result, and may be delivered again. A position would not do: producers choose Kafka's
-    /// timestamps, so a new command can get a lost one's.
+    /// The commands that have a result, and may be delivered again. A position would not do:
+    /// producers choose Kafka's timestamps, so a new command can get a lost one's.
     inherited: HashSet<CommandIdentity>,
     /// Commands before these offsets and this time may be finished ones whose results have expired.
     expired: Option<(Offsets, Timestamp)>,
