@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use super::blobs::BlobStorage;
 use super::consume::Consumer;
 use super::dead_letters::DeadLetterStore;
 use super::error::{BrokerError, Result};
@@ -69,11 +70,11 @@ pub trait Lifecycle: Send + Sync {
 
 /// All that an adapter implements.
 pub trait Broker:
-    Publisher + Consumer + Observer + DeadLetterStore + Election + StateStore + Lifecycle
+    Publisher + Consumer + Observer + DeadLetterStore + BlobStorage + Election + StateStore + Lifecycle
 {
 }
 
 impl<T> Broker for T where
-    T: Publisher + Consumer + Observer + DeadLetterStore + Election + StateStore + Lifecycle
+    T: Publisher + Consumer + Observer + DeadLetterStore + BlobStorage + Election + StateStore + Lifecycle
 {
 }

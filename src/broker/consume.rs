@@ -58,4 +58,18 @@ pub trait Acknowledger: Send + Sync {
     /// below them is delivered again, to anyone, unless the log loses its end. They are empty on a
     /// broker without a log. Never runs twice at once.
     async fn commit(&self) -> Result<Offsets>;
+
+    /// Like `ack` for all of `tags` at once, on a broker without a log. It also leaves `marker`, in
+    /// the same step: no crash of this process can come between the two. Never runs twice at once.
+    async fn ack_with_marker(&self, tags: &[DeliveryTag], _marker: u64) -> Result<()> {
+        tags.iter().for_each(|&tag| self.ack(tag));
+        Ok(())
+    }
+
+    /// The marker of the last leader that left one, if the acknowledgements that went with it are
+    /// known to have taken effect. A failure of the broker may lose a marker, but never keeps one
+    /// without its acknowledgements. Call it after the first delivery, and before leaving a marker.
+    async fn last_marker(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
 }

@@ -4,6 +4,7 @@
 //! [`BrokerError::Refused`], the caller closes the [`Session`] and opens a new one.
 
 mod adapters;
+mod blobs;
 mod connection;
 mod consume;
 mod dead_letters;
@@ -33,6 +34,7 @@ mod state;
 mod stored;
 
 pub use self::adapters::{ConfiguredConnector, connect, requirements};
+pub use self::blobs::{BlobAddress, BlobStorage, BlobStore};
 pub use self::connection::{Broker, Check, Connection, Connector, Lifecycle, Prepared};
 pub use self::consume::{Acknowledger, Consumer, Delivery, DeliveryTag, Subscription};
 pub use self::dead_letters::{Browser, DeadLetterStore};

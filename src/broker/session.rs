@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, timeout};
 
+use super::blobs::BlobStorage;
 use super::connection::{Broker, Connector};
 use super::consume::Consumer;
 use super::dead_letters::DeadLetterStore;
@@ -76,6 +77,10 @@ impl Session {
         &*self.0.broker
     }
 
+    pub fn blob_storage(&self) -> &dyn BlobStorage {
+        &*self.0.broker
+    }
+
     pub fn election(&self) -> &dyn Election {
         &*self.0.broker
     }
@@ -87,6 +92,11 @@ impl Session {
     /// Whether the broker keeps what has been consumed, so that it can be read back.
     pub fn has_log(&self) -> bool {
         self.0.broker.log().is_some()
+    }
+
+    /// Whether the session was opened with this destination.
+    pub fn serves(&self, destination: &Destination) -> bool {
+        self.0.broker.size_limit(destination).is_ok()
     }
 
     /// From now on the session fails by itself at `instant`, unless this is called again first.

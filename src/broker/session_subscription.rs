@@ -55,6 +55,20 @@ impl Commits {
         self.acked.notify_one();
     }
 
+    /// See [`Acknowledger::ack_with_marker`].
+    pub async fn ack_with_marker(
+        &self,
+        settled: impl Iterator<Item = (DeliveryTag, Settlement)>,
+        marker: u64,
+    ) -> Result<()> {
+        let tags = Vec::from_iter(settled.map(|(tag, _)| tag));
+        self.session.call(self.acks.ack_with_marker(&tags, marker)).await
+    }
+
+    pub async fn last_marker(&self) -> Result<Option<u64>> {
+        self.session.call(self.acks.last_marker()).await
+    }
+
     /// Waits until a commit is worth making, or returns false at `stop`.
     pub async fn due(&self, stop: &CancellationToken) -> bool {
         let due = async {

@@ -19,6 +19,8 @@ pub enum DestinationKind {
     DeadLetters,
     /// Events that standbys and command-line tools hand to the leader, which alone publishes them.
     Inbox,
+    /// Pages of commands that the leader has taken off their destination, while they wait.
+    Backlog,
 }
 
 impl Destination {
@@ -51,6 +53,8 @@ pub struct Destinations {
     pub results: Destination,
     pub dead_letters: Destination,
     pub inbox: Destination,
+    /// Only a leader uses it, and it can do without.
+    pub backlog: Destination,
 }
 
 impl Destinations {
@@ -63,11 +67,17 @@ impl Destinations {
             results: named(DestinationKind::Results, "results"),
             dead_letters: named(DestinationKind::DeadLetters, "dead-letters"),
             inbox: named(DestinationKind::Inbox, "inbox"),
+            backlog: named(DestinationKind::Backlog, "backlog"),
         }
     }
 
-    pub fn all(&self) -> Vec<Destination> {
-        let Self { events, commands, results, dead_letters, inbox } = self.clone();
+    /// All but the backlog.
+    pub fn required(&self) -> Vec<Destination> {
+        let Self { events, commands, results, dead_letters, inbox, backlog: _ } = self.clone();
         vec![events, commands, results, dead_letters, inbox]
+    }
+
+    pub fn all(&self) -> Vec<Destination> {
+        [self.required(), vec![self.backlog.clone()]].concat()
     }
 }

@@ -117,6 +117,7 @@ impl Agent {
                 self.api.read(conversation.as_str(), message.as_ref().map(PathSegment::as_str))?
             }
             Action::Request(request) => request_command::call(&*self.api, request, &key)?,
+            Action::Control(_) => return Ok(Vec::new()),
         };
         Ok(vec![call])
     }

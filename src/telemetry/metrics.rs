@@ -22,6 +22,8 @@ pub struct Metrics {
     pub commands_waiting: Gauge,
     /// Unix time at which the oldest unfinished command was published, or zero.
     pub oldest_command_at: Gauge<f64, AtomicU64>,
+    /// How many of the waiting commands are in the backlog's destination.
+    pub commands_parked: Gauge,
     pub broker_sessions: Counter,
     /// Commands that retention, a purge or a limit removed before the bridge had finished them.
     pub commands_removed: Counter,
@@ -46,6 +48,10 @@ pub struct AgentMetrics {
     pub history_requests: Counter,
     pub commands_sent: Counter,
     pub commands_failed: Counter,
+    pub commands_cancelled: Counter,
+    /// The agent's share of [`Metrics::commands_waiting`], and the time of its oldest.
+    pub commands_waiting: Gauge,
+    pub oldest_command_at: Gauge<f64, AtomicU64>,
     pub commands_dead_lettered: Counter,
     pub command_retries: Counter,
     pub rate_limited: Counter,
@@ -80,6 +86,7 @@ impl Default for Metrics {
             relay_request_seconds: DurationHistogram::new(exponential_buckets(0.004, 2.0, 13)),
             commands_waiting: Gauge::default(),
             oldest_command_at: Gauge::default(),
+            commands_parked: Gauge::default(),
             broker_sessions: Counter::default(),
             commands_removed: Counter::default(),
             inbox_events_removed: Counter::default(),

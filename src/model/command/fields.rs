@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 #[schemars(title = "Command", deny_unknown_fields)]
 pub struct Fields {
     /// What to do. The default is `send`. Typing and `read` are best effort.
-    #[schemars(extend("enum" = ["send", "react", "unreact", "typing", "stop_typing", "read", "request", null]))]
+    #[schemars(extend("enum" = ["send", "react", "unreact", "typing", "stop_typing", "read", "request", "cancel", "list", null]))]
     pub action: Option<String>,
     /// The agent's configured name, or its id. Needed when the bridge serves several.
     pub agent: Option<String>,
@@ -18,6 +18,9 @@ pub struct Fields {
     pub conversation_id: Option<String>,
     /// Another name for `conversation_id`.
     pub chat_id: Option<String>,
+    /// Marks bulk work, which unmarked commands overtake. `cancel`, `list`: the batch to act on.
+    #[schemars(length(max = 1000))]
+    pub batch: Option<String>,
     /// `send`: a handle, or several, in place of a conversation.
     pub to: Option<Handles>,
     /// `send`: confirms that several handles in `to` are to share one group.
@@ -51,6 +54,9 @@ pub struct Fields {
     /// `request`: the JSON body. It may bring its own key, in `message.idempotency_key`.
     #[schemars(with = "Option<Value>")]
     pub body: Option<Box<RawValue>>,
+    /// `list`: how many agents, batches and conversations to name. The default is 20 of each.
+    #[schemars(range(max = 100))]
+    pub limit: Option<usize>,
     /// Commands with the same key make one message. Derive it from the event that is answered.
     #[schemars(length(max = 1000))]
     pub idempotency_key: Option<String>,
@@ -75,6 +81,7 @@ pub const COMMON: &[&str] = &[
     "agent",
     "conversation_id",
     "chat_id",
+    "batch",
     "idempotency_key",
     "correlation_id",
     "expires_at",
@@ -93,4 +100,6 @@ pub const ACTIONS: &[(&str, &[&str])] = &[
     ("stop_typing", &["invocation_id"]),
     ("read", &["message_id"]),
     ("request", &["method", "path", "body"]),
+    ("cancel", &[]),
+    ("list", &["limit"]),
 ];

@@ -1,6 +1,7 @@
 //! Commands, which a bot publishes, and their results.
 
 mod fields;
+mod listing;
 mod parse;
 mod result;
 
@@ -8,6 +9,7 @@ use jiff::Timestamp;
 use serde_json::value::RawValue;
 
 pub use self::fields::Fields;
+pub use self::listing::{Cancelled, Group, Groups, Listing};
 pub use self::parse::{MAX_COMMAND_BYTES, parse};
 pub use self::result::{CommandResult, Failure, Labels, Status};
 
@@ -43,6 +45,16 @@ pub enum Action {
     Typing { conversation: PathSegment, started: bool, invocation_id: Option<String> },
     Read { conversation: PathSegment, message: Option<PathSegment> },
     Request(Request),
+    Control(Control),
+}
+
+/// An action on the agent's earlier commands, which does not go to Relay. The command's `batch`
+/// and conversation say which.
+#[derive(Clone, Copy, Debug)]
+pub enum Control {
+    Cancel,
+    /// Up to `limit` agents, batches and conversations each.
+    List { limit: usize },
 }
 
 #[derive(Debug)]

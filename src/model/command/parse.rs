@@ -8,13 +8,16 @@ use serde_json::value::RawValue;
 
 use super::fields::{ACTIONS, COMMON, Fields, Handles};
 use super::{
-    Action, Command, Content, Failure, Labels, PathSegment, Reaction, Request, SendMessage,
+    Action, Command, Content, Control, Failure, Labels, PathSegment, Reaction, Request, SendMessage,
     SendTarget,
 };
 use crate::model::dead_letter::truncate_for_header;
 
 pub const MAX_COMMAND_BYTES: usize = 4 * 1024 * 1024;
 const MAX_LABEL_BYTES: usize = 1000;
+const DEFAULT_LIST_LIMIT: usize = 20;
+/// With the longest names, a list still fits in a result.
+const MAX_LIST_LIMIT: usize = 100;
 
 type Present<'a> = BTreeMap<Cow<'a, str>, &'a RawValue>;
 
@@ -55,6 +58,7 @@ fn labels(present: &Present) -> Labels {
         action: Some(action),
         agent: text("agent"),
         conversation_id: text("conversation_id").or_else(|| text("chat_id")),
+        batch: text("batch"),
         idempotency_key: text("idempotency_key"),
         correlation_id: text("correlation_id"),
     }
@@ -70,6 +74,7 @@ fn command(present: &Present, labels: &Labels) -> Result<Command, Failure> {
     for (label, value) in [
         ("action", &fields.action),
         ("agent", &fields.agent),
+        ("batch", &fields.batch),
         ("idempotency_key", &fields.idempotency_key),
         ("correlation_id", &fields.correlation_id),
     ] {
@@ -146,6 +151,14 @@ fn action(name: &str, fields: Fields) -> Result<Action, Failure> {
             let path = fields.path.ok_or_else(|| needs("path"))?;
             Action::Request(request(fields.method.as_deref(), &path, fields.body)?)
         }
+        "cancel" if conversation.is_none() && fields.batch.is_none() => {
+            return Err(Failure::invalid("`cancel` needs `batch` or `conversation_id`"));
+        }
+        "cancel" => Action::Control(Control::Cancel),
+        "list" => match fields.limit.unwrap_or(DEFAULT_LIST_LIMIT) {
+            limit @ ..=MAX_LIST_LIMIT => Action::Control(Control::List { limit }),
+            _ => return Err(Failure::invalid(format!("`limit` is {MAX_LIST_LIMIT} at most"))),
+        },
         _ => Action::Send(send(conversation, fields)?),
     })
 }

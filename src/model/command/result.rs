@@ -18,7 +18,7 @@ pub struct CommandResult {
     /// The messages that a `send` made. A long text that failed half way lists those that went.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub message_ids: Vec<String>,
-    /// Relay's answer to a `request`.
+    /// Relay's answer to a `request`, or the bridge's to a `cancel` or `list`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<serde_json::Value>")]
     pub response: Option<Box<RawValue>>,
@@ -56,6 +56,8 @@ pub struct Labels {
     /// After a send with `to`, the conversation that Relay chose.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub conversation_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<String>,
     /// The command's own key, or the one that the bridge made for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idempotency_key: Option<String>,
@@ -74,6 +76,7 @@ pub struct Failure {
 }
 
 impl Failure {
+    pub const CANCELLED: &str = "cancelled";
     pub const EXPIRED: &str = "expired";
     pub const SUPERSEDED: &str = "superseded";
 

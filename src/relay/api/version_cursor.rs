@@ -68,7 +68,7 @@ impl Api for CursorApi {
             Action::React(_) => (None, Some(Rate::new("react", 120, 60))),
             Action::Typing { .. } => (None, Some(Rate::new("typing", 120, 60))),
             Action::Read { .. } => (None, Some(Rate::new("read", 240, 60))),
-            Action::Request(_) => (None, None),
+            Action::Request(_) | Action::Control(_) => (None, None),
         };
         Rates { per_conversation, per_agent }
     }
