@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
+use super::recent_writers::RecentWriters;
 use super::replica::{Replica, SessionError};
 use super::state::{State, origin_of};
 use super::term::{Term, join_all};
@@ -90,6 +91,7 @@ async fn lead(replica: &Replica, session: &Session) -> std::result::Result<(), S
         metrics: replica.metrics.clone(),
         session: session.clone(),
         stop: replica.stop.clone(),
+        recent_writers: RecentWriters::load(&state)?,
         state,
     });
     info!(instance = replica.instance, "leading");

@@ -5,6 +5,7 @@ pub mod dead_letters;
 pub mod inbound;
 mod leader_election;
 mod outbound;
+mod recent_writers;
 mod reconnect;
 pub mod registry;
 mod replica;
@@ -22,6 +23,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use tracing::info;
 
+pub use self::reconnect::WITHOUT_BACKLOG;
 use self::replica::Replica;
 use crate::broker::Connector;
 use crate::config::{self, Config};

@@ -117,7 +117,7 @@ pub fn encode(value: &impl Serialize) -> Bytes {
     json::to_bytes(&Versioned { version: VERSION, value })
 }
 
-fn decode<T: DeserializeOwned>(key: &str, stored: &[u8]) -> Result<T> {
+pub fn decode<T: DeserializeOwned>(key: &str, stored: &[u8]) -> Result<T> {
     let damaged = |error: serde_json::Error| {
         BrokerError::setup(
             format!("the stored value `{key}` is damaged: {error}"),

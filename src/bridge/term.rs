@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
+use super::recent_writers::RecentWriters;
 use super::registry::AgentRegistry;
 use super::state::State;
 use crate::broker::{BrokerError, Result, Session};
@@ -19,6 +20,7 @@ pub struct Term {
     pub metrics: Arc<Metrics>,
     pub session: Session,
     pub state: State,
+    pub recent_writers: RecentWriters,
     /// When cancelled: take nothing new, but finish and acknowledge what is in flight.
     pub stop: CancellationToken,
 }

@@ -75,6 +75,13 @@ pub trait Broker:
 }
 
 impl<T> Broker for T where
-    T: Publisher + Consumer + Observer + DeadLetterStore + BlobStorage + Election + StateStore + Lifecycle
+    T: Publisher
+        + Consumer
+        + Observer
+        + DeadLetterStore
+        + BlobStorage
+        + Election
+        + StateStore
+        + Lifecycle
 {
 }

@@ -58,10 +58,10 @@ impl Commits {
     /// See [`Acknowledger::ack_with_marker`].
     pub async fn ack_with_marker(
         &self,
-        settled: impl Iterator<Item = (DeliveryTag, Settlement)>,
+        settled: Vec<(DeliveryTag, Settlement)>,
         marker: u64,
     ) -> Result<()> {
-        let tags = Vec::from_iter(settled.map(|(tag, _)| tag));
+        let tags = Vec::from_iter(settled.into_iter().map(|(tag, _)| tag));
         self.session.call(self.acks.ack_with_marker(&tags, marker)).await
     }
 

@@ -2,6 +2,7 @@
 
 use futures_util::stream::BoxStream;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::error::Result;
 use super::offsets::Position;
@@ -21,7 +22,7 @@ pub struct Stored {
 }
 
 /// Where a command's sender waits for the result.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ReplyTo {
     pub address: String,
     pub correlation_id: Option<String>,

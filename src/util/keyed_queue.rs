@@ -34,10 +34,6 @@ impl<K: Hash + Eq, T> KeyedQueue<K, T> {
         }
         next
     }
-
-    pub fn is_busy(&self, key: &K) -> bool {
-        self.waiting.contains_key(key)
-    }
 }
 
 impl<K, T> Default for KeyedQueue<K, T> {

@@ -152,6 +152,7 @@ impl Checkpointer {
                     return;
                 };
                 let agent = stored.message.attributes.unwrap_or_default().agent;
+                self.term.recent_writers.note(&agent, &event);
                 let key = self.cache().key_of(&event, &agent);
                 self.cache().fingerprints.insert(key.entry.event);
                 self.cache().remember_message(&key);

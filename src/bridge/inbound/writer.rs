@@ -129,6 +129,7 @@ impl Writer {
                 return self.dead_letter(what, recipient, "not_an_event", why.to_string(), body);
             }
         };
+        self.term.recent_writers.note(&recipient.agent, &event);
         let mut cache = self.checkpointer.cache();
         let candidate = Candidate {
             key: cache.key_of(&event, &recipient.agent).out_of_band(manual),

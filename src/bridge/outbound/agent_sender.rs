@@ -20,7 +20,7 @@ use crate::model::command::{Action, Failure, Request};
 use crate::relay::{Agent, Call, CommandResponse, ErrorKind, RelayError, RetryDelays};
 use crate::telemetry::traces::{Parent, Span, SpanKind};
 
-/// After this long a blocked agent's commands fail, or they would fill the window for other agents.
+/// After this long a blocked agent's commands fail, so that its bot hears of it.
 const BLOCKED_FOR_AT_MOST: Duration = Duration::from_secs(15 * 60);
 const REQUESTS_AT_ONCE: usize = 1024;
 /// How many requests start per round of the scheduler. The lease's renewal shares that scheduler,
@@ -140,7 +140,7 @@ impl AgentSender {
         deadline: Deadline<'_>,
     ) -> Result<Result<CommandResponse, RelayError>, Unsent> {
         let (term, job, action) = (task.term, task.job, &task.command.action);
-        if job.may_be_finished && !call.is_repeatable() {
+        if job.record.may_be_finished && !call.is_repeatable() {
             let cause = "the commands' log has gone back, and the results of that time are gone";
             return Err(Failure::in_doubt(cause).into());
         }
@@ -153,7 +153,8 @@ impl AgentSender {
             let response_permit = OptionFuture::from(response_permit).await;
             let permits = match term.config.outbound.pace {
                 true => {
-                    Some(self.rate_limiter.acquire(agent.rates(action), task.conversation).await)
+                    let rates = agent.rates(action);
+                    Some(self.rate_limiter.acquire(rates, task.conversation, task.turn).await)
                 }
                 false => None,
             };
@@ -163,6 +164,10 @@ impl AgentSender {
             (response_permit, (permits, request))
         };
         let (response_permit, _admitted) = deadline.limit(admitted).await?;
+        task.turn.leave_line();
+        if !task.backlog.start(job.number) {
+            return Err(Unsent::Interrupted);
+        }
         if !call.is_repeatable() {
             Box::pin(task.in_flight.begin(job)).await;
         }

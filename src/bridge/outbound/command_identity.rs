@@ -17,7 +17,11 @@ impl CommandIdentity {
         let message = &delivery.stored.message;
         let log_position = LogPosition::of(delivery).map(LogPosition::to_header);
         let name = log_position.as_ref().or(message.id.as_ref().filter(|id| !id.is_empty()))?;
-        Some(Self(digest(&[name.as_bytes(), &message.body])))
+        Some(Self::named(name, &message.body))
+    }
+
+    pub fn named(name: &str, body: &[u8]) -> Self {
+        Self(digest(&[name.as_bytes(), body]))
     }
 
     pub fn random() -> Self {
@@ -50,7 +54,8 @@ impl TryFrom<String> for CommandIdentity {
 }
 
 /// A command's position in a broker's log. The time tells it from the same offset in a recreated log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
 pub struct LogPosition {
     pub position: Position,
     pub unix_ms: i64,
@@ -76,6 +81,20 @@ impl LogPosition {
         };
         let unix_ms = fields.next()?.parse().ok()?;
         Some(Self { position, unix_ms })
+    }
+}
+
+impl From<LogPosition> for String {
+    fn from(position: LogPosition) -> Self {
+        position.to_header()
+    }
+}
+
+impl TryFrom<String> for LogPosition {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Self::from_header(&text).ok_or("not a position in a log")
     }
 }
 

@@ -11,11 +11,12 @@ use tokio::time::{Instant, sleep_until, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::command_identity::CommandIdentity;
+use super::command_record::is_usable_header;
 use super::journal::{AckHandle, EntryStage, Journal, JournalEntry};
 use super::paged_table::{Slot, TableRevision};
 use super::redelivery::{self, Expected};
 use crate::bridge::term::Term;
-use crate::broker::{Deliveries, Delivery, Receipt, Result};
+use crate::broker::{Commits, Deliveries, Delivery, Receipt, Result};
 use crate::model::command;
 use crate::model::dead_letter::KEY_HEADER;
 
@@ -30,8 +31,10 @@ const EXPECT_FOR: Duration = Duration::from_secs(120);
 pub struct Arrival {
     pub delivery: Delivery,
     pub identity: CommandIdentity,
+    /// See [`CommandRecord::is_unnamed`](super::command_record::CommandRecord).
+    pub is_unnamed: bool,
     pub handle: AckHandle,
-    /// `Some` if the journal says that an earlier leader stored its result.
+    /// `Some` if the journal says that an earlier leader stored its result, or parked it.
     pub result: Option<Receipt>,
 }
 
@@ -42,9 +45,10 @@ pub type Arrivals<'a> = BoxStream<'a, Result<Arrival>>;
 pub fn open<'a>(
     term: &'a Term,
     journal: &'a Journal,
+    commits: &'a Commits,
     mut deliveries: Deliveries,
 ) -> (Arrivals<'a>, impl Future<Output = Result<()>>) {
-    let mut reader = CommandReader::new(journal);
+    let mut reader = CommandReader::new(journal, commits);
     let (arrivals, reading) = if term.session.has_log() {
         let arrivals = try_stream! {
             loop {
@@ -76,6 +80,7 @@ pub fn open<'a>(
 
 struct CommandReader<'a> {
     journal: &'a Journal,
+    commits: &'a Commits,
     /// Earlier leaders' entries whose commands have not been redelivered, by fingerprint, oldest first.
     expected: HashMap<u64, VecDeque<(Slot, JournalEntry)>>,
     received: u64,
@@ -85,7 +90,7 @@ struct CommandReader<'a> {
 }
 
 impl<'a> CommandReader<'a> {
-    fn new(journal: &'a Journal) -> Self {
+    fn new(journal: &'a Journal, commits: &'a Commits) -> Self {
         let rows = in_order(journal);
         let mut expected: HashMap<_, VecDeque<_>> = HashMap::new();
         for &(slot, entry) in &rows {
@@ -93,6 +98,7 @@ impl<'a> CommandReader<'a> {
         }
         Self {
             journal,
+            commits,
             expected,
             received: 0,
             last_order: rows.last().map_or(0, |(_, entry)| entry.order),
@@ -139,8 +145,16 @@ impl<'a> CommandReader<'a> {
 
     /// Reads the redeliveries into `burst`, and removes the entries that they show to be gone.
     async fn recover(&mut self, burst: &mut Vec<Delivery>, rest: &mut Deliveries) -> Result<()> {
-        let rows = in_order(self.journal);
-        if !rows.iter().any(|(_, entry)| entry.stage == EntryStage::Acknowledged) {
+        let is_in_doubt =
+            |(_, entry): &(Slot, JournalEntry)| entry.stage == EntryStage::Acknowledged;
+        let mut rows = in_order(self.journal);
+        if rows.iter().any(is_in_doubt)
+            && let marker @ Some(_) = self.commits.last_marker().await?
+        {
+            rows.extract_if(.., |(_, entry)| entry.marker == marker)
+                .for_each(|row| self.forget(row));
+        }
+        if !rows.iter().any(is_in_doubt) {
             return Ok(());
         }
         let mut bodies = Vec::new();
@@ -155,18 +169,20 @@ impl<'a> CommandReader<'a> {
             burst.push(next);
         }
 
-        let expected = |(_, entry): &(Slot, JournalEntry)| Expected {
-            body: entry.body,
-            in_doubt: entry.stage == EntryStage::Acknowledged,
-        };
+        let expected =
+            |row: &(_, JournalEntry)| Expected { body: row.1.body, in_doubt: is_in_doubt(row) };
         let expected: Vec<_> = rows.iter().map(expected).collect();
         for at in redelivery::acknowledged(&expected, &bodies, self.journal.fits_window) {
-            let (slot, entry) = rows[at];
-            self.take_expected(entry.body, |other| other == slot);
-            self.journal.table.remove(slot);
+            self.forget(rows[at]);
         }
-        self.last_entered = self.journal.table.revision();
         Ok(())
+    }
+
+    /// The entry's command was acknowledged, and will not come again.
+    fn forget(&mut self, (slot, entry): (Slot, JournalEntry)) {
+        self.take_expected(entry.body, |other| other == slot);
+        self.journal.table.remove(slot);
+        self.last_entered = self.journal.table.revision();
     }
 
     fn identify(&mut self, delivery: Delivery) -> Arrival {
@@ -180,6 +196,7 @@ impl<'a> CommandReader<'a> {
         self.received += 1;
         Arrival {
             identity: named.or(saved).unwrap_or_else(CommandIdentity::random),
+            is_unnamed: named.or(saved).is_none(),
             result: row.and_then(|(_, entry)| self.journal.result_of(&entry)),
             handle: AckHandle {
                 number: self.received,
@@ -210,6 +227,7 @@ impl<'a> CommandReader<'a> {
             body,
             identity: CommandIdentity::random(),
             stage: EntryStage::Open,
+            marker: None,
         };
         let slot = self.journal.table.insert(entry);
         self.last_entered = self.journal.table.revision();
@@ -234,11 +252,6 @@ fn fingerprint(delivery: &Delivery) -> Option<u64> {
     let has_key = labels.idempotency_key.is_some()
         || message.header(KEY_HEADER).is_some_and(is_usable_header);
     (!has_key || labels.action.as_deref() == Some("request")).then(|| xxh3_64(&message.body))
-}
-
-/// A command's header is copied into its result's headers, so its length is bounded.
-pub fn is_usable_header(value: &str) -> bool {
-    (1..=1000).contains(&value.len())
 }
 
 async fn next_of_burst(deliveries: &mut Deliveries) -> Result<Option<Delivery>> {

@@ -1,228 +1,226 @@
-//! Sorts commands into one queue per conversation, and acknowledges each after its result.
+//! Runs each command whose turn has come, and then stores its result.
 //!
 //! A queue has two stages, each for one command at a time: performing it at Relay, and storing its
 //! result. So the broker's round trip need not add to Relay's, and results keep their order.
 
-use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use jiff::Timestamp;
 use tokio::task::JoinSet;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::task::coop::consume_budget;
+use tokio::time::{Interval, MissedTickBehavior, interval};
 
-use super::command_identity::LogPosition;
-use super::command_reader::{Arrival, Arrivals};
+use super::backlog::{Recovered, Recovery};
+use super::backlog_report::BacklogReport;
+use super::cancellations::CancelledResults;
+use super::command_reader::Arrivals;
+use super::control::ControlCommand;
 use super::executor::Executor;
-use super::finished_commands::FinishedCommands;
 use super::indicator_tracker::IndicatorTracker;
+use super::intake::{self, Accepted};
 use super::job::Job;
-use super::journal::Journal;
 use super::outcome::CommandOutcome;
-use super::queue_key::QueueKey;
+use super::schedule::{ActionKind, QueueId, QueueKey, QueuedCommand, Schedule, Ticket};
+use crate::bridge::recent_writers::name_hash;
 use crate::bridge::term::{Term, panicked};
-use crate::broker::{Commits, Receipt, Result};
-use crate::model::command::{self, Command, Labels};
-use crate::util::clock;
+use crate::broker::Result;
+use crate::model::command::{self, Action};
 use crate::util::keyed_queue::KeyedQueue;
 
-/// Bounds the open commands by size, as `outbound.window` does by number.
-const WINDOW_BYTES: usize = 64 * 1024 * 1024;
 /// Results cost a broker far less in batches. A result waits for a batch only if its queue has
-/// already started the next command.
+/// already gone on to the next command.
 const BATCH_RESULTS_FOR: Duration = Duration::from_millis(20);
+const REVIEW_EVERY: Duration = Duration::from_millis(100);
+
+struct Running {
+    ticket: Ticket,
+    /// False for an indicator that will not reach Relay. Its queue need not wait for its result.
+    is_ordered: bool,
+}
 
 struct Performed {
-    queue: Option<QueueKey>,
-    job: Box<Job>,
+    running: Running,
+    job: Job,
     outcome: Box<CommandOutcome>,
 }
 
 /// A stage that has ended.
 enum Step {
     Performed(Performed),
-    /// The term is ending. The command keeps its queue blocked, so that nothing overtakes it.
-    Interrupted,
-    Stored {
-        queue: Option<QueueKey>,
-        job: Box<Job>,
-        receipt: Result<Receipt>,
-        may_be_overtaken: bool,
-    },
+    /// The command was cancelled, or the term is ending.
+    Abandoned(Ticket),
+    Stored(Running),
+    /// A `cancel` or `list` whose agent is known now.
+    Control(Box<ControlCommand>),
+    ControlEnded,
 }
 
 pub struct Dispatcher<'a> {
     term: &'a Term,
     executor: &'a Arc<Executor>,
-    journal: &'a Journal,
-    commits: &'a Commits,
-    finished: &'a FinishedCommands,
+    recovery: &'a Recovery<'a>,
+    schedule: Schedule<'a>,
     indicators: IndicatorTracker,
-    performing: KeyedQueue<QueueKey, Box<Job>>,
     storing: KeyedQueue<QueueKey, Performed>,
     result_batch: Vec<Performed>,
-    running: JoinSet<Step>,
-    /// Since when each unfinished command has waited, in the broker's order.
-    open: BTreeMap<u64, Timestamp>,
-    open_bytes: usize,
+    tasks: JoinSet<Result<Step>>,
+    cancelled_results: Arc<CancelledResults>,
+    report: BacklogReport<'a>,
 }
 
 impl<'a> Dispatcher<'a> {
     pub fn new(
         executor: &'a Arc<Executor>,
-        journal: &'a Journal,
-        commits: &'a Commits,
-        finished: &'a FinishedCommands,
+        recovery: &'a Recovery<'a>,
         indicators: IndicatorTracker,
     ) -> Self {
         Self {
             term: &executor.term,
             executor,
-            journal,
-            commits,
-            finished,
+            recovery,
+            schedule: Schedule::new(&executor.term.recent_writers),
             indicators,
-            performing: KeyedQueue::default(),
             storing: KeyedQueue::default(),
             result_batch: Vec::new(),
-            running: JoinSet::new(),
-            open: BTreeMap::new(),
-            open_bytes: 0,
+            tasks: JoinSet::new(),
+            cancelled_results: Arc::default(),
+            report: BacklogReport::new(&executor.term),
+        }
+    }
+
+    /// Call it for every parked command, before [`Self::run`].
+    pub fn recover(&mut self, parked: Recovered) {
+        if let Some(accepted) = intake::accept_parked(self.executor, parked) {
+            self.admit(accepted);
         }
     }
 
     /// Runs until the term is stopped and the requests in flight have their results.
     pub async fn run(mut self, mut arrivals: Arrivals<'_>) -> Result<()> {
-        let mut stopped = pin!(self.term.stop.cancelled());
-        let mut batch_ticks = interval(BATCH_RESULTS_FOR);
-        batch_ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (term, executor) = (self.term, self.executor);
+        let mut stopped = pin!(term.stop.cancelled());
+        let (mut batch_ticks, mut review_ticks) = (ticks(BATCH_RESULTS_FOR), ticks(REVIEW_EVERY));
+        let mut needs_review = true;
+        self.store_cancelled();
         loop {
-            let window = self.term.config.outbound.window;
-            let has_room = self.open.len() < window && self.open_bytes < WINDOW_BYTES;
+            self.start_turns();
+            let has_room = executor.backlog.has_room();
+            self.indicators.note_window(!has_room);
+            let is_idle = !needs_review && !self.schedule.agents().is_empty();
             tokio::select! {
                 biased;
-                Some(step) = self.running.join_next() => self.advance(step.map_err(panicked)?)?,
                 () = &mut stopped => break,
+                _ = review_ticks.tick(), if needs_review => {
+                    self.review();
+                    needs_review = false;
+                    continue;
+                }
+                Some(step) = self.tasks.join_next() => self.advance(step.map_err(panicked)??),
+                () = self.schedule.line_moved() => {}
                 _ = batch_ticks.tick(), if !self.result_batch.is_empty() => self.store_batch(),
-                Some(arrival) = arrivals.next(), if has_room => self.admit(arrival?),
+                Some(arrival) = arrivals.next(), if has_room => {
+                    let arrival = arrival?;
+                    let age = self.indicators.age(&arrival);
+                    let accepted = intake::accept_delivery(executor, self.recovery, arrival, age);
+                    accepted.into_iter().for_each(|accepted| self.admit(accepted));
+                    // Reading ahead must leave time for sending, and for the lease.
+                    consume_budget().await;
+                }
+                () = executor.backlog.room_made(), if !has_room || !needs_review => {}
+                () = term.recent_writers.noted(), if is_idle => {}
             }
-            if !has_room {
-                self.indicators.note_full_window();
-            }
-            self.report();
+            needs_review = true;
         }
         self.store_batch();
-        while let Some(step) = self.running.join_next().await {
-            self.advance(step.map_err(panicked)?)?;
+        while let Some(step) = self.tasks.join_next().await {
+            self.advance(step.map_err(panicked)??);
+            self.store_batch();
         }
         Ok(())
     }
 
-    fn admit(&mut self, arrival: Arrival) {
-        let (delivery, handle) = (&arrival.delivery, arrival.handle);
-        let log_position = LogPosition::of(delivery);
-        let stored_result = |position| self.finished.result_of(position, arrival.identity);
-        if let Some(receipt) = arrival.result.or_else(|| log_position.and_then(stored_result)) {
-            return self.journal.finish(self.commits, handle, receipt);
+    fn admit(&mut self, Accepted { number, record, age }: Accepted) {
+        let (labels, command) = command::parse(&record.body);
+        let command = command.ok();
+        let action = command.as_ref().map(|command| &command.action);
+        if let Some(&Action::Control(control)) = action {
+            let control = ControlCommand::new(Job::new(number, record), labels, control);
+            let resolved = control.resolve(self.executor.clone(), &self.schedule);
+            self.tasks
+                .spawn(async { Ok(resolved.await.map_or(Step::ControlEnded, Step::Control)) });
+            return;
         }
-        let since = delivery.stored.time.unwrap_or_else(clock::now);
-        self.open.insert(handle.number, since);
-        let may_be_repeat = delivery.redelivered || log_position.is_some();
-        let (labels, command) = command::parse(&delivery.stored.message.body);
-        let queue = self.queue_of(labels, command.as_ref().ok());
-        let indicator = queue
-            .as_ref()
-            .zip(command.ok())
-            .and_then(|(queue, command)| self.indicators.admit(queue, &command.action, &arrival));
+        let parsed = (&labels, command.as_ref());
+        let queue = intake::queue_of(&self.term.registry, &self.schedule, number, parsed);
+        if let Some(action) = action {
+            self.indicators.admit(number, &queue, action, age);
+        }
+        let queued = QueuedCommand::new(&record, ActionKind::of(action), labels.batch.as_deref());
+        self.schedule.add(&queue, number, queued);
+    }
 
-        let mut job = Box::new(Job::new(arrival, indicator));
-        job.is_in_doubt = may_be_repeat && self.executor.in_flight.inherit(&job);
-        job.may_be_finished = log_position
-            .is_some_and(|log_position| self.finished.may_have_had_result(log_position));
-        self.open_bytes += job.body.len();
-        if let Some(job) = enter(&mut self.performing, queue.as_ref(), job) {
-            self.perform(queue, job);
+    fn start_turns(&mut self) {
+        while let Some(ticket) = self.schedule.next() {
+            let indicator = self.indicators.start_turn(&ticket);
+            let is_ordered = !indicator.as_ref().is_some_and(|it| it.is_obsolete());
+            if !is_ordered {
+                self.schedule.release(&ticket);
+            }
+            let executor = self.executor.clone();
+            self.tasks.spawn(async move {
+                let Some(record) = executor.backlog.record(ticket.number).await? else {
+                    return Ok(Step::Abandoned(ticket));
+                };
+                let job = Job::new(ticket.number, record).with_indicator(indicator);
+                let outcome = executor.perform(&job, &ticket.turn).await;
+                ticket.turn.leave_line();
+                Ok(match outcome {
+                    Some(outcome) => {
+                        let running = Running { ticket, is_ordered };
+                        Step::Performed(Performed { running, job, outcome })
+                    }
+                    None => Step::Abandoned(ticket),
+                })
+            });
         }
     }
 
-    fn queue_of(&self, labels: Labels, command: Option<&Command>) -> Option<QueueKey> {
-        let (registry, conversation) =
-            (&self.term.registry, command::conversation(&labels, command)?);
-        let written = labels.agent.filter(|_| registry.default_agent().is_none());
-        let registered = written.as_ref().and_then(|agent| registry.find(agent));
-        let mut queue = Arc::new((written.unwrap_or_default(), conversation));
-        // Commands that named an id before Relay had confirmed it keep their queue.
-        if let Some(registered) = registered
-            && !self.performing.is_busy(&queue)
-            && !self.storing.is_busy(&queue)
-        {
-            Arc::make_mut(&mut queue).0.clone_from(&registered.config.name);
-        }
-        Some(queue)
-    }
-
-    fn advance(&mut self, step: Step) -> Result<()> {
+    fn advance(&mut self, step: Step) {
         match step {
+            Step::Performed(performed) if !performed.running.is_ordered => self.store(performed),
             Step::Performed(performed) => {
-                let queue = performed.queue.clone();
-                if let Some(queue) = &queue {
-                    let status = performed.outcome.result.status;
-                    self.indicators.note_performed(queue, &performed.job, status);
-                }
-                match enter(&mut self.storing, queue.as_ref(), performed) {
+                let queue = performed.running.ticket.queue.clone();
+                let status = performed.outcome.result.status;
+                self.indicators.note_performed(&queue, &performed.job, status);
+                match self.storing.enter(queue, performed) {
                     Some(performed) => self.store_or_batch(performed),
                     // The queue now waits for its last result.
                     None => self.store_batch(),
                 }
             }
-            Step::Interrupted => {}
-            Step::Stored { queue, job, receipt, may_be_overtaken } => {
-                self.acknowledge(&job, receipt?);
-                if !may_be_overtaken {
-                    self.perform_next(queue.as_ref());
-                }
-                if let Some(next) = queue.as_ref().and_then(|queue| self.storing.leave(queue)) {
-                    self.store_or_batch(next);
-                }
+            Step::Abandoned(ticket) => self.schedule.abandon(ticket),
+            Step::Stored(Running { ticket, is_ordered }) => {
+                let next = is_ordered.then(|| self.storing.leave(&ticket.queue)).flatten();
+                self.indicators.finish(ticket.number);
+                self.schedule.finish(ticket);
+                next.into_iter().for_each(|next| self.store_or_batch(next));
             }
-        }
-        Ok(())
-    }
-
-    /// Returns false if the term is stopping.
-    fn perform(&mut self, queue: Option<QueueKey>, job: Box<Job>) -> bool {
-        if self.term.stop.is_cancelled() {
-            return false;
-        }
-        let executor = self.executor.clone();
-        self.running.spawn(async move {
-            match executor.perform(&job).await {
-                Some(outcome) => Step::Performed(Performed { queue, job, outcome }),
-                None => Step::Interrupted,
+            Step::Control(control) => {
+                let indicators = &mut self.indicators;
+                let on_cancel = |number| indicators.finish(number);
+                let rest = control.apply(self.executor.clone(), &mut self.schedule, on_cancel);
+                self.tasks.spawn(async { rest.await.map(|()| Step::ControlEnded) });
+                self.store_cancelled();
             }
-        });
-        true
-    }
-
-    fn perform_next(&mut self, queue: Option<&QueueKey>) -> bool {
-        while let Some(mut next) = queue.and_then(|queue| self.performing.leave(queue)) {
-            let is_obsolete = next.indicator.as_mut().is_some_and(|indicator| {
-                self.indicators.start_turn(indicator);
-                indicator.is_obsolete()
-            });
-            if !is_obsolete {
-                return self.perform(queue.cloned(), next);
-            }
-            // It will not reach Relay, so the queue need not wait for its result.
-            self.perform(None, next);
+            Step::ControlEnded => {}
         }
-        false
     }
 
     fn store_or_batch(&mut self, performed: Performed) {
-        match performed.outcome.may_be_overtaken && self.perform_next(performed.queue.as_ref()) {
+        let ticket = &performed.running.ticket;
+        match performed.outcome.may_be_overtaken && self.schedule.release(ticket) {
             true => self.result_batch.push(performed),
             false => self.store(performed),
         }
@@ -234,48 +232,44 @@ impl<'a> Dispatcher<'a> {
         }
     }
 
-    fn store(&mut self, Performed { queue, job, outcome }: Performed) {
-        let term = self.executor.term.clone();
-        self.running.spawn(async move {
-            Step::Stored {
-                may_be_overtaken: outcome.may_be_overtaken,
-                receipt: outcome.store(&term, &job).await,
-                queue,
-                job,
-            }
+    fn store(&mut self, Performed { running, job, outcome }: Performed) {
+        let executor = self.executor.clone();
+        self.tasks.spawn(async move {
+            executor.finish(&job, outcome).await?;
+            Ok(Step::Stored(running))
         });
     }
 
-    fn acknowledge(&mut self, job: &Job, receipt: Receipt) {
-        self.journal.finish(self.commits, job.handle, receipt);
-        self.executor.in_flight.finish(job);
-        if let Some(indicator) = &job.indicator {
-            self.indicators.finish(indicator);
+    fn store_cancelled(&mut self) {
+        let (results, executor) = (self.cancelled_results.clone(), self.executor.clone());
+        self.tasks
+            .spawn(async move { results.store(&executor).await.map(|()| Step::ControlEnded) });
+    }
+
+    /// Promotes the conversations whose people have just written, and updates the gauges.
+    fn review(&mut self) {
+        let (registry, writers) = (&self.term.registry, &self.term.recent_writers);
+        let (written, mut queues) = (writers.take_unread(), Vec::new());
+        for agent in self.schedule.agents().keys().filter(|_| !written.is_empty()) {
+            let Some(name) = registry.find(agent).map(|it| name_hash(&it.config.name)) else {
+                continue;
+            };
+            let from = written.partition_point(|&(agent, _)| agent < name);
+            for &(_, conversation) in written[from..].iter().take_while(|(to, _)| *to == name) {
+                let id = QueueId::of_conversation(conversation, false);
+                queues.push(QueueKey { agent: agent.clone(), id });
+            }
         }
-        self.open.remove(&job.handle.number);
-        self.open_bytes -= job.body.len();
-    }
-
-    fn report(&self) {
-        let oldest = self.open.first_key_value().map(|(_, since)| since.as_duration());
-        let metrics = &self.term.metrics;
-        metrics.commands_waiting.set(self.open.len() as i64);
-        metrics.oldest_command_at.set(oldest.unwrap_or_default().as_secs_f64());
+        queues.iter().for_each(|queue| _ = self.schedule.review(queue));
+        if self.schedule.has_unmarked_backlog() {
+            writers.save_soon();
+        }
+        self.report.update(&self.schedule, self.executor.backlog.count_parked());
     }
 }
 
-/// A command without a conversation waits for no other.
-fn enter<T>(queues: &mut KeyedQueue<QueueKey, T>, queue: Option<&QueueKey>, item: T) -> Option<T> {
-    match queue {
-        Some(queue) => queues.enter(queue.clone(), item),
-        None => Some(item),
-    }
-}
-
-impl Drop for Dispatcher<'_> {
-    /// Resets the gauges: the next leader reports what is left.
-    fn drop(&mut self) {
-        self.open.clear();
-        self.report();
-    }
+fn ticks(period: Duration) -> Interval {
+    let mut ticks = interval(period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    ticks
 }

@@ -1,24 +1,28 @@
-//! Performs one command: finds its agent, has it sent, and makes its result.
+//! Performs one command: finds its agent, has it sent, and stores its result.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep};
 
 use super::agent_sender::{AgentSender, is_given_up};
+use super::backlog::Backlog;
+use super::finished_commands::FinishedCommands;
 use super::in_flight_requests::InFlightRequests;
 use super::job::Job;
+use super::journal::Journal;
 use super::outcome::CommandOutcome;
+use super::schedule::Turn;
 use super::send_task::{SendTask, Unsent};
 use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::term::Term;
-use crate::model::command::{self, Action, CommandResult, Failure, Labels, Status};
-use crate::model::dead_letter::KEY_HEADER;
+use crate::broker::{self, Commits};
+use crate::model::command::{self, Action, Failure, Labels};
 use crate::relay::{CommandResponse, ResponseBudget};
-use crate::telemetry::traces::{Parent, SpanKind};
-use crate::util::clock;
+use crate::telemetry::traces::{Parent, Span, SpanKind};
 
 /// Each agent's sender. They outlast a term, as Relay's count of their requests does.
 #[derive(Default)]
@@ -38,28 +42,30 @@ impl Senders {
 pub struct Executor {
     pub term: Arc<Term>,
     pub senders: Arc<Senders>,
-    pub in_flight: InFlightRequests,
+    pub backlog: Arc<Backlog>,
+    pub journal: Arc<Journal>,
+    pub commits: Commits,
+    pub in_flight: Arc<InFlightRequests>,
+    pub finished: FinishedCommands,
 }
 
 impl Executor {
-    /// Returns `None` if the term ended first.
-    pub async fn perform(&self, job: &Job) -> Option<Box<CommandOutcome>> {
+    /// Returns `None` if the command was cancelled, or the term ended first.
+    pub async fn perform(&self, job: &Job, turn: &Turn) -> Option<Box<CommandOutcome>> {
         let term = &*self.term;
-        let (labels, command) = command::parse(&job.body);
-        let parent = job.header("traceparent").map_or(Parent::None, Parent::Traceparent);
-        let mut span = term.span(SpanKind::Consumer, &term.destinations().commands, parent);
-        if let Some(conversation) = &labels.conversation_id {
-            span.set("messaging.message.conversation_id", conversation);
-        }
-        let given_key = labels.idempotency_key.as_deref().or_else(|| job.header(KEY_HEADER));
-        let key = given_key.map_or_else(|| job.identity.key(), str::to_owned);
+        let (labels, command) = command::parse(&job.record.body);
+        let span = self.span(job, &labels);
 
         let asked_at = Instant::now();
-        let registered = find_agent(term, labels.agent.as_deref()).await;
+        let registered = tokio::select! {
+            biased;
+            registered = find_agent(term, labels.agent.as_deref()) => registered,
+            () = turn.cancelled() => return None,
+        };
         job.note_stall(asked_at);
         let mut progress = CommandResponse::default();
         let performed = match (&command, &registered) {
-            _ if job.is_in_doubt => {
+            _ if self.in_flight.is_in_doubt(job.number) => {
                 Err(Failure::in_doubt("the bridge stopped before the answer").into())
             }
             (Err(failure), _) => Err(failure.clone().into()),
@@ -68,11 +74,13 @@ impl Executor {
                 let traceparent = span.traceparent();
                 let task = SendTask {
                     term,
+                    backlog: &self.backlog,
                     in_flight: &self.in_flight,
                     responses: &self.senders.responses,
                     job,
+                    turn,
                     command,
-                    key: &key,
+                    key: &job.idempotency_key(&labels),
                     conversation: &command::conversation(&labels, Some(command))
                         .unwrap_or_default(),
                     traceparent: traceparent.as_deref(),
@@ -85,38 +93,71 @@ impl Executor {
             Err(Unsent::Failed(failure)) => Some(failure),
             Err(Unsent::Interrupted) => return None,
         };
-        if let Some(failure) = &error {
-            span.fail(&failure.code);
+        // One that fails without a request may have been cancelled meanwhile.
+        if !self.backlog.start(job.number) {
+            return None;
         }
-
-        let registered = registered.ok();
         let is_send = command.is_ok_and(|command| matches!(command.action, Action::Send(_)));
-        Some(Box::new(CommandOutcome {
-            may_be_overtaken: is_send && error.is_none(),
-            response_permit: progress.response_permit,
-            result: CommandResult {
-                status: error.as_ref().map_or(Status::Sent, |_| Status::Failed),
-                labels: Labels {
-                    agent: registered
-                        .as_ref()
-                        .map(|registered| registered.config.name.clone())
-                        .or(labels.agent),
-                    conversation_id: labels.conversation_id.or(progress.conversation_id),
-                    idempotency_key: Some(key),
-                    ..labels
-                },
-                message_ids: progress.message_ids,
-                response: progress.response,
-                error,
-                time: clock::now(),
-            },
-            registered,
-            span,
-        }))
+        let mut outcome = CommandOutcome::new(job, labels, registered.ok(), progress, error, span);
+        outcome.may_be_overtaken = is_send && outcome.result.error.is_none();
+        Some(outcome)
+    }
+
+    pub fn cancelled(&self, job: &Job) -> Box<CommandOutcome> {
+        let (registry, (labels, _)) = (&self.term.registry, command::parse(&job.record.body));
+        let registered = match &labels.agent {
+            Some(written) => registry.find(written),
+            None => registry.default_agent().cloned(),
+        };
+        let failure = Failure::new(Failure::CANCELLED, "a `cancel` ended it before it started");
+        let mut outcome = self.conclude(job, labels, registered, Err(failure));
+        outcome.may_be_overtaken = true;
+        outcome
+    }
+
+    /// The outcome of a command that the bridge answers itself.
+    pub fn conclude(
+        &self,
+        job: &Job,
+        labels: Labels,
+        registered: Option<Arc<RegisteredAgent>>,
+        response: Result<Option<Box<RawValue>>, Failure>,
+    ) -> Box<CommandOutcome> {
+        let (response, error) = response.map_or_else(|error| (None, Some(error)), |it| (it, None));
+        let progress = CommandResponse { response, ..CommandResponse::default() };
+        let span = self.span(job, &labels);
+        CommandOutcome::new(job, labels, registered, progress, error, span)
+    }
+
+    /// Stores the result, and then acknowledges the command or marks it in its page.
+    pub async fn finish(&self, job: &Job, outcome: Box<CommandOutcome>) -> broker::Result<()> {
+        let (_storing, may_be_overtaken) = (self.finished.storing(), outcome.may_be_overtaken);
+        let receipt = outcome.store(&self.term, job).await?;
+        let handle = self.backlog.finish(job.number);
+        self.in_flight.finish(job.number);
+        match handle {
+            Some(handle) => self.journal.finish(&self.commits, handle, receipt),
+            // A successor cannot read its result back, and would repeat it after later commands.
+            None if !may_be_overtaken && !self.term.session.has_log() => {
+                Box::pin(self.backlog.save_parked(job.number)).await;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn span(&self, job: &Job, labels: &Labels) -> Span {
+        let parent = job.record.header("traceparent").map_or(Parent::None, Parent::Traceparent);
+        let commands = &self.term.destinations().commands;
+        let mut span = self.term.span(SpanKind::Consumer, commands, parent);
+        if let Some(conversation) = &labels.conversation_id {
+            span.set("messaging.message.conversation_id", conversation);
+        }
+        span
     }
 }
 
-async fn find_agent(term: &Term, name: Option<&str>) -> Result<Arc<RegisteredAgent>, Unsent> {
+pub async fn find_agent(term: &Term, name: Option<&str>) -> Result<Arc<RegisteredAgent>, Unsent> {
     let registry = &term.registry;
     let name = match (name, registry.default_agent()) {
         (Some(name), _) => name,

@@ -2,7 +2,7 @@
 //!
 //! Each is saved before it is made, so that a new leader does not make it a second time.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::command_identity::CommandIdentity;
+use super::command_record::CommandNumber;
 use super::job::Job;
 use super::paged_table::{PagedTable, Slot};
 use crate::bridge::state::State;
@@ -36,8 +37,9 @@ pub struct InFlightRequests {
 struct Slots {
     /// Left by earlier leaders, and not delivered again so far.
     inherited: HashMap<CommandIdentity, Vec<(Slot, InFlightRequest)>>,
-    /// By the number of the delivery.
-    open: HashMap<u64, Slot>,
+    open: HashMap<CommandNumber, Slot>,
+    /// The open ones that an earlier leader began.
+    in_doubt: HashSet<CommandNumber>,
     /// Those that have a result, and wait for a commit.
     finished: Vec<Slot>,
 }
@@ -53,34 +55,41 @@ impl InFlightRequests {
     }
 
     /// Says whether an earlier leader began this command's request.
-    pub fn inherit(&self, job: &Job) -> bool {
+    pub fn inherit(&self, number: CommandNumber, identity: CommandIdentity) -> bool {
         let mut slots = self.slots.lock();
-        let found = slots.inherited.get_mut(&job.identity).and_then(Vec::pop);
-        slots.open.extend(found.map(|(slot, _)| (job.handle.number, slot)));
+        let found = slots.inherited.get_mut(&identity).and_then(Vec::pop);
+        slots.open.extend(found.map(|(slot, _)| (number, slot)));
+        slots.in_doubt.extend(found.map(|_| number));
         found.is_some()
+    }
+
+    /// Whether an earlier leader began its request, which must not be repeated.
+    pub fn is_in_doubt(&self, number: CommandNumber) -> bool {
+        self.slots.lock().in_doubt.contains(&number)
     }
 
     /// The request may be made when this returns.
     pub async fn begin(&self, job: &Job) {
-        let position = job.log_position.map(|log_position| log_position.position);
+        let position = job.record.log_position.map(|log_position| log_position.position);
         let slot = self.table.insert(InFlightRequest {
-            identity: job.identity,
+            identity: job.record.identity,
             position: position.map(|position| (position.partition, position.offset)),
         });
-        self.slots.lock().open.insert(job.handle.number, slot);
+        self.slots.lock().open.insert(job.number, slot);
         self.table.flush().await;
     }
 
     /// The answer proves that nothing was done, so any leader may try again.
     pub async fn retract(&self, job: &Job) {
-        let slot = self.slots.lock().open.remove(&job.handle.number);
+        let slot = self.slots.lock().open.remove(&job.number);
         slot.into_iter().for_each(|slot| self.table.remove(slot));
         self.table.flush().await;
     }
 
-    pub fn finish(&self, job: &Job) {
+    pub fn finish(&self, number: CommandNumber) {
         let mut slots = self.slots.lock();
-        let slot = slots.open.remove(&job.handle.number);
+        slots.in_doubt.remove(&number);
+        let slot = slots.open.remove(&number);
         slots.finished.extend(slot);
     }
 

@@ -6,32 +6,32 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::queue_key::QueueKey;
 use crate::model::command::Failure;
 
 pub const FRESH_FOR: Duration = Duration::from_secs(4);
 /// A bot may publish `typing`, its reply and `stop_typing` at once, and mean all three.
-pub const REPLACEABLE_AFTER: Duration = Duration::from_secs(1);
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum IndicatorKind {
-    Typing,
-    /// By the message that it names: only Relay knows which of two is the later.
-    Read(Option<String>),
-}
+const REPLACEABLE_AFTER: Duration = Duration::from_secs(1);
 
 /// How long one typing or read command is still wanted.
 pub struct Indicator {
-    pub key: (QueueKey, IndicatorKind),
     pub fresh_until: Instant,
-    /// Whether it is still worth performing after a wait for its turn. A late `typing` is not.
-    pub may_queue: bool,
-    pub replaceable_at: Instant,
-    pub has_failed: AtomicBool,
+    replaceable_at: Instant,
+    has_failed: AtomicBool,
     pub has_successor: CancellationToken,
 }
 
 impl Indicator {
+    /// For a command that has waited for `age` already.
+    pub fn new(age: Duration) -> Self {
+        let now = Instant::now();
+        Self {
+            fresh_until: now + FRESH_FOR.saturating_sub(age),
+            replaceable_at: now + REPLACEABLE_AFTER.saturating_sub(age),
+            has_failed: AtomicBool::new(false),
+            has_successor: CancellationToken::new(),
+        }
+    }
+
     pub fn is_obsolete(&self) -> bool {
         (self.has_successor.is_cancelled() && self.is_replaceable())
             || Instant::now() >= self.fresh_until

@@ -1,54 +1,36 @@
-//! One command that has been read and is not finished yet.
+//! One command whose turn has come.
 
-use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::command_identity::{CommandIdentity, LogPosition};
-use super::command_reader::{Arrival, is_usable_header};
+use super::command_record::{CommandNumber, CommandRecord};
 use super::indicator::Indicator;
-use super::journal::AckHandle;
-use crate::broker::ReplyTo;
+use crate::model::command::Labels;
+use crate::model::dead_letter::KEY_HEADER;
 
-/// Small and unparsed, since a whole window of them waits.
 pub struct Job {
-    pub handle: AckHandle,
-    pub identity: CommandIdentity,
-    pub log_position: Option<LogPosition>,
-    pub indicator: Option<Box<Indicator>>,
-    /// An earlier leader began its request, which must not be repeated.
-    pub is_in_doubt: bool,
-    /// An earlier leader may have finished it, though no result is left to say so.
-    pub may_be_finished: bool,
+    pub number: CommandNumber,
+    pub record: Arc<CommandRecord>,
+    pub indicator: Option<Indicator>,
     stalled_for: Mutex<Duration>,
-    pub reply_to: Option<Box<ReplyTo>>,
-    pub body: Bytes,
-    headers: Box<[(Cow<'static, str>, String)]>,
 }
 
 impl Job {
-    pub fn new(arrival: Arrival, indicator: Option<Indicator>) -> Self {
-        let delivery = arrival.delivery;
-        Self {
-            handle: arrival.handle,
-            identity: arrival.identity,
-            log_position: LogPosition::of(&delivery),
-            indicator: indicator.map(Box::new),
-            is_in_doubt: false,
-            may_be_finished: false,
-            stalled_for: Mutex::default(),
-            reply_to: delivery.stored.reply_to.map(Box::new),
-            body: delivery.stored.message.body,
-            headers: delivery.stored.message.headers.into(),
-        }
+    pub fn new(number: CommandNumber, record: Arc<CommandRecord>) -> Self {
+        Self { number, record, indicator: None, stalled_for: Mutex::default() }
     }
 
-    pub fn header(&self, name: &str) -> Option<&str> {
-        let (_, value) = self.headers.iter().find(|(key, _)| key == name)?;
-        is_usable_header(value).then_some(value)
+    #[must_use]
+    pub fn with_indicator(self, indicator: Option<Indicator>) -> Self {
+        Self { indicator, ..self }
+    }
+
+    pub fn idempotency_key(&self, labels: &Labels) -> String {
+        let given = labels.idempotency_key.as_deref().or_else(|| self.record.header(KEY_HEADER));
+        given.map_or_else(|| self.record.identity.key(), str::to_owned)
     }
 
     /// How long it has waited for Relay to work. Pacing and rate limits are no part of that.

@@ -2,7 +2,7 @@
 //!
 //! Each is saved before its command is performed, marked before the command is acknowledged, and
 //! removed once the broker has confirmed that. One batch is acknowledged at a time, so a new leader
-//! is in doubt about one batch at most.
+//! is in doubt about one batch at most. The broker's marker usually settles that doubt.
 
 use std::time::Duration;
 
@@ -21,8 +21,7 @@ const KIND: &str = "commands";
 const LAST_LEADER: &str = "leader";
 const KEEPS_A_JOURNAL: &str = "journal";
 const LAST_WINDOW: &str = "window";
-/// New commands that repeat a whole batch look like its redelivery. Large, rare batches are hard to
-/// repeat, and seldom in doubt.
+/// Each batch costs several writes.
 const BATCH_FOR: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -33,13 +32,16 @@ pub struct JournalEntry {
     pub body: u64,
     pub identity: CommandIdentity,
     pub stage: EntryStage,
+    /// What goes with its acknowledgement.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub marker: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum EntryStage {
     Open,
-    /// Its result is stored.
+    /// Its result is stored, or it is parked.
     Finished,
     /// Its acknowledgement may have reached the broker.
     Acknowledged,
@@ -144,13 +146,15 @@ impl Journal {
             return Ok(());
         };
         let slots = || commands.iter().filter_map(|(handle, _)| handle.entry);
+        let marker = uuid::Uuid::new_v4().as_u64_pair().1;
         for slot in slots() {
-            self.table.update(slot, |entry| entry.stage = EntryStage::Acknowledged);
+            self.table.update(slot, |entry| {
+                (entry.stage, entry.marker) = (EntryStage::Acknowledged, Some(marker));
+            });
         }
         self.table.flush().await;
-        for &(handle, receipt) in &commands {
-            commits.ack(handle.tag, Settlement::Stored(receipt));
-        }
+        let settled = commands.iter().map(|&(it, receipt)| (it.tag, Settlement::Stored(receipt)));
+        commits.ack_with_marker(settled.collect(), marker).await?;
         commits.commit().await?;
         slots().for_each(|slot| self.table.remove(slot));
         self.table.flush().await;

@@ -1,22 +1,31 @@
-//! Broker to Relay: per-conversation queues, idempotency keys, rate limits and results.
+//! Broker to Relay: the backlog, fair scheduling, idempotency keys, rate limits and results.
 
 mod agent_sender;
+mod backlog;
+mod backlog_report;
+mod cancellations;
 mod command_identity;
 mod command_reader;
+mod command_record;
+mod committer;
+mod control;
 mod dispatcher;
 mod executor;
 mod finished_commands;
 mod in_flight_requests;
 mod indicator;
 mod indicator_tracker;
+mod intake;
 mod job;
 mod journal;
+mod listing;
 mod outcome;
 mod paged_table;
-mod queue_key;
+mod rate_budget;
 mod rate_limiter;
 mod redelivery;
 mod retry_policy;
+mod schedule;
 mod send_health;
 mod send_task;
 
@@ -24,6 +33,8 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
+use self::backlog::{Backlog, Recovery};
+use self::committer::Committer;
 use self::dispatcher::Dispatcher;
 use self::executor::Executor;
 pub use self::executor::Senders;
@@ -36,65 +47,65 @@ use crate::broker::{Result, subscribe};
 
 /// Performs commands until the term is stopped.
 pub async fn run(term: Arc<Term>, senders: Arc<Senders>) -> Result<()> {
-    let journal = Journal::load(&term.state, term.config.outbound.window)?;
-    let executor = Arc::new(Executor {
-        in_flight: InFlightRequests::load(&term.state)?,
-        term: term.clone(),
-        senders,
-    });
+    let backlog = Arc::new(Backlog::open(&term).await?);
+    let journal = Arc::new(Journal::load(&term.state, backlog.window)?);
+    let in_flight = Arc::new(InFlightRequests::load(&term.state)?);
+    let consume = consume(&term, senders, backlog.clone(), journal.clone(), in_flight.clone());
     tokio::select! {
         biased;
         error = journal.table.keep_saving(&term.state) => Err(error),
-        error = executor.in_flight.table.keep_saving(&term.state) => Err(error),
-        ended = consume(&executor, &journal) => ended,
+        error = in_flight.table.keep_saving(&term.state) => Err(error),
+        error = backlog.maintain(&term) => Err(error),
+        error = term.recent_writers.keep_saving(&term.state) => Err(error),
+        ended = consume => ended,
     }
 }
 
-async fn consume(executor: &Arc<Executor>, journal: &Journal) -> Result<()> {
-    let (term, in_flight) = (&*executor.term, &executor.in_flight);
-    let (commands, window) = (&term.destinations().commands, term.config.outbound.window);
+async fn consume(
+    term: &Arc<Term>,
+    senders: Arc<Senders>,
+    backlog: Arc<Backlog>,
+    journal: Arc<Journal>,
+    in_flight: Arc<InFlightRequests>,
+) -> Result<()> {
+    let commands = &term.destinations().commands;
     let indicators = IndicatorTracker::new(&term.session, commands).await?;
     if !term.session.has_log() {
         journal.take_over(&term.state).await?;
     }
-    let (deliveries, commits) = subscribe(&term.session, commands, window).await?;
+    let (deliveries, commits) = subscribe(&term.session, commands, backlog.window).await?;
     let committed = commits.commit().await?;
-    let (finished, mut checkpointer) = FinishedCommands::read_back(term, &committed).await?;
+    let (finished, checkpointer) =
+        FinishedCommands::read_back(term, &committed, backlog.has_pages()).await?;
+    let term = term.clone();
+    let executor =
+        &Arc::new(Executor { term, senders, backlog, journal, commits, in_flight, finished });
+    let Executor { term, backlog, journal, commits, in_flight, .. } = &**executor;
 
-    let mut commit = async |is_last: bool| {
-        let requests = in_flight.take_finished();
-        let committed = commits.commit().await?;
-        // A successor may be given these commands again, until the journal says that they are finished.
-        if !requests.is_empty() {
-            journal.table.flush().await;
+    let recovery = Recovery::new(term, backlog);
+    let mut dispatcher = Dispatcher::new(executor, &recovery, indicators);
+    let (arrivals, reading) = command_reader::open(term, journal, commits, deliveries);
+    let work = async {
+        let recover = recovery.read(&committed, |parked| dispatcher.recover(parked));
+        if term.stop.run_until_cancelled(recover).await.transpose()?.is_none() {
+            return Ok(());
         }
-        in_flight.remove(requests, &committed);
-        checkpointer.advance(term, &finished, &committed, is_last).await
+        let drained = CancellationToken::new();
+        let dispatch = async {
+            let _drained = drained.drop_guard_ref();
+            dispatcher.run(arrivals).await
+        };
+        let commit = Committer::new(executor, &recovery, checkpointer).run(&drained);
+        tokio::try_join!(biased; dispatch, commit).map(drop)
     };
-    let drained = CancellationToken::new();
-    let keep_committing = async {
-        loop {
-            tokio::select! {
-                biased;
-                () = journal.due() => journal.acknowledge(&commits).await?,
-                due = commits.due(&drained) => if !due { return Ok(()) },
-            }
-            commit(false).await?;
-        }
-    };
-    let dispatch = async {
-        let _drained = drained.drop_guard_ref();
-        let (arrivals, reading) = command_reader::open(term, journal, deliveries);
-        let dispatcher = Dispatcher::new(executor, journal, &commits, &finished, indicators);
-        tokio::select! {
-            biased;
-            ended = reading => ended,
-            ended = dispatcher.run(arrivals) => ended,
-        }
-    };
-    tokio::try_join!(dispatch, keep_committing)?;
-    journal.acknowledge(&commits).await?;
-    commit(true).await?;
-    tokio::join!(journal.table.flush(), in_flight.table.flush());
+    tokio::select! {
+        biased;
+        ended = reading => ended?,
+        ended = work => ended?,
+    }
+    if backlog.has_pages() {
+        term.recent_writers.save(&term.state).await?;
+    }
+    tokio::join!(biased; journal.table.flush(), in_flight.table.flush(), backlog.close());
     Ok(())
 }

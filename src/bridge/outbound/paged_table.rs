@@ -37,6 +37,8 @@ struct Rows<T> {
     free: BTreeSet<usize>,
     unsaved_pages: BTreeSet<usize>,
     revision: TableRevision,
+    /// The page of the last inserted row, and the revision after it.
+    last_insert: (usize, TableRevision),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,7 +47,7 @@ struct TablePage<R> {
     rows: R,
 }
 
-impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
+impl<T: Clone + Serialize + DeserializeOwned> PagedTable<T> {
     /// Reads the values whose keys start with `kind`.
     pub fn load(state: &State, kind: &'static str) -> Result<Self> {
         let mut slots = Vec::new();
@@ -53,12 +55,13 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
             let first = usize::from(page) * ROWS_PER_PAGE;
             rows.resize(ROWS_PER_PAGE, None);
             slots.resize(slots.len().max(first + ROWS_PER_PAGE), None);
-            slots[first..first + ROWS_PER_PAGE].copy_from_slice(&rows);
+            slots[first..first + ROWS_PER_PAGE].clone_from_slice(&rows);
         }
         let rows = Rows {
             free: (0..slots.len()).filter(|&at| slots[at].is_none()).collect(),
             unsaved_pages: BTreeSet::new(),
             revision: 0,
+            last_insert: (0, 0),
             slots,
         };
         Ok(Self { kind, rows: Mutex::new(rows), changed: Notify::new(), saved: Watched::default() })
@@ -67,7 +70,7 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
     pub fn rows(&self) -> Vec<(Slot, T)> {
         let rows = self.rows.lock();
         let slots = rows.slots.iter().enumerate();
-        slots.filter_map(|(at, row)| Some((Slot(at), (*row)?))).collect()
+        slots.filter_map(|(at, row)| Some((Slot(at), row.clone()?))).collect()
     }
 
     pub fn insert(&self, row: T) -> Slot {
@@ -78,7 +81,24 @@ impl<T: Copy + Serialize + DeserializeOwned> PagedTable<T> {
         });
         rows.slots[at] = Some(row);
         self.note_change(&mut rows, at);
+        rows.last_insert = (at / ROWS_PER_PAGE, rows.revision);
         Slot(at)
+    }
+
+    /// Waits until a row that is inserted now cannot be saved without the last one.
+    pub async fn order_next_insert(&self) {
+        let (next, (page, revision)) = {
+            let rows = self.rows.lock();
+            (rows.free.first().copied().unwrap_or(rows.slots.len()), rows.last_insert)
+        };
+        if next / ROWS_PER_PAGE != page {
+            self.saved(revision).await;
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let rows = self.rows.lock();
+        rows.free.len() == rows.slots.len()
     }
 
     pub fn update(&self, Slot(at): Slot, change: impl FnOnce(&mut T)) {

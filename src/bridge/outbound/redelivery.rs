@@ -1,4 +1,5 @@
-//! Works out whether the last leader's final batch of acknowledgements reached the broker.
+//! Works out whether the last leader's final batch of acknowledgements reached the broker, when
+//! the broker has no marker to say so.
 //!
 //! A new leader is given the journal's commands again, in order, less that whole batch if it
 //! arrived. After them come any that were delivered too late to be saved. Only the body tells one

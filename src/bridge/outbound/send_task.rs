@@ -7,9 +7,11 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::backlog::Backlog;
 use super::in_flight_requests::InFlightRequests;
 use super::indicator::Indicator;
 use super::job::Job;
+use super::schedule::Turn;
 use crate::bridge::term::Term;
 use crate::model::command::{Command, Failure};
 use crate::relay::ResponseBudget;
@@ -17,9 +19,11 @@ use crate::util::clock;
 
 pub struct SendTask<'a> {
     pub term: &'a Term,
+    pub backlog: &'a Backlog,
     pub in_flight: &'a InFlightRequests,
     pub responses: &'a ResponseBudget,
     pub job: &'a Job,
+    pub turn: &'a Turn,
     pub command: &'a Command,
     pub key: &'a str,
     pub conversation: &'a str,
@@ -30,7 +34,7 @@ pub struct SendTask<'a> {
 #[derive(Clone)]
 pub enum Unsent {
     Failed(Failure),
-    /// The term is ending. The command stays in the broker.
+    /// The command was cancelled. Or the term is ending, and it stays in the broker.
     Interrupted,
 }
 
@@ -45,6 +49,7 @@ impl From<Failure> for Unsent {
 pub struct Deadline<'a> {
     expires_at: Option<Timestamp>,
     indicator: Option<&'a Indicator>,
+    turn: &'a Turn,
     stop: &'a CancellationToken,
 }
 
@@ -54,7 +59,8 @@ impl SendTask<'_> {
         Deadline {
             // Once part of a long text has gone, the rest follows it.
             expires_at: self.command.expires_at.filter(|_| done == 0),
-            indicator: self.job.indicator.as_deref(),
+            indicator: self.job.indicator.as_ref(),
+            turn: self.turn,
             stop: &self.term.stop,
         }
     }
@@ -83,6 +89,7 @@ impl Deadline<'_> {
             Some(failure) = expired => Err(failure.into()),
             Some(failure) = obsolete => Err(failure.into()),
             () = self.stop.cancelled() => Err(Unsent::Interrupted),
+            () = self.turn.cancelled() => Err(Unsent::Interrupted),
             waited = wait => Ok(waited),
         }
     }

@@ -54,7 +54,9 @@ pub enum Action {
 pub enum Control {
     Cancel,
     /// Up to `limit` agents, batches and conversations each.
-    List { limit: usize },
+    List {
+        limit: usize,
+    },
 }
 
 #[derive(Debug)]

@@ -8,8 +8,8 @@ use serde_json::value::RawValue;
 
 use super::fields::{ACTIONS, COMMON, Fields, Handles};
 use super::{
-    Action, Command, Content, Control, Failure, Labels, PathSegment, Reaction, Request, SendMessage,
-    SendTarget,
+    Action, Command, Content, Control, Failure, Labels, PathSegment, Reaction, Request,
+    SendMessage, SendTarget,
 };
 use crate::model::dead_letter::truncate_for_header;
 

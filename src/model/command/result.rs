@@ -82,7 +82,7 @@ impl Failure {
 
     /// Whether it says only that a best-effort `action` was no longer wanted, which is no fault.
     pub fn is_dropped(&self, action: Option<&str>) -> bool {
-        matches!(action, Some("typing" | "stop_typing" | "read"))
+        matches!(action, Some("typing" | "stop_typing" | "read" | "list"))
             && [Self::EXPIRED, Self::SUPERSEDED].contains(&self.code.as_str())
     }
 

@@ -1,0 +1,165 @@
+//! Which command runs next: the head of each queue, as its lane has room.
+
+mod agent_queues;
+mod keys;
+mod lanes;
+mod turn;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use self::agent_queues::Stage;
+pub use self::agent_queues::{AgentQueues, QueuedCommand};
+pub use self::keys::{ActionKind, BatchId, Priority, QueueId, QueueKey, Selection};
+use self::lanes::{LaneKey, Lanes};
+pub use self::turn::Turn;
+use super::command_record::CommandNumber;
+use crate::bridge::recent_writers::RecentWriters;
+use crate::util::seeded_map::{SeededMap, seeded_map};
+
+/// The right to run one command. It goes back to [`Schedule::finish`] or [`Schedule::abandon`].
+pub struct Ticket {
+    pub queue: QueueKey,
+    pub number: CommandNumber,
+    pub command: QueuedCommand,
+    pub turn: Arc<Turn>,
+    lane: LaneKey,
+}
+
+pub struct Schedule<'a> {
+    writers: &'a RecentWriters,
+    /// Only those with commands.
+    agents: BTreeMap<Arc<str>, AgentQueues>,
+    lanes: Lanes,
+    turns: SeededMap<CommandNumber, Arc<Turn>>,
+}
+
+impl<'a> Schedule<'a> {
+    pub fn new(writers: &'a RecentWriters) -> Self {
+        Self { writers, agents: BTreeMap::new(), lanes: Lanes::default(), turns: seeded_map() }
+    }
+
+    pub fn agents(&self) -> &BTreeMap<Arc<str>, AgentQueues> {
+        &self.agents
+    }
+
+    /// Shares the name with the agent's other keys.
+    pub fn key(&self, agent: &str, id: QueueId) -> QueueKey {
+        let known = self.agents.get_key_value(agent).map(|(name, _)| name.clone());
+        QueueKey { agent: known.unwrap_or_else(|| agent.into()), id }
+    }
+
+    /// Numbers must rise from call to call.
+    pub fn add(&mut self, queue: &QueueKey, number: CommandNumber, command: QueuedCommand) {
+        self.agents.entry(queue.agent.clone()).or_default().insert((queue.id, number), command);
+        self.review(queue);
+    }
+
+    /// Puts the queue in the lane that fits its head, or promotes a head that is running.
+    /// Returns whether it has one.
+    pub fn review(&mut self, queue: &QueueKey) -> bool {
+        let queues = self.agents.get_mut(&queue.agent);
+        let Some((number, head)) = queues.and_then(|queues| queues.head(queue.id)) else {
+            return false;
+        };
+        let priority = match queue.id.conversation() {
+            _ if queue.id.is_batch() => Priority::Batch,
+            Some(conversation) if self.writers.contains(conversation) => Priority::Reply,
+            _ => Priority::Normal,
+        };
+        match (head.stage, priority) {
+            (Stage::Queued, _) | (Stage::Next(Priority::Normal), Priority::Reply) => {
+                head.stage = Stage::Next(priority);
+                let lane = LaneKey { agent: queue.agent.clone(), kind: head.kind, priority };
+                self.lanes.push(&lane, queue.id);
+            }
+            (Stage::Running, Priority::Reply) => {
+                self.turns.get(&number).into_iter().for_each(|turn| turn.promote());
+            }
+            _ => {}
+        }
+        true
+    }
+
+    /// The next command that may run now.
+    pub fn next(&mut self) -> Option<Ticket> {
+        loop {
+            let (lane, id) = self.lanes.pop()?;
+            let queues = self.agents.get_mut(&lane.agent);
+            let Some((number, head)) = queues.and_then(|queues| queues.head(id)) else { continue };
+            if head.stage != Stage::Next(lane.priority) || head.kind != lane.kind {
+                continue;
+            }
+            head.stage = Stage::Running;
+            let place = self.lanes.begin(&lane, head.running_kib());
+            let turn = Arc::new(Turn::new(lane.priority, Some(place)));
+            self.turns.insert(number, turn.clone());
+            let queue = QueueKey { agent: lane.agent.clone(), id };
+            return Some(Ticket { queue, number, command: *head, turn, lane });
+        }
+    }
+
+    /// Waits until [`Self::next`] may have more. Cancel-safe.
+    pub async fn line_moved(&mut self) {
+        self.lanes.line_moved().await;
+    }
+
+    /// Lets the queue go on before the command is finished. Returns whether it has another.
+    pub fn release(&mut self, ticket: &Ticket) -> bool {
+        let queues = self.agents.get_mut(&ticket.queue.agent);
+        if let Some(command) = queues.and_then(|it| it.get_mut((ticket.queue.id, ticket.number))) {
+            command.stage = Stage::Released;
+        }
+        self.review(&ticket.queue)
+    }
+
+    pub fn finish(&mut self, ticket: Ticket) {
+        self.remove(&ticket.queue, ticket.number);
+        self.review(&ticket.queue);
+        self.abandon(ticket);
+    }
+
+    /// The command did not finish. Unless it was cancelled, it keeps its queue blocked.
+    pub fn abandon(&mut self, ticket: Ticket) {
+        self.turns.remove(&ticket.number);
+        self.lanes.end(&ticket.lane, ticket.command.running_kib());
+    }
+
+    /// Removes the selected commands for which `cancel` returns true, and returns how many.
+    pub fn cancel(
+        &mut self,
+        agent: &Arc<str>,
+        selection: Selection,
+        mut cancel: impl FnMut(CommandNumber) -> bool,
+    ) -> u64 {
+        let selected = self.agents.get(agent).into_iter().flat_map(|it| it.select(selection));
+        let places = selected.map(|(place, _)| place).filter(|&(_, number)| cancel(number));
+        let places = Vec::from_iter(places);
+        for same_queue in places.chunk_by(|one, other| one.0 == other.0) {
+            let queue = QueueKey { agent: agent.clone(), id: same_queue[0].0 };
+            for &(_, number) in same_queue {
+                self.remove(&queue, number);
+                self.turns.get(&number).into_iter().for_each(|turn| turn.cancel());
+            }
+            self.review(&queue);
+        }
+        places.len() as u64
+    }
+
+    fn remove(&mut self, queue: &QueueKey, number: CommandNumber) {
+        if let Some(queues) = self.agents.get_mut(&queue.agent) {
+            queues.remove((queue.id, number));
+            if queues.len() == 0 {
+                self.agents.remove(&queue.agent);
+            }
+        }
+    }
+
+    /// Whether a reply that was not known as one would have to wait for other conversations.
+    pub fn has_unmarked_backlog(&self) -> bool {
+        self.lanes.has_waiting(Priority::Normal)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,49 @@
+//! What a running command and the schedule tell each other.
+
+use parking_lot::Mutex;
+
+use super::keys::Priority;
+use super::lanes::PlaceInLine;
+use crate::util::watched::Watched;
+
+pub struct Turn {
+    /// `None` once the command has been cancelled.
+    priority: Watched<Option<Priority>>,
+    place: Mutex<Option<PlaceInLine>>,
+}
+
+impl Turn {
+    pub fn new(priority: Priority, place: Option<PlaceInLine>) -> Self {
+        let turn = Self { priority: Watched::default(), place: Mutex::new(place) };
+        turn.priority.set(Some(priority));
+        turn
+    }
+
+    pub fn priority(&self) -> Priority {
+        self.priority.get().unwrap_or_default()
+    }
+
+    /// Lets the lane start another command. Call it when this one no longer waits for something
+    /// that the others in its lane would wait for too.
+    pub fn leave_line(&self) {
+        self.place.lock().take();
+    }
+
+    pub fn promote(&self) {
+        if *self.priority.get() == Some(Priority::Normal) {
+            self.priority.set(Some(Priority::Reply));
+        }
+    }
+
+    pub async fn promoted_from(&self, priority: Priority) {
+        self.priority.wait_for(|now| now.filter(|&now| now != priority)).await;
+    }
+
+    pub fn cancel(&self) {
+        self.priority.set(None);
+    }
+
+    pub async fn cancelled(&self) {
+        self.priority.wait_for(|priority| priority.is_none().then_some(())).await;
+    }
+}
