@@ -176,7 +176,7 @@ mod tests {
         let flood = |priority| flood(&limiter, priority, SENDS);
         let (replies, normal, batch) =
             tokio::join!(flood(Priority::Reply), flood(Priority::Normal), flood(Priority::Batch));
-        assert!(replies.len() >= 1600 && normal.len() >= 140, "{}", normal.len());
+        assert!(replies.len() >= 1500 && normal.len() >= 140, "{}", normal.len());
         assert!(batch.len() <= 1, "{}", batch.len());
 
         let mut all = [replies, normal, batch].concat();

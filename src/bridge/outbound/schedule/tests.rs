@@ -40,7 +40,7 @@ fn large_commands_that_hang_leave_memory_for_other_lanes() {
         }
         let started = std::iter::from_fn(|| {
             schedule.line_moved().now_or_never();
-            schedule.next()
+            schedule.next().inspect(|ticket| ticket.turn.leave_line())
         });
         started.count()
     };
