@@ -6,7 +6,7 @@ use crate::baselines::Headers;
 use crate::event_fixtures::{DEFAULT_SHAPE, Events};
 use crate::support::{BridgeSetup, Kind, Options, Server, TestBroker};
 use crate::transport::Transport;
-use crate::{Arguments, baselines};
+use crate::{Arguments, Section, baselines};
 
 const KAFKA_WARMS_UP_IN: Duration = Duration::from_secs(45);
 
@@ -29,7 +29,10 @@ impl<'a> Harness<'a> {
             _ => Some(Server::start_with(kind, server_options()).await),
         };
         let harness = Self { kind, server, arguments };
-        if let Some(server) = &harness.server {
+        // Publishing a backlog warms Kafka up by itself.
+        if let Some(server) = &harness.server
+            && arguments.sections != [Section::Backlog]
+        {
             harness.warm_up(|| server.broker(), |setup| setup).await;
         }
         harness

@@ -3,6 +3,7 @@
 
 #![allow(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
 
+mod backlog;
 mod baselines;
 mod chart;
 mod cli_tools;
@@ -44,6 +45,9 @@ pub struct Arguments {
     /// About how long a round lasts
     #[arg(long, default_value_t = 0.6)]
     seconds: f64,
+    /// How many commands wait in `backlog`; a sixtieth as many of the large ones
+    #[arg(long, default_value_t = 300_000)]
+    waiting: usize,
     /// Only the cases whose names hold this; may be repeated
     #[arg(long)]
     only: Vec<String>,
@@ -63,6 +67,8 @@ enum Section {
     Delay,
     /// Commands per second when Relay answers in 50 ms
     Commands,
+    /// Reading ahead, replies, memory, a restart and a cancel, while many commands wait
+    Backlog,
     /// Start-up, a thousand agents, and a takeover's read-back
     Footprint,
     /// Other event sizes, tracing, a standby, and a distant or secured broker
@@ -108,6 +114,7 @@ async fn run(arguments: &Arguments) {
                 }
                 Section::Delay => webhook_latency::compare(&harness).await,
                 Section::Commands => commands::measure(&harness).await,
+                Section::Backlog => backlog::measure(&harness).await,
                 Section::Footprint => footprint::measure(&harness).await,
                 Section::OtherCases => other_cases::measure(&harness).await,
                 Section::Tools => cli_tools::measure(&harness).await,

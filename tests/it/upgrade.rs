@@ -37,6 +37,8 @@ async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
     // The release sends a command once on RabbitMQ only if it has an id.
     deployment.traffic.anonymous_commands = kind != Kind::RabbitMq;
     let (old, new) = (deployment.setup().binary(released), deployment.current_setup());
+    // The release does not see parked commands, so the leaders that park come last.
+    let parking = new.clone().set("outbound.window", COMMANDS_EACH);
     let mut replicas = [old.lead().await, old.start()];
     deployment.deliver_to(&replicas);
 
@@ -57,13 +59,19 @@ async fn upgrade(kind: Kind, transport: Transport, released: &Path) {
     };
     let roll = async {
         // The lead goes from old to new, back to old as it may among three replicas, and to new.
-        for (replica, setup) in [(1, &new), (0, &old), (1, &new), (0, &new)] {
+        for (replica, setup) in [(1, &new), (0, &old), (1, &parking), (0, &parking)] {
             replace(&mut replicas, replica, setup).await;
         }
         rolled.cancel();
     };
     tokio::join!(load, roll);
 
+    eventually("the release's commands to be parked", TEST_TIMEOUT, async || {
+        let leader = leader_of(&replicas).await.ok()?;
+        let parked = replicas[leader].status().await["commands_parked"].as_u64()?;
+        (parked >= COMMANDS_EACH as u64).then_some(())
+    })
+    .await;
     deployment.traffic.sim.clear_faults();
     assert_eq!(new.dead_letter_ids().await, letters);
     new.output_of(&["dead-letters", "redrive", "--all"]).await;
@@ -92,7 +100,7 @@ async fn fail_commands_to(
         .conversation(&deployment.traffic.people[person].conversation);
     let fault = deployment.traffic.sim.inject(fault);
     let commands = std::iter::repeat_n(person, COMMANDS_EACH);
-    let numbers = deployment.command_to(commands).await;
+    let numbers = deployment.command_to(commands, None).await;
     eventually("a failed send", TEST_TIMEOUT, async || fault.hits() > 0).await;
     numbers
 }
@@ -100,10 +108,11 @@ async fn fail_commands_to(
 /// Returns their ids.
 async fn leave_dead_letters(deployment: &mut Deployment, setup: &BridgeSetup) -> Vec<String> {
     for command in fail_commands_to(REFUSED, Effect::status(403), deployment).await {
-        deployment.traffic.checker.refused(command);
+        deployment.traffic.checker.commands.refused(command);
     }
+    let count = deployment.traffic.checker.commands.least_sends();
     eventually("the dead letters", TEST_TIMEOUT, async || {
-        Some(setup.dead_letter_ids().await).filter(|ids| ids.len() == deployment.traffic.commands())
+        Some(setup.dead_letter_ids().await).filter(|ids| ids.len() == count)
     })
     .await
 }

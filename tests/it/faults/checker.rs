@@ -8,6 +8,7 @@ use relay_bridge::sim;
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::command_checker::CommandChecker;
 use super::verdict::{Tally, Verdict};
 
 /// What Relay did with the event of a message.
@@ -27,10 +28,9 @@ struct SaidMessage {
     backfills: usize,
 }
 
-/// Counts the copies found of each event, send or result. They are numbered in the order made.
+/// Counts the copies found of each event. They are numbered in the order made.
 #[derive(Default)]
 struct Sequence {
-    wanted: Vec<usize>,
     copies: Vec<usize>,
     /// By conversation: the number found last.
     latest: HashMap<Arc<str>, usize>,
@@ -39,36 +39,28 @@ struct Sequence {
 }
 
 impl Sequence {
-    fn expect(&mut self, copies: usize) -> usize {
-        self.wanted.push(copies);
+    fn expect(&mut self) -> usize {
         self.copies.push(0);
         self.copies.len() - 1
     }
 
     /// Counts one copy. A duplicate does not also count as out of order.
-    fn found(&mut self, number: Option<usize>, conversation: Option<&Arc<str>>) {
-        let Some(number) = number.filter(|&number| number < self.copies.len()) else {
-            return self.altered += 1;
-        };
+    fn found(&mut self, number: usize, conversation: Option<&Arc<str>>) {
         self.copies[number] += 1;
-        let is_repeat = self.copies[number] > self.wanted[number];
+        let is_repeat = self.copies[number] > 1;
         if let Some(conversation) = conversation.filter(|_| !is_repeat) {
             let before = self.latest.insert(conversation.clone(), number);
             self.out_of_order += usize::from(before > Some(number));
         }
     }
 
-    fn tally(&self) -> Tally {
-        self.tally_of(self.copies.iter().copied())
-    }
-
     fn tally_of(&self, copies: impl Iterator<Item = usize>) -> Tally {
         let mut tally =
             Tally { out_of_order: self.out_of_order, altered: self.altered, ..Tally::default() };
-        for (copies, &wanted) in copies.zip(&self.wanted) {
-            tally.expected += wanted;
-            tally.lost += wanted.saturating_sub(copies);
-            tally.doubled += copies.saturating_sub(wanted);
+        for copies in copies {
+            tally.expected += 1;
+            tally.lost += usize::from(copies == 0);
+            tally.doubled += copies.saturating_sub(1);
         }
         tally
     }
@@ -84,11 +76,8 @@ pub struct Checker {
     message_ids: HashMap<u64, usize>,
     /// By agent id.
     gaps: HashMap<String, usize>,
-    /// Commands that Relay refuses at first.
-    refused: HashSet<usize>,
     events: Sequence,
-    sends: Sequence,
-    results: Sequence,
+    pub commands: CommandChecker,
 }
 
 impl Checker {
@@ -98,7 +87,7 @@ impl Checker {
 
     /// A person wrote to this agent.
     pub fn said(&mut self, agent_id: &str, event: &sim::Event) {
-        let number = self.events.expect(1);
+        let number = self.events.expect();
         let conversation = event.conversation_id.clone().filter(|_| self.relay_keeps_order);
         self.bodies.insert(xxh3_64(&event.body), (number, conversation));
         self.message_ids.insert(message_hash(event), number);
@@ -116,7 +105,7 @@ impl Checker {
     /// Takes the next body in the events' destination.
     pub fn stored(&mut self, body: &[u8]) {
         if let Some((number, conversation)) = self.bodies.get(&xxh3_64(body)) {
-            return self.events.found(Some(*number), conversation.as_ref());
+            return self.events.found(*number, conversation.as_ref());
         }
         let event: Value = serde_json::from_slice(body).unwrap_or_default();
         let message_id = event["data"]["message"]["id"].as_str().unwrap_or_default();
@@ -130,33 +119,6 @@ impl Checker {
                 self.messages[number].backfills += 1;
             }
             _ => self.events.altered += 1,
-        }
-    }
-
-    /// A bot publishes this many equal commands. Returns the number that is their text and their
-    /// correlation id.
-    pub fn commanded(&mut self, copies: usize) -> usize {
-        self.results.expect(copies);
-        self.sends.expect(copies)
-    }
-
-    /// This command may also have a failed result, before it is redriven.
-    pub fn refused(&mut self, command: usize) {
-        self.refused.insert(command);
-    }
-
-    pub fn sent(&mut self, sent: &sim::Sent) {
-        self.sends.found(sent.text.parse().ok(), Some(&sent.conversation_id));
-    }
-
-    /// Takes the next body in the results' destination.
-    pub fn result(&mut self, body: &[u8]) {
-        let result: Value = serde_json::from_slice(body).unwrap_or_default();
-        let number = (result["correlation_id"].as_str()).and_then(|number| number.parse().ok());
-        if result["status"] == "sent" {
-            self.results.found(number, None);
-        } else if !number.is_some_and(|number| self.refused.contains(&number)) {
-            self.results.altered += 1;
         }
     }
 
@@ -183,10 +145,12 @@ impl Checker {
         let dropped = agents_with(|message| message.outcome != EventOutcome::Delivered);
         let backfilled = agents_with(|message| message.backfills > 0);
         let false_gaps = self.gaps.iter().filter(|(agent, _)| !dropped.contains(agent.as_str()));
+        let (sends, results, cancels) = self.commands.tallies();
         Verdict {
             events: self.events.tally_of(copies),
-            sends: self.sends.tally(),
-            results: self.results.tally(),
+            sends,
+            results,
+            cancels,
             backfilled: self.messages.iter().map(|message| message.backfills).sum(),
             gaps: self.gaps.values().sum(),
             false_gaps: false_gaps.map(|(_, count)| count).sum(),
@@ -269,17 +233,5 @@ mod tests {
         assert_eq!(checker.verdict().false_gaps, 1);
         checker.set_outcome(&event, EventOutcome::Dropped);
         assert_eq!(checker.verdict().false_gaps, 0);
-    }
-
-    #[test]
-    fn two_equal_commands_need_two_results() {
-        let mut checker = Checker::new(true);
-        let number = checker.commanded(2).to_string();
-        let result = json!({"status": "sent", "correlation_id": number}).to_string();
-        for lost_and_doubled in [(1, 0), (0, 0), (0, 1)] {
-            checker.result(result.as_bytes());
-            let Tally { lost, doubled, .. } = checker.verdict().results;
-            assert_eq!((lost, doubled), lost_and_doubled);
-        }
     }
 }

@@ -6,13 +6,13 @@ use futures_util::future::join_all;
 use relay_bridge::sim::{Options, Sim, WEBHOOK_SECRET};
 use tokio::time::sleep;
 
-use super::traffic::{AGENTS, Traffic, Transport};
+use super::traffic::{AGENTS, Command, Traffic, Transport};
 use super::verdict::Verdict;
 use crate::support::{Bridge, BridgeSetup, TEST_TIMEOUT, TestBroker, Topic, eventually};
 
 const CONVERSATIONS: usize = 200;
 /// Few enough that each has commands queued behind the one in flight.
-const ANSWERED_CONVERSATIONS: usize = 20;
+pub const ANSWERED_CONVERSATIONS: usize = 20;
 /// Enough to restart a cluster, but less than the five minutes for which a poll yields to a rival.
 pub const RECOVERS_WITHIN: Duration = Duration::from_secs(240);
 /// Stands for Relay's 27 minutes of webhook retries.
@@ -84,26 +84,38 @@ impl Deployment {
     /// Publishes about `count` commands to the first few people.
     pub async fn command(&mut self, count: usize) {
         let people = (0..ANSWERED_CONVERSATIONS).cycle().take(count);
-        self.command_to(people).await;
+        self.command_to(people, None).await;
     }
 
     /// Publishes a command to each of these people, and returns the commands' numbers.
-    pub async fn command_to(&mut self, people: impl Iterator<Item = usize>) -> Vec<usize> {
-        let commands = self.traffic.write_commands(people);
+    pub async fn command_to(
+        &mut self,
+        people: impl Iterator<Item = usize>,
+        batch: Option<&'static str>,
+    ) -> Vec<usize> {
+        let commands = self.traffic.write_commands(people, batch);
         let mut numbers = Vec::from_iter(commands.iter().map(|command| command.number));
         numbers.dedup();
-        let records = commands.into_iter().map(|command| command.record);
-        let mut outbound = Topic::open(&self.broker, "outbound").await;
-        outbound.publish(records).await;
+        self.publish(commands).await;
         numbers
+    }
+
+    pub async fn publish(&self, commands: Vec<Command>) {
+        let mut outbound = Topic::open(&self.broker, "outbound").await;
+        outbound.publish(commands.into_iter().map(|command| command.record)).await;
     }
 
     /// Waits until the replicas have caught up by themselves, one leading and one standing by.
     /// Returns which one leads.
     pub async fn settle(&self, replicas: &[Bridge; 2]) -> usize {
         eventually("the bridge to catch up", RECOVERS_WITHIN, async || {
-            self.traffic.is_caught_up()?;
-            leader_of(replicas).await
+            self.traffic.are_events_acknowledged()?;
+            self.traffic.are_commands_sent()?;
+            let leader = leader_of(replicas).await?;
+            match replicas[leader].status().await["commands_waiting"].take() {
+                waiting if waiting == 0 => Ok(leader),
+                waiting => Err(format!("{waiting} commands wait")),
+            }
         })
         .await
     }
@@ -125,7 +137,7 @@ impl Deployment {
         }
         read(&mut events, |body| checker.stored(body)).await;
         let mut results = Topic::open(&self.broker, "results").await;
-        read(&mut results, |body| checker.result(body)).await;
+        read(&mut results, |body| checker.commands.result(body)).await;
         assert_eq!(self.setup().dead_letter_ids().await, [""; 0]);
         self.traffic.verdict()
     }
@@ -145,7 +157,7 @@ impl Deployment {
                 status["totals"]["history_requests"].take();
             }
             let now = [&status["instance"], &status["totals"]].map(ToString::to_string);
-            if before.replace(now.clone()) == Some(now) && status["commands_waiting"] == 0 {
+            if before.replace(now.clone()) == Some(now) {
                 return Ok(leader);
             }
             sleep(Duration::from_secs(3)).await;

@@ -2,6 +2,7 @@
 //! `docs/testing.md` has the commands for the long run and for a replay.
 
 pub mod checker;
+mod command_checker;
 pub mod deployment;
 mod fault;
 mod plan;
@@ -43,6 +44,7 @@ async fn nothing_is_lost_doubled_or_reordered(kind: Kind) {
         Kind::RabbitMq => faults * MOST_REPEATS_PER_FAULT,
         _ => 0,
     });
+    assert!(total.cancels.cancelled > 0);
 }
 
 async fn run(
@@ -52,12 +54,13 @@ async fn run(
     random: &mut Rng,
 ) -> Verdict {
     let (kind, (transport, faults)) = (servers.kind, transport_run);
-    let mut testbed = FaultTestbed::start(servers, *transport).await;
+    let mut testbed = FaultTestbed::start(servers, *transport, plan.commands_per_fault).await;
     for fault in faults {
         println!("{kind:?}, {transport:?}: {fault:?}");
         // Most of the load is on its way when the fault strikes. The rest comes while it lasts.
         let (early, late) = (plan.events_per_fault * 9 / 10, plan.events_per_fault / 10);
-        testbed.deployment.command(plan.commands_per_fault).await;
+        testbed.park_commands().await;
+        testbed.command_and_cancel(random).await;
         let reached = random.usize(..early / 2);
         testbed.deployment.say_and_reach(early, reached).await;
         fault.inject(&mut testbed, random, late).await;

@@ -3,10 +3,13 @@
 
 use std::time::Duration;
 
+use relay_bridge::internals::util::clock;
 use relay_bridge::sim::{Agent, Conversation, Generation, Options, Sim};
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::checker::{Checker, EventOutcome};
+use super::command_checker::Labels;
 use super::verdict::Verdict;
 use crate::support::Record;
 
@@ -52,8 +55,31 @@ pub struct Person {
 pub struct Command {
     /// Its number with the checker. Equal commands share one.
     pub number: usize,
-    pub conversation_id: String,
+    pub conversation_id: Option<String>,
     pub record: Record,
+}
+
+impl Command {
+    fn new(number: usize, labels: Labels, (field, value): (&str, &str)) -> Self {
+        let mut body = json!({
+            "agent": labels.agent,
+            "conversation_id": labels.conversation,
+            "batch": labels.batch,
+            "correlation_id": number.to_string(),
+            field: value,
+        });
+        // The last release refuses `batch`, even as null.
+        body.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        Self { number, conversation_id: labels.conversation, record: Record::from(&body) }
+    }
+}
+
+/// Which of an agent's commands a cancel is for.
+#[derive(Clone, Copy, Debug)]
+pub enum Selection {
+    Batch(&'static str),
+    Conversation,
+    BatchInConversation(&'static str),
 }
 
 pub struct Traffic {
@@ -64,74 +90,117 @@ pub struct Traffic {
     pub checker: Checker,
     /// Whether some commands go without the id that RabbitMQ could tell them by.
     pub anonymous_commands: bool,
-    commands: usize,
+    /// The last command written, if a copy of it would be a command of its own.
+    repeatable: Option<Command>,
 }
 
 impl Traffic {
     pub fn new(sim: Sim, transport: Transport, conversations: usize) -> Self {
-        let agents = sim.agents().into_iter().cycle().take(conversations);
-        let people = agents.enumerate().map(|(n, agent)| Person {
-            conversation: agent.conversation(&format!("person-{n}")),
-            agent,
-        });
-        Self {
-            people: people.collect(),
+        let mut traffic = Self {
+            people: Vec::new(),
             checker: Checker::new(transport != Transport::Webhook),
             anonymous_commands: true,
-            commands: 0,
+            repeatable: None,
             sim,
             transport,
+        };
+        let agents = traffic.sim.agents();
+        for agent in agents.iter().cycle().take(conversations) {
+            traffic.add_person(agent);
         }
+        traffic
     }
 
+    /// Returns the person's index.
+    pub fn add_person(&mut self, agent: &Agent) -> usize {
+        let conversation = agent.conversation(&format!("person-{}", self.people.len()));
+        self.people.push(Person { agent: agent.clone(), conversation });
+        self.people.len() - 1
+    }
+
+    /// The people write this many messages, in turn.
     pub fn say(&mut self, count: usize) {
-        for person in self.people.iter().cycle().take(count) {
-            let event = person.conversation.say("A message of an ordinary length, with an é.");
-            self.checker.said(person.agent.id(), &event);
-        }
+        (0..self.people.len()).cycle().take(count).for_each(|person| self.say_as(person));
     }
 
-    /// Writes a command to each of these people. None has an idempotency key. Two in three have
-    /// no id either, and one in nine comes twice.
-    pub fn write_commands(&mut self, people: impl Iterator<Item = usize>) -> Vec<Command> {
+    pub fn say_as(&mut self, person: usize) {
+        let Person { agent, conversation } = &self.people[person];
+        let event = conversation.say("A message of an ordinary length, with an é.");
+        self.checker.said(agent.id(), &event);
+    }
+
+    /// Writes a command to each of these people. Two in three have no id, and one in nine comes twice.
+    pub fn write_commands(
+        &mut self,
+        people: impl Iterator<Item = usize>,
+        batch: Option<&'static str>,
+    ) -> Vec<Command> {
         let mut commands = Vec::new();
-        for (turn, person) in people.map(|n| &self.people[n]).enumerate() {
+        for (turn, person) in people.enumerate() {
             let anonymous = self.anonymous_commands && turn % 3 != 0;
-            let copies = if anonymous && turn % 9 == 1 { 2 } else { 1 };
-            let number = self.checker.commanded(copies);
-            let body = json!({
-                "agent": person.agent.handle(),
-                "conversation_id": person.conversation.id(),
-                "text": number.to_string(),
-                "correlation_id": number.to_string(),
-            });
-            let command = Command {
-                number,
-                conversation_id: person.conversation.id().to_owned(),
-                record: Record {
-                    id: (!anonymous).then(|| number.to_string()),
-                    ..Record::from(&body)
-                },
-            };
-            commands.extend(std::iter::repeat_n(command, copies));
+            commands.push(self.write_command(person, batch, anonymous));
+            if turn % 9 == 1 {
+                commands.extend(self.repeat_command());
+            }
         }
-        self.commands += commands.len();
         commands
     }
 
-    /// How many have been written.
-    pub fn commands(&self) -> usize {
-        self.commands
+    /// No command has an idempotency key. An anonymous one has no id either.
+    pub fn write_command(
+        &mut self,
+        person: usize,
+        batch: Option<&'static str>,
+        anonymous: bool,
+    ) -> Command {
+        let labels = self.labels(person, batch);
+        let number = self.checker.commands.commanded(labels.clone());
+        let mut command = Command::new(number, labels, ("text", &number.to_string()));
+        command.record.id = (!anonymous).then(|| number.to_string());
+        self.repeatable = anonymous.then(|| command.clone());
+        command
     }
 
-    /// Whether Relay has had every event acknowledged, and every command sent.
-    pub fn is_caught_up(&self) -> Result<(), String> {
-        let counts = Vec::from_iter(self.sim.agents().iter().map(Agent::counts));
-        let events: usize = counts.iter().map(|counts| counts.pending()).sum();
-        let sent: usize = counts.iter().map(|counts| counts.sent).sum();
-        match (events, self.commands.saturating_sub(sent)) {
-            (0, 0) => Ok(()),
-            (events, commands) => Err(format!("{events} events and {commands} commands are left")),
+    /// The last command once more, if it was an anonymous send.
+    pub fn repeat_command(&mut self) -> Option<Command> {
+        self.repeatable.clone().inspect(|_| self.checker.commands.repeated())
+    }
+
+    /// A cancel for this person's agent.
+    pub fn write_cancel(&mut self, person: usize, selection: Selection) -> Command {
+        let labels = match selection {
+            Selection::Batch(name) => {
+                Labels { conversation: None, ..self.labels(person, Some(name)) }
+            }
+            Selection::Conversation => self.labels(person, None),
+            Selection::BatchInConversation(name) => self.labels(person, Some(name)),
+        };
+        let number = self.checker.commands.cancelled(labels.clone());
+        let mut cancel = Command::new(number, labels, ("action", "cancel"));
+        cancel.record.id = (number % 2 == 0).then(|| number.to_string());
+        self.repeatable = None;
+        cancel
+    }
+
+    fn labels(&self, person: usize, batch: Option<&'static str>) -> Labels {
+        let Person { agent, conversation } = &self.people[person];
+        Labels { agent: agent.handle().into(), conversation: Some(conversation.id().into()), batch }
+    }
+
+    /// Whether Relay has had every event acknowledged.
+    pub fn are_events_acknowledged(&self) -> Result<(), String> {
+        match self.sim.agents().iter().map(|agent| agent.counts().pending()).sum() {
+            0usize => Ok(()),
+            events => Err(format!("{events} events are left")),
+        }
+    }
+
+    /// Whether Relay has had as many sends as the cancels must leave.
+    pub fn are_commands_sent(&self) -> Result<(), String> {
+        let sent: usize = self.sim.agents().iter().map(|agent| agent.counts().sent).sum();
+        match self.checker.commands.least_sends().saturating_sub(sent) {
+            0 => Ok(()),
+            commands => Err(format!("{commands} commands are left")),
         }
     }
 
@@ -153,8 +222,12 @@ impl Traffic {
 
     /// Call it once the bridge has stopped, and the checker has seen its events and results.
     pub fn verdict(mut self) -> Verdict {
+        let (time, instant) = (clock::now(), Instant::now().into_std());
         for agent in self.sim.agents() {
-            agent.transcript().iter().for_each(|sent| self.checker.sent(sent));
+            for sent in agent.transcript() {
+                let at = time - (instant - sent.received);
+                self.checker.commands.sent(&sent.conversation_id, &sent.text, at);
+            }
             assert_eq!(agent.violations(), [""; 0]);
         }
         self.checker.verdict()

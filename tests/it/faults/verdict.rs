@@ -13,11 +13,26 @@ pub struct Tally {
     pub altered: usize,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct CancelTally {
+    /// Commands with a `cancelled` result.
+    pub cancelled: usize,
+    /// Of those, the ones that a lost leader had sent. The guarantees allow that.
+    pub in_flight: usize,
+    /// The ones that were sent with no such excuse.
+    pub sent_anyway: usize,
+    /// The ones that no cancel was meant for.
+    pub unselected: usize,
+    /// Commands that were started after a cancel that was meant for them.
+    pub missed: usize,
+}
+
 #[derive(Debug, Default)]
 pub struct Verdict {
     pub events: Tally,
     pub sends: Tally,
     pub results: Tally,
+    pub cancels: CancelTally,
     pub backfilled: usize,
     pub gaps: usize,
     /// Gap events of agents for which Relay dropped nothing.
@@ -36,6 +51,7 @@ impl Verdict {
             holds(self.events, may_repeat)
                 && holds(self.sends, 0)
                 && holds(self.results, may_repeat)
+                && self.cancels.sent_anyway + self.cancels.unselected + self.cancels.missed == 0
                 && self.false_gaps + self.missing_gaps == 0,
             "a guarantee is broken: {self}"
         );
@@ -52,11 +68,22 @@ impl AddAssign for Tally {
     }
 }
 
+impl AddAssign for CancelTally {
+    fn add_assign(&mut self, other: Self) {
+        self.cancelled += other.cancelled;
+        self.in_flight += other.in_flight;
+        self.sent_anyway += other.sent_anyway;
+        self.unselected += other.unselected;
+        self.missed += other.missed;
+    }
+}
+
 impl AddAssign for Verdict {
     fn add_assign(&mut self, other: Self) {
         self.events += other.events;
         self.sends += other.sends;
         self.results += other.results;
+        self.cancels += other.cancels;
         self.backfilled += other.backfilled;
         self.gaps += other.gaps;
         self.false_gaps += other.false_gaps;
@@ -75,6 +102,12 @@ impl fmt::Display for Verdict {
                 tally.expected, tally.lost, tally.doubled, tally.out_of_order, tally.altered
             )?;
         }
+        let CancelTally { cancelled, in_flight, sent_anyway, unselected, missed } = self.cancels;
+        write!(
+            f,
+            "\n  {cancelled} cancelled, {in_flight} of them in flight at a lost leader: \
+             {sent_anyway} sent anyway, {unselected} not selected, {missed} missed"
+        )?;
         write!(
             f,
             "\n  {} backfilled after {} gap events: {} false, {} missing",

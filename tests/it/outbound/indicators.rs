@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::testbed::{OutboundTestbed, text, wait_hits, wait_text, with};
 use crate::kafka::client::Client;
 use crate::support::tools::{run_blocking, stdout_of};
-use crate::support::{BridgeSetup, Kind, TestBroker, on_every_broker};
+use crate::support::{Kind, TestBroker, on_every_broker};
 
 on_every_broker!(indicators_that_waited_for_a_restart_are_dropped);
 
@@ -163,15 +163,20 @@ async fn a_read_does_not_supersede_one_of_another_message() {
     assert_eq!(performed(&bed), ["read"; 2]);
 }
 
+#[tokio::test]
+async fn an_indicator_is_performed_while_a_backlog_larger_than_the_window_waits() {
+    let mut bed = OutboundTestbed::with_window(TestBroker::shared(Kind::Sqlite).await, 8).await;
+    let (people, person) = (bed.people(1), bed.agent.conversation("ana"));
+    bed.fail_sends_to(&people[0], Effect::Hang);
+    bed.publish_numbered(&people, 0..50).await;
+    bed.wait_holding(50).await;
+    bed.performed(act("typing", &person)).await;
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "needs Kafka"]
 async fn a_producers_slow_clock_stops_counting_once_the_window_has_room() {
-    let (broker, options) =
-        (TestBroker::shared(Kind::Kafka).await, Options::quiet(Generation::Current));
-    let mut bed = OutboundTestbed::new(broker, options, |_, setup: BridgeSetup| {
-        setup.set("outbound.window", 2)
-    })
-    .await;
+    let mut bed = OutboundTestbed::with_window(TestBroker::shared(Kind::Kafka).await, 2).await;
     let people = bed.people(1);
     bed.publish_numbered(&people, 0..6).await;
     bed.assert_dealt(&people, 6).await;

@@ -2,6 +2,7 @@
 
 mod actions;
 mod agents;
+mod backlog;
 mod broken_brokers;
 mod damaged_logs;
 mod indicators;

@@ -39,6 +39,11 @@ impl OutboundTestbed {
         Self::new(broker, Options::quiet(Generation::Current), |_, setup| setup).await
     }
 
+    pub async fn with_window(broker: TestBroker, window: usize) -> Self {
+        let options = Options::quiet(Generation::Current);
+        Self::new(broker, options, |_, setup| setup.set("outbound.window", window)).await
+    }
+
     /// On the shared RabbitMQ, through a link that the test can break.
     pub async fn behind_a_proxy() -> (Self, Proxy) {
         let broker = TestBroker::shared(Kind::RabbitMq).await;

@@ -48,6 +48,9 @@ impl Fault {
 
     /// The fault lasts until [`SimulatedTestbed::repair`].
     pub async fn begin(self, testbed: &mut SimulatedTestbed, random: &mut Rng) {
+        if matches!(self, Self::CrashLeader | Self::StopLeader) {
+            testbed.note_parked();
+        }
         let index = testbed.leader();
         let (leader, standby) = (&testbed.replicas[index], &testbed.replicas[1 - index]);
         let (sim, links) = (&testbed.traffic.sim, [leader.link(), standby.link()]);

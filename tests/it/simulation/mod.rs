@@ -1,6 +1,7 @@
 //! The real engine on the in-memory broker and an in-process Relay, under a paused clock. A seed
 //! draws the faults, and the fault suite's checker judges. `docs/testing.md` has the commands.
 
+mod fairness;
 mod fault;
 mod replica;
 mod runner;
@@ -27,6 +28,8 @@ fn no_schedule_loses_doubles_or_reorders() {
     let at_least = count as usize / 10;
     for (what, found) in [
         ("takeovers", totals.takeovers),
+        ("leaders lost with commands parked", totals.losses_with_parked),
+        ("cancelled commands", totals.verdict.cancels.cancelled),
         ("writes in doubt", totals.writes_in_doubt),
         ("late writes", totals.late_writes),
         ("repeated events", totals.repeated_events),

@@ -2,26 +2,51 @@
 
 use std::sync::Arc;
 
+use async_trait::async_trait;
 use bytes::Bytes;
 use http::{Request, StatusCode};
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use relay_bridge::internals::bridge::Bridge;
 use relay_bridge::internals::broker::memory::{MemoryClient, SimulatedLink};
+use relay_bridge::internals::broker::{self, Connection, Connector};
 use relay_bridge::internals::config::Config;
 use relay_bridge::internals::relay::{Relay, Webhooks};
-use relay_bridge::internals::telemetry::{Health, Role};
+use relay_bridge::internals::telemetry::{Health, Metrics, Role};
+use relay_bridge::internals::util::clock;
 use relay_bridge::sim::Sim;
 use tokio_util::sync::CancellationToken;
 
 pub struct Replica {
-    client: MemoryClient,
+    client: Arc<RecordingClient>,
     process: Mutex<Process>,
+}
+
+/// Notes when sessions end: a replica then connects again, unless its process has ended.
+struct RecordingClient {
+    client: MemoryClient,
+    session_losses: Mutex<Vec<Timestamp>>,
+}
+
+impl RecordingClient {
+    fn note_loss(&self) {
+        self.session_losses.lock().push(clock::now());
+    }
+}
+
+#[async_trait]
+impl Connector for RecordingClient {
+    async fn connect(&self) -> broker::Result<Box<dyn Connection>> {
+        self.note_loss();
+        self.client.connect().await
+    }
 }
 
 /// One run of a replica, from its start until it crashes or stops.
 #[derive(Clone)]
 struct Process {
     health: Health,
+    metrics: Metrics,
     webhooks: Option<Arc<Webhooks>>,
     stop: CancellationToken,
     /// Cancelling it drops the bridge, with all its tasks and the webhooks that it is answering.
@@ -30,13 +55,23 @@ struct Process {
 
 impl Replica {
     pub fn start(client: MemoryClient, config: &Config, sim: &Sim) -> Self {
+        let client = Arc::new(RecordingClient { client, session_losses: Mutex::default() });
         let process = Mutex::new(Process::start(&client, config, sim));
         Self { client, process }
     }
 
     /// Its own link to the broker, which outlasts a restart.
     pub fn link(&self) -> &SimulatedLink {
-        &self.client.link
+        &self.client.client.link
+    }
+
+    pub fn session_losses(&self) -> Vec<Timestamp> {
+        self.client.session_losses.lock().clone()
+    }
+
+    /// Those of its last process.
+    pub fn metrics(&self) -> Metrics {
+        self.process.lock().metrics.clone()
     }
 
     /// `None` while it is not running.
@@ -77,13 +112,14 @@ impl Replica {
 }
 
 impl Process {
-    fn start(client: &MemoryClient, config: &Config, sim: &Sim) -> Self {
+    fn start(client: &Arc<RecordingClient>, config: &Config, sim: &Sim) -> Self {
         let (stop, ended) = (CancellationToken::new(), CancellationToken::new());
         let relay = Relay::in_process(&config.relay, sim.dialer());
-        let connector = Arc::new(client.clone());
-        let bridge = Bridge::new(config.clone(), connector, relay, stop.clone());
+        let client = client.clone();
+        let bridge = Bridge::new(config.clone(), client.clone(), relay, stop.clone());
         let process = Self {
             health: bridge.health(),
+            metrics: bridge.metrics(),
             webhooks: bridge.webhooks().map(Arc::new),
             ended: ended.clone(),
             stop,
@@ -95,6 +131,7 @@ impl Process {
                 () = ended.cancelled() => {}
                 outcome = bridge.run() => outcome.unwrap(),
             }
+            client.note_loss();
         });
         process
     }
