@@ -70,13 +70,15 @@ impl RateBudget {
     }
 
     /// Waits for a permit, which the caller must [give back](Self::give_back). Cancel-safe.
-    pub async fn take(&self, priority: Priority) {
+    ///
+    /// A backlog starts with no burst: an earlier leader may just have used the rate on it.
+    pub async fn take(&self, priority: Priority, leads_backlog: bool) {
         self.usage.lock().waiting[priority as usize] += 1;
         let _waiter = Waiter(self, priority);
         let _first = self.lines[priority as usize].lock().await;
         loop {
             let changed = self.changed.notified();
-            match self.try_take(priority) {
+            match self.try_take(priority, leads_backlog) {
                 Verdict::Go => return,
                 Verdict::WaitUntil(at) => timeout_at(at, changed).await.unwrap_or_default(),
                 Verdict::WaitForChange => changed.await,
@@ -89,7 +91,7 @@ impl RateBudget {
         self.changed.notify_waiters();
     }
 
-    fn try_take(&self, priority: Priority) -> Verdict {
+    fn try_take(&self, priority: Priority, leads_backlog: bool) -> Verdict {
         let (mut usage, now) = (self.usage.lock(), Instant::now());
         let (count, [replies, normal, batch]) = (self.rate.count, usage.waiting);
         let unreserved = count - count / 10;
@@ -108,7 +110,8 @@ impl RateBudget {
             usage.replies_in_a_row =
                 if normal + batch > 0 { usage.replies_in_a_row + 1 } else { 0 };
         } else {
-            let is_spaced = priority == Priority::Batch || usage.taken >= count * 2 / 3;
+            let is_spaced =
+                leads_backlog || priority == Priority::Batch || usage.taken >= count * 2 / 3;
             if is_spaced && !is_others_turn && now < usage.next_spaced_at {
                 return Verdict::WaitUntil(usage.next_spaced_at);
             }

@@ -46,7 +46,7 @@ impl RateLimiter {
             // Within a conversation, only a batch has to leave room.
             let priority = Some(turn.priority()).filter(|&it| it == Priority::Batch);
             let scope = (rate, Some(conversation.to_owned()));
-            let mut claim = pin!(self.claim(scope, priority.unwrap_or(Priority::Reply)));
+            let mut claim = pin!(self.claim(scope, priority.unwrap_or(Priority::Reply), turn));
             claims.push(match poll!(&mut claim) {
                 Poll::Ready(claim) => claim,
                 Poll::Pending => {
@@ -60,7 +60,7 @@ impl RateLimiter {
                 let priority = turn.priority();
                 tokio::select! {
                     biased;
-                    claim = self.claim((rate, None), priority) => break claim,
+                    claim = self.claim((rate, None), priority, turn) => break claim,
                     () = turn.promoted_from(priority) => {}
                 }
             });
@@ -76,11 +76,11 @@ impl RateLimiter {
         RatePermits { _answered: answered }
     }
 
-    async fn claim(&self, scope: Scope, priority: Priority) -> Claim {
+    async fn claim(&self, scope: Scope, priority: Priority, turn: &Turn) -> Claim {
         let budget = || Arc::new(RateBudget::new(scope.0, scope.1.is_some()));
         let budget = self.0.lock().entry(scope.clone()).or_insert_with(budget).clone();
         let mut claim = Claim { limiter: self.clone(), scope, budget, has_permit: false };
-        claim.budget.take(priority).await;
+        claim.budget.take(priority, turn.leads_backlog).await;
         claim.has_permit = true;
         claim
     }
@@ -117,7 +117,7 @@ mod tests {
         let rates = Rates { per_conversation: rate(2), per_agent: rate(3) };
         let begun = Instant::now();
         let waits = conversations.iter().map(|conversation| async move {
-            limiter.acquire(rates, conversation, &Turn::new(Priority::Reply, None)).await;
+            limiter.acquire(rates, conversation, &Turn::new(Priority::Reply, None, false)).await;
             begun.elapsed().as_secs()
         });
         join_all(waits).await
@@ -144,7 +144,7 @@ mod tests {
 
     /// Sends one command after another for a minute, and returns when each went.
     async fn flood(limiter: &RateLimiter, priority: Priority, rates: Rates) -> Vec<Instant> {
-        let (turn, mut sent) = (Turn::new(priority, None), Vec::new());
+        let (turn, mut sent) = (Turn::new(priority, None, false), Vec::new());
         let sending = async {
             loop {
                 limiter.acquire(rates, "", &turn).await;
@@ -158,7 +158,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_backlog_gets_nine_tenths_and_leaves_room_for_replies() {
         for priority in [Priority::Normal, Priority::Batch] {
-            let (limiter, reply) = (RateLimiter::default(), Turn::new(Priority::Reply, None));
+            let (limiter, reply) =
+                (RateLimiter::default(), Turn::new(Priority::Reply, None, false));
             let replies = async {
                 for _ in 0..30 {
                     sleep(Duration::from_secs(2)).await;
@@ -187,7 +188,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_batch_leaves_room_in_its_conversation() {
         let rates = Rates { per_conversation: rate(10), per_agent: None };
-        let (limiter, unmarked) = (RateLimiter::default(), Turn::new(Priority::Normal, None));
+        let (limiter, unmarked) =
+            (RateLimiter::default(), Turn::new(Priority::Normal, None, false));
         let overtakes = async {
             sleep(Duration::from_secs(25)).await;
             limiter.acquire(rates, "", &unmarked).now_or_never().is_some()

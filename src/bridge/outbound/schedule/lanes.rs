@@ -13,6 +13,8 @@ use super::keys::{ActionKind, Priority, QueueId};
 use crate::util::seeded_map::{SeededMap, seeded_map};
 
 const LINE_LENGTH: usize = 8;
+/// A lane with more waiting queues than this has a backlog.
+const BACKLOG_LENGTH: usize = 200;
 /// The memory for running commands. Once it is used up, a lane still gets an equal share.
 const RUNNING_KIB: usize = 48 * 1024;
 
@@ -121,6 +123,10 @@ impl Lanes {
             self.update(&key, |lane| lane.in_line -= 1);
             left = self.left_line.1.try_recv().ok();
         }
+    }
+
+    pub fn has_backlog(&self, key: &LaneKey) -> bool {
+        self.lanes.get(key).is_some_and(|lane| lane.queues.len() > BACKLOG_LENGTH)
     }
 
     /// Whether any queue of this priority waits for its turn.

@@ -92,7 +92,8 @@ impl<'a> Schedule<'a> {
             }
             head.stage = Stage::Running;
             let place = self.lanes.begin(&lane, head.running_kib());
-            let turn = Arc::new(Turn::new(lane.priority, Some(place)));
+            let turn =
+                Arc::new(Turn::new(lane.priority, Some(place), self.lanes.has_backlog(&lane)));
             self.turns.insert(number, turn.clone());
             let queue = QueueKey { agent: lane.agent.clone(), id };
             return Some(Ticket { queue, number, command: *head, turn, lane });

@@ -7,14 +7,16 @@ use super::lanes::PlaceInLine;
 use crate::util::watched::Watched;
 
 pub struct Turn {
+    /// Whether many other conversations wait behind it.
+    pub leads_backlog: bool,
     /// `None` once the command has been cancelled.
     priority: Watched<Option<Priority>>,
     place: Mutex<Option<PlaceInLine>>,
 }
 
 impl Turn {
-    pub fn new(priority: Priority, place: Option<PlaceInLine>) -> Self {
-        let turn = Self { priority: Watched::default(), place: Mutex::new(place) };
+    pub fn new(priority: Priority, place: Option<PlaceInLine>, leads_backlog: bool) -> Self {
+        let turn = Self { leads_backlog, priority: Watched::default(), place: Mutex::new(place) };
         turn.priority.set(Some(priority));
         turn
     }
