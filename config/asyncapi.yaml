@@ -40,7 +40,9 @@ channels:
       backfilled: { $ref: "#/components/messages/backfilled" }
   commands:
     address: relay.outbound
-    description: What a bot wants done. Commands of one conversation are performed in order.
+    description: >-
+      What a bot wants done. Commands of one conversation are performed in order, except that
+      unmarked ones overtake those with a `batch`. `cancel` and `list` act on earlier commands.
     messages:
       command: { $ref: "#/components/messages/command" }
   results:
@@ -58,6 +60,9 @@ channels:
   inbox:
     address: relay.inbox
     description: The bridge's own. Events on their way to the leader from a standby, a backfill or a redrive.
+  backlog:
+    address: relay.backlog
+    description: The bridge's own. Commands that the leader has taken from `relay.outbound`, and that still wait.
   state:
     address: relay.state
     description: >-
@@ -139,6 +144,9 @@ components:
       payload: { $ref: ./command.schema.json }
       examples:
         - payload: { conversation_id: 01a0aaaa-0000-7000-8000-0000000000c1, text: Hello }
+        - payload: { to: ada, text: Half price today, batch: sale-42 }
+        - payload: { action: cancel, batch: sale-42 }
+        - payload: { action: list, limit: 5 }
 
     result:
       correlationId:

@@ -177,21 +177,84 @@ tests:
               summary: Webhooks for agent support keep failing their signature or timestamp.
               runbook_url: docs/runbook.md#relaybridgewebhooksrefused
 
-  - name: A busy queue is no alert, and a stuck command is
+  - name: A broadcast of three hours is no alert, nor is a change of leader during it
     interval: 1m
     input_series:
-      - series: relay_bridge_oldest_command_age_seconds{job="relay-bridge",instance="a"}
+      - series: relay_bridge_agent_oldest_command_age_seconds{job="relay-bridge",instance="a",agent="sales"}
+        values: 0+60x90 stale
+      - series: relay_bridge_agent_commands_waiting{job="relay-bridge",instance="a",agent="sales"}
+        values: 292000-1620x90 stale
+      - series: relay_bridge_commands_sent_total{job="relay-bridge",instance="a",agent="sales"}
+        values: 0+1620x90 stale
+      - series: relay_bridge_agent_oldest_command_age_seconds{job="relay-bridge",instance="b",agent="sales"}
+        values: _x91 5460+60x89 stale
+      - series: relay_bridge_agent_commands_waiting{job="relay-bridge",instance="b",agent="sales"}
+        values: _x91 144580-1620x89 stale
+      - series: relay_bridge_commands_sent_total{job="relay-bridge",instance="b",agent="sales"}
+        values: 0x90 1620+1620x89 146200x10
+    alert_rule_test:
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 15m, exp_alerts: []}
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 92m, exp_alerts: []}
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 97m, exp_alerts: []}
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 180m, exp_alerts: []}
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 186m, exp_alerts: []}
+
+  - name: One conversation's backlog is no alert, down to its last command
+    interval: 1m
+    input_series:
+      - series: relay_bridge_agent_oldest_command_age_seconds{job="relay-bridge",instance="a",agent="sales"}
+        values: 0+60x30 stale
+      - series: relay_bridge_agent_commands_waiting{job="relay-bridge",instance="a",agent="sales"}
+        values: 1630-54x30 stale
+      - series: relay_bridge_commands_sent_total{job="relay-bridge",instance="a",agent="sales"}
+        values: 0+54x30 1630x10
+    alert_rule_test:
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 15m, exp_alerts: []}
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 30m, exp_alerts: []}
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 31m, exp_alerts: []}
+
+  - name: A broadcast that stops alerts, though another agent sends
+    interval: 1m
+    input_series:
+      - series: relay_bridge_agent_oldest_command_age_seconds{job="relay-bridge",instance="a",agent="sales"}
+        values: 0+60x40
+      - series: relay_bridge_agent_commands_waiting{job="relay-bridge",instance="a",agent="sales"}
+        values: 292000-1620x20 259600x20
+      - series: relay_bridge_commands_sent_total{job="relay-bridge",instance="a",agent="sales"}
+        values: 0+1620x20 32400x20
+      - series: relay_bridge_agent_oldest_command_age_seconds{job="relay-bridge",instance="a",agent="support"}
+        values: 0+60x40
+      - series: relay_bridge_agent_commands_waiting{job="relay-bridge",instance="a",agent="support"}
+        values: 100000-1620x40
+      - series: relay_bridge_commands_sent_total{job="relay-bridge",instance="a",agent="support"}
+        values: 0+1620x40
+    alert_rule_test:
+      - {alertname: RelayBridgeCommandsStuck, eval_time: 27m, exp_alerts: []}
+      - alertname: RelayBridgeCommandsStuck
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: relay-bridge, agent: sales}
+            exp_annotations:
+              summary: Commands of agent sales have waited for over five minutes, and make no progress.
+              runbook_url: docs/runbook.md#relaybridgecommandsstuck
+
+  - name: A busy agent is no alert, and one stuck conversation among the agent's others is
+    interval: 1m
+    input_series:
+      - series: relay_bridge_agent_oldest_command_age_seconds{job="relay-bridge",instance="a",agent="support"}
         values: 20x10 60+60x15
-      - series: relay_bridge_oldest_command_age_seconds{job="relay-bridge",instance="b"}
-        values: 0x26
+      - series: relay_bridge_agent_commands_waiting{job="relay-bridge",instance="a",agent="support"}
+        values: 5x26
+      - series: relay_bridge_commands_sent_total{job="relay-bridge",instance="a",agent="support"}
+        values: 0+300x26
     alert_rule_test:
       - {alertname: RelayBridgeCommandsStuck, eval_time: 10m, exp_alerts: []}
       - alertname: RelayBridgeCommandsStuck
         eval_time: 23m
         exp_alerts:
-          - exp_labels: {severity: warning, job: relay-bridge}
+          - exp_labels: {severity: warning, job: relay-bridge, agent: support}
             exp_annotations:
-              summary: A command has waited for more than five minutes.
+              summary: Commands of agent support have waited for over five minutes, and make no progress.
               runbook_url: docs/runbook.md#relaybridgecommandsstuck
 
   - name: Each removal alerts for an hour, also one from before the first scrape

@@ -1,5 +1,6 @@
 //! `/metrics`, for Prometheus. Labels come from the configuration or fixed lists, never from messages.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use jiff::Timestamp;
@@ -17,6 +18,7 @@ use crate::telemetry::stderr;
 /// The `agent` of a command that names no known one. No agent can have this name.
 const NO_AGENT: &str = "(none)";
 
+type Agents = BTreeMap<String, AgentMetrics>;
 type AgentCounter = (&'static str, &'static str, fn(&AgentMetrics) -> &Counter);
 
 #[rustfmt::skip]
@@ -33,7 +35,16 @@ const AGENT_COUNTERS: &[AgentCounter] = &[
     ("webhook_signatures_refused", "Webhooks with a wrong signature or timestamp.", |m| &m.signatures_refused),
     ("commands_sent", "Commands that Relay has accepted.", |m| &m.commands_sent),
     ("commands_failed", "Commands that ended with a failed result.", |m| &m.commands_failed),
+    ("commands_cancelled", "Commands that a cancel ended.", |m| &m.commands_cancelled),
     ("commands_dead_lettered", "Commands stored as dead letters.", |m| &m.commands_dead_lettered),
+];
+
+type AgentGauge = (&'static str, &'static str, fn(&AgentMetrics, Timestamp) -> f64);
+
+#[rustfmt::skip]
+const BACKLOG_GAUGES: &[AgentGauge] = &[
+    ("agent_commands_waiting", "An agent's unfinished commands; absent while it has none.", |m, _| m.commands_waiting.get() as f64),
+    ("agent_oldest_command_age_seconds", "Age of an agent's oldest unfinished command; absent while it has none.", AgentMetrics::oldest_command_seconds),
 ];
 
 pub(super) fn registry(health: Health, metrics: Metrics) -> Registry {
@@ -49,6 +60,8 @@ pub(super) fn registry(health: Health, metrics: Metrics) -> Registry {
     }
     let help = "Commands that the bridge has taken and not finished";
     registry.register("commands_waiting", help, metrics.commands_waiting.clone());
+    let help = "Commands in the bridge's backlog in the broker that have no result yet";
+    registry.register("commands_parked", help, metrics.commands_parked.clone());
     #[rustfmt::skip]
     let counters = [
         ("commands_removed", "Commands that the broker removed before they were finished", &metrics.commands_removed),
@@ -74,7 +87,9 @@ impl Collector for ScrapeCollector {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let status = self.health.status();
         self.gauges(&mut encoder, &status)?;
-        self.agent_counters(&mut encoder)?;
+        let agents = self.metrics.agents();
+        self.agent_counters(&mut encoder, &agents)?;
+        agent_backlogs(&mut encoder, &agents)?;
         agent_states(&mut encoder, &status)?;
 
         let help = "Log lines dropped because stderr was not read.";
@@ -113,8 +128,7 @@ impl ScrapeCollector {
         })
     }
 
-    fn agent_counters(&self, encoder: &mut DescriptorEncoder) -> fmt::Result {
-        let agents = self.metrics.agents();
+    fn agent_counters(&self, encoder: &mut DescriptorEncoder, agents: &Agents) -> fmt::Result {
         for (name, help, counter) in AGENT_COUNTERS {
             let mut family = encoder.encode_descriptor(name, help, None, MetricType::Counter)?;
             let named = agents.iter().map(|(name, metrics)| (&**name, metrics));
@@ -126,6 +140,19 @@ impl ScrapeCollector {
         }
         Ok(())
     }
+}
+
+/// Leaves out idle agents, of which there may be thousands.
+fn agent_backlogs(encoder: &mut DescriptorEncoder, agents: &Agents) -> fmt::Result {
+    let now = Timestamp::now();
+    for (name, help, value) in BACKLOG_GAUGES {
+        let mut family = encoder.encode_descriptor(name, help, None, MetricType::Gauge)?;
+        for (agent, metrics) in agents.iter().filter(|(_, it)| it.commands_waiting.get() > 0) {
+            let labels = [("agent", agent.as_str())];
+            family.encode_family(&labels)?.encode_gauge(&value(metrics, now))?;
+        }
+    }
+    Ok(())
 }
 
 fn agent_states(encoder: &mut DescriptorEncoder, status: &ReplicaStatus) -> fmt::Result {

@@ -21,6 +21,9 @@ pub struct StatusReport {
     pub status: ReplicaStatus,
     pub commands_waiting: i64,
     pub oldest_command_seconds: f64,
+    /// Like the other defaults here, for `status` against an earlier release.
+    #[serde(default)]
+    pub commands_parked: i64,
     pub totals: Totals,
     pub by_agent: BTreeMap<String, AgentSummary>,
 }
@@ -38,6 +41,7 @@ pub struct Totals {
     pub history_requests: u64,
     pub commands_sent: u64,
     pub commands_failed: u64,
+    pub commands_cancelled: u64,
     pub commands_removed: u64,
     pub inbox_events_removed: u64,
     pub signatures_refused: u64,
@@ -53,6 +57,12 @@ pub struct AgentSummary {
     pub events_published: u64,
     pub commands_sent: u64,
     pub commands_failed: u64,
+    #[serde(default)]
+    pub commands_cancelled: u64,
+    #[serde(default)]
+    pub commands_waiting: i64,
+    #[serde(default)]
+    pub oldest_command_seconds: f64,
 }
 
 impl StatusReport {
@@ -67,6 +77,9 @@ impl StatusReport {
                 events_published: metrics.events_published.get(),
                 commands_sent: metrics.commands_sent.get(),
                 commands_failed: metrics.commands_failed.get(),
+                commands_cancelled: metrics.commands_cancelled.get(),
+                commands_waiting: metrics.commands_waiting.get(),
+                oldest_command_seconds: metrics.oldest_command_seconds(now),
             };
             (agent.name.clone(), summary)
         });
@@ -77,6 +90,7 @@ impl StatusReport {
             now,
             commands_waiting: metrics.commands_waiting.get(),
             oldest_command_seconds: metrics.oldest_command_seconds(now),
+            commands_parked: metrics.commands_parked.get(),
             totals: Totals::of(metrics, &agents),
             by_agent: by_agent.collect(),
             status,
@@ -100,6 +114,7 @@ impl Totals {
             history_requests: sum(|agent| &agent.history_requests),
             commands_sent: sum(|agent| &agent.commands_sent),
             commands_failed: sum(|agent| &agent.commands_failed),
+            commands_cancelled: sum(|agent| &agent.commands_cancelled),
             commands_removed: metrics.commands_removed.get(),
             inbox_events_removed: metrics.inbox_events_removed.get(),
             signatures_refused: sum(|agent| &agent.signatures_refused),

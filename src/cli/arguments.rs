@@ -7,7 +7,7 @@ use tracing::Level;
 use super::error::CliResult;
 use super::flags::ConfigFlags;
 use super::{
-    backfill, check, config, dead_letters, demo, output, run, send, status, tail, webhook,
+    backfill, check, commands, config, dead_letters, demo, output, run, send, status, tail, webhook,
 };
 use crate::telemetry::logging::{self, LogFormat};
 
@@ -53,6 +53,10 @@ pub enum CliCommand {
     #[command(after_help = send::EXAMPLES)]
     Send(send::SendArgs),
 
+    /// List or cancel the commands that wait to be sent
+    #[command(subcommand, after_help = commands::EXAMPLES)]
+    Commands(commands::CommandsCommand),
+
     /// List, show, redrive or drop what could not be sent or stored
     #[command(subcommand, after_help = dead_letters::EXAMPLES)]
     DeadLetters(dead_letters::DeadLetterCommand),
@@ -93,6 +97,7 @@ impl CliCommand {
             Self::Demo(args) => demo::run(args).await,
             Self::Tail(args) => tail::run(args).await,
             Self::Send(args) => send::run(args).await,
+            Self::Commands(command) => commands::run(command).await,
             Self::DeadLetters(command) => dead_letters::run(command).await,
             Self::Sim(args) => {
                 logging::init(LogFormat::Auto, Level::INFO);

@@ -32,6 +32,18 @@ pub fn local_time(time: Timestamp) -> String {
     local.strftime("%Y-%m-%d %H:%M:%S").to_string()
 }
 
+/// `45s`, `12m 5s`, `3h 20m`, `2d 4h`. A negative age, which two clocks can give, is `0s`.
+pub fn age(seconds: f64) -> String {
+    let seconds = seconds as u64;
+    let (minutes, hours, days) = (seconds / 60, seconds / 3600, seconds / 86_400);
+    match seconds {
+        ..60 => format!("{seconds}s"),
+        60..3600 => format!("{minutes}m {}s", seconds % 60),
+        3600..86_400 => format!("{hours}h {}m", minutes % 60),
+        _ => format!("{days}d {}h", hours % 24),
+    }
+}
+
 /// `a, b, c and 37 more`.
 pub fn some_of(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let mut names = names.into_iter();
@@ -54,6 +66,12 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    #[test]
+    fn an_age_has_its_two_largest_units() {
+        let ages = [-3.0, 59.9, 60.0, 3599.0, 12_000.0, 187_200.0].map(age);
+        assert_eq!(ages, ["0s", "59s", "1m 0s", "59m 59s", "3h 20m", "2d 4h"]);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -5,6 +5,8 @@ mod arguments;
 mod backfill;
 mod background_stdout;
 mod check;
+mod command_message;
+mod commands;
 mod config;
 mod connect;
 mod dead_letters;
@@ -24,6 +26,7 @@ mod since;
 mod status;
 mod style;
 mod tail;
+mod values;
 mod webhook;
 
 use std::process::ExitCode;

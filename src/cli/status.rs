@@ -1,5 +1,6 @@
 //! `status`: asks a running bridge how it is.
 
+use std::cmp::Reverse;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
@@ -7,6 +8,7 @@ use anstyle::Style;
 use http_body_util::{BodyExt, Limited};
 use url::Url;
 
+use super::format::age;
 use super::style::{BOLD, GREEN, RED, YELLOW};
 use super::{CliError, CliResult, ConfigFlags, output};
 use crate::admin::report::StatusReport;
@@ -129,15 +131,16 @@ fn print_totals(report: &StatusReport) -> CliResult {
         totals.messages_backfilled, totals.history_requests,
     );
     print_row("History", &history)?;
-    let oldest = match report.commands_waiting {
-        0 => String::new(),
-        _ => format!(" (the oldest for {:.0} s)", report.oldest_command_seconds),
-    };
     let commands = format!(
-        "{} sent, {} failed, {} waiting{oldest}",
-        totals.commands_sent, totals.commands_failed, report.commands_waiting,
+        "{} sent, {} failed, {} cancelled",
+        totals.commands_sent, totals.commands_failed, totals.commands_cancelled,
     );
     print_row("Commands", &commands)?;
+    let waiting = waiting(report.commands_waiting, report.oldest_command_seconds);
+    match report.commands_parked {
+        0 => print_row("Waiting", &waiting)?,
+        parked => print_row("Waiting", &format!("{waiting}, {parked} parked"))?,
+    }
     if totals.commands_removed > 0 || totals.inbox_events_removed > 0 {
         let lost = format!(
             "{} commands and {} inbox events, removed by the broker while they waited",
@@ -149,7 +152,14 @@ fn print_totals(report: &StatusReport) -> CliResult {
     print_row("Dead letters", count.as_deref().unwrap_or("not counted yet"))
 }
 
-/// Agents in trouble come first.
+fn waiting(count: i64, oldest_seconds: f64) -> String {
+    match count {
+        0 => "0".to_owned(),
+        _ => format!("{count} (the oldest for {})", age(oldest_seconds)),
+    }
+}
+
+/// Agents in trouble come first, and then those with the most commands waiting.
 fn print_agents(report: &StatusReport) -> CliResult {
     let rank_and_style = |condition: &Condition| match condition {
         Condition::Blocked(_) => (0, RED),
@@ -158,18 +168,25 @@ fn print_agents(report: &StatusReport) -> CliResult {
         Condition::Working => (3, GREEN),
     };
     let mut agents: Vec<_> = report.status.agents.iter().collect();
-    agents.sort_by_key(|agent| rank_and_style(agent.condition()).0);
+    let backlog_of = |name: &str| {
+        let summary = report.by_agent.get(name);
+        summary.map_or((0, 0.0), |it| (it.commands_waiting, it.oldest_command_seconds))
+    };
+    agents.sort_by_key(|it| (rank_and_style(it.condition()).0, Reverse(backlog_of(&it.name).0)));
     let width = agents.iter().map(|agent| agent.name.len()).max();
     let width = width.unwrap_or_default().clamp(12, 64);
-    output::line(format_args!("\n{BOLD}{:width$}  State     Transport  API{BOLD:#}", "Agent"))?;
+    let headings = format!("{:width$}  State     Transport  API      Waiting", "Agent");
+    output::line(format_args!("\n{BOLD}{headings}{BOLD:#}"))?;
     agents.into_iter().try_for_each(|agent| {
         let (condition, style) = (agent.condition(), rank_and_style(agent.condition()).1);
+        let (count, oldest_seconds) = backlog_of(&agent.name);
         output::line(format_args!(
-            "{:width$}  {style}{:8}{style:#}  {:9}  {}",
+            "{:width$}  {style}{:8}{style:#}  {:9}  {:7}  {}",
             OneLine(&agent.name).to_string(),
             condition.name(),
             agent.transport.map_or("-", |transport| transport.name()),
             agent.api.map_or("-", |api| api.name()),
+            waiting(count, oldest_seconds),
         ))?;
         condition.problem().map_or(Ok(()), print_problem)
     })

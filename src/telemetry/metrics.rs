@@ -22,7 +22,7 @@ pub struct Metrics {
     pub commands_waiting: Gauge,
     /// Unix time at which the oldest unfinished command was published, or zero.
     pub oldest_command_at: Gauge<f64, AtomicU64>,
-    /// How many of the waiting commands are in the backlog's destination.
+    /// Commands in the backlog's destination that have no result yet, cancelled ones included.
     pub commands_parked: Gauge,
     pub broker_sessions: Counter,
     /// Commands that retention, a purge or a limit removed before the bridge had finished them.
@@ -73,8 +73,22 @@ impl Metrics {
 
     /// How long the oldest unfinished command has waited, or zero.
     pub fn oldest_command_seconds(&self, now: jiff::Timestamp) -> f64 {
-        let published = Some(self.oldest_command_at.get()).filter(|&time| time > 0.0);
-        published.map_or(0.0, |time| (now.as_duration().as_secs_f64() - time).max(0.0))
+        seconds_since(self.oldest_command_at.get(), now)
+    }
+}
+
+impl AgentMetrics {
+    /// How long the agent's oldest unfinished command has waited, or zero.
+    pub fn oldest_command_seconds(&self, now: jiff::Timestamp) -> f64 {
+        seconds_since(self.oldest_command_at.get(), now)
+    }
+}
+
+/// A `unix_time` of zero stands for none.
+fn seconds_since(unix_time: f64, now: jiff::Timestamp) -> f64 {
+    match unix_time > 0.0 {
+        true => (now.as_duration().as_secs_f64() - unix_time).max(0.0),
+        false => 0.0,
     }
 }
 

@@ -90,12 +90,19 @@ groups:
           summary: Webhooks for agent {{ $labels.agent }} keep failing their signature or timestamp.
           runbook_url: docs/runbook.md#relaybridgewebhooksrefused
 
+      # A large backlog is old by nature, and healthy while the agent sends. Even one conversation
+      # sends 200 commands in under five minutes, so a smaller one that stays old is stuck.
       - alert: RelayBridgeCommandsStuck
-        expr: max by (namespace, job) (relay_bridge_oldest_command_age_seconds{job="relay-bridge"}) > 300
+        expr: |
+          max by (namespace, job, agent) (relay_bridge_agent_oldest_command_age_seconds{job="relay-bridge"}) > 300
+          unless (
+            max by (namespace, job, agent) (relay_bridge_agent_commands_waiting{job="relay-bridge"}) > 200
+            and sum by (namespace, job, agent) (rate(relay_bridge_commands_sent_total{job="relay-bridge"}[5m])) > 0
+          )
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: A command has waited for more than five minutes.
+          summary: Commands of agent {{ $labels.agent }} have waited for over five minutes, and make no progress.
           runbook_url: docs/runbook.md#relaybridgecommandsstuck
 
       # increase() would miss removals that are found before the first scrape.

@@ -5,14 +5,17 @@
  * @typedef {{state: State, cause?: string, fix?: string}} Condition
  * @typedef {{count: number, sum: number}} Observed
  * @typedef {{name: string, api: string | null, transport: string | null}} Agent
- * @typedef {Condition & {events_published: number, commands_sent: number, commands_failed: number}} Summary
+ * @typedef {Condition & {events_published: number, commands_sent: number, commands_failed: number,
+ *   commands_waiting: number, oldest_command_seconds: number}} Summary
  * @typedef {{events_published: number, events_duplicate: number, events_excluded: number, gaps: number,
  *   messages_backfilled: number, history_requests: number, commands_removed: number, inbox_events_removed: number,
- *   commands_sent: number, commands_failed: number, event_age_seconds: Observed, broker_ack_seconds: Observed}} Totals
+ *   commands_sent: number, commands_failed: number, commands_cancelled: number,
+ *   event_age_seconds: Observed, broker_ack_seconds: Observed}} Totals
  * @typedef {{ready: boolean, version: string, now: string, started_at: string, instance: string, leader: string | null,
  *   role: "connecting" | "standby" | "leader" | "stopping", relay_url: string, broker_kind: string, prefix: string,
  *   broker: Condition, warnings: {cause: string, fix: string}[], dead_letters: number | null, agents: Agent[],
- *   by_agent: Record<string, Summary>, commands_waiting: number, oldest_command_seconds: number, totals: Totals}} Status
+ *   by_agent: Record<string, Summary>, commands_waiting: number, oldest_command_seconds: number,
+ *   commands_parked: number, totals: Totals}} Status
  */
 
 const WORST_FIRST = ["blocked", "retrying", "starting", "working"];
@@ -20,6 +23,7 @@ const WORST_FIRST = ["blocked", "retrying", "starting", "working"];
 const BROKERS = { kafka: "Kafka", nats: "NATS JetStream", rabbitmq: "RabbitMQ", sqlite: "SQLite" };
 const MAX_ROWS = 50;
 const MAX_NOTICES = 3;
+const STALLED_AFTER_SAMPLES = 10;
 
 /** @type {Status | undefined} */
 let latest;
@@ -100,7 +104,7 @@ function showVerdict(text, state) {
 /** @type {(status: Status) => (Agent & Summary)[]} */
 function agentsOf(status) {
   const agents = status.agents.map((agent) => ({ ...agent, ...status.by_agent[agent.name] }));
-  return agents.sort((a, b) => WORST_FIRST.indexOf(a.state) - WORST_FIRST.indexOf(b.state));
+  return agents.sort((a, b) => WORST_FIRST.indexOf(a.state) - WORST_FIRST.indexOf(b.state) || b.commands_waiting - a.commands_waiting);
 }
 
 /** @type {(status: Status, agents: (Agent & Summary)[]) => void} */
@@ -150,14 +154,21 @@ function showFlow(status, agents, ackTime) {
 }
 
 /** @type {(status: Status) => void} */
-function showTotals({ totals, commands_waiting: waiting, oldest_command_seconds: oldest, dead_letters: dead }) {
+function showTotals({ totals, commands_waiting: waiting, oldest_command_seconds: oldest, commands_parked: parked, dead_letters: dead }) {
   const skipped = [counted(totals.events_duplicate, "duplicate"), `${count(totals.events_excluded)}\u00a0excluded`];
   if (totals.gaps) skipped.push(counted(totals.gaps, "gap"));
   if (totals.messages_backfilled) skipped.push(`${count(totals.messages_backfilled)}\u00a0backfilled`);
   if (totals.history_requests) skipped.push(counted(totals.history_requests, "history request"));
   showBox("events", "working", count(totals.events_published), skipped.join(", "));
-  showBox("commands", "working", count(totals.commands_sent), `${count(totals.commands_failed)} failed`);
-  showBox("waiting", oldest > 60 ? "retrying" : "working", count(waiting), waiting ? `oldest ${duration(oldest)}` : "no backlog");
+  const unsent = [`${count(totals.commands_failed)} failed`];
+  if (totals.commands_cancelled) unsent.push(`${count(totals.commands_cancelled)}\u00a0cancelled`);
+  showBox("commands", "working", count(totals.commands_sent), unsent.join(", "));
+  const backlog = [waiting ? `oldest ${duration(oldest)}` : "no backlog"];
+  if (parked) backlog.push(`${count(parked)}\u00a0parked`);
+  // An old backlog is ordinary while it is being sent.
+  const recent = samples.rate.slice(-STALLED_AFTER_SAMPLES);
+  const stalled = oldest > 60 && recent.every((sample) => sample.values[1] === 0);
+  showBox("waiting", stalled ? "retrying" : "working", count(waiting), backlog.join(", "));
   const advice = dead ? "relay-bridge dead-letters list" : dead === 0 ? "nothing to look at" : "not counted yet";
   showBox("dead-letters", dead ? "retrying" : "working", dead === null ? "–" : count(dead), advice);
 }
@@ -171,11 +182,13 @@ function showAgents(agents) {
       element("td", "", element("b", "", agent.name)),
       element("td", "state", capitalize(agent.state)),
       element("td", "quiet extra", [agent.transport, agent.api && `${agent.api} API`].filter(Boolean).join(" · ") || "–"),
-      element("td", "number", count(agent.events_published)),
+      element("td", "number extra", count(agent.events_published)),
       element("td", "number", count(agent.commands_sent)),
-      element("td", "number extra", count(agent.commands_failed)));
+      element("td", "number extra", count(agent.commands_failed)),
+      element("td", "number", count(agent.commands_waiting)),
+      element("td", "number extra", duration(agent.commands_waiting ? agent.oldest_command_seconds : null)));
     const why = element("td", "", element("p", "", agent.cause ?? ""), element("p", "fix", agent.fix ?? ""));
-    why.setAttribute("colspan", "6");
+    why.setAttribute("colspan", "8");
     return (agent.cause ? [row, element("tr", "why", why)] : [row]).map((line) => withState(line, agent.state));
   });
   fill(byId("agents"), ...rows);

@@ -7,30 +7,28 @@ use jiff::Timestamp;
 use super::letter::FoundLetter;
 use super::reader::DeadLetterReader;
 use crate::broker::{BrokerError, Session};
-use crate::cli::{CliError, CliResult, since};
+use crate::cli::{CliError, CliResult, since, values};
 use crate::model::destination::Destinations;
 use crate::telemetry::logging::OneLine;
 
 #[derive(clap::Args)]
 pub struct Selection {
     /// Letters by id; the start of one is enough if it is unique
-    #[arg(value_name = "ID", value_parser = not_blank)]
+    #[arg(value_name = "ID", value_parser = lower_case)]
     pub ids: Vec<String>,
     /// Only this agent's
-    #[arg(long, value_name = "NAME", value_parser = not_blank)]
+    #[arg(long, value_name = "NAME", value_parser = lower_case)]
     agent: Option<String>,
     /// Only those with this error code
-    #[arg(long, value_parser = not_blank)]
+    #[arg(long, value_parser = lower_case)]
     code: Option<String>,
     /// Only those that failed since then: an age (2h), a date or a time
     #[arg(long, value_name = "WHEN", value_parser = since::parse)]
     since: Option<Timestamp>,
 }
 
-/// An unset shell variable must not select everything.
-fn not_blank(text: &str) -> Result<String, &'static str> {
-    let text = Some(text.trim().to_lowercase()).filter(|text| !text.is_empty());
-    text.ok_or("it is empty")
+fn lower_case(text: &str) -> Result<String, &'static str> {
+    values::not_blank(&text.trim().to_lowercase())
 }
 
 impl Selection {

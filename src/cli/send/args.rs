@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::cli::command_message::body_from_flags;
 use crate::cli::input::InputLine;
-use crate::cli::{CliError, ConfigFlags};
-use crate::model::command;
-use crate::telemetry::logging::OneLine;
+use crate::cli::{CliError, ConfigFlags, values};
 
 #[derive(clap::Args)]
 pub struct SendArgs {
@@ -18,7 +17,7 @@ pub struct SendArgs {
     #[arg(long)]
     pub no_wait: bool,
     /// How long to wait while no result comes
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_timeout)]
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::timeout)]
     pub timeout: Duration,
     #[command(flatten)]
     pub fields: FieldFlags,
@@ -48,10 +47,13 @@ pub struct FieldFlags {
     /// The agent's name or id, when the bridge serves several
     #[arg(long, value_name = "NAME")]
     agent: Option<String>,
+    /// Marks it as bulk work, which unmarked commands overtake
+    #[arg(long, value_name = "NAME", value_parser = values::not_blank)]
+    batch: Option<String>,
     /// Commands with the same key make one message
     #[arg(long, alias = "key", value_name = "KEY")]
     idempotency_key: Option<String>,
-    /// send, react, unreact, typing, stop_typing, read or request [default: send]
+    /// send, react, unreact, typing, stop_typing, read, request, cancel or list [default: send]
     #[arg(long)]
     action: Option<String>,
     /// The message to react to, or the newest that was read
@@ -66,21 +68,7 @@ pub struct FieldFlags {
 }
 
 impl FieldFlags {
-    /// The command as a line of input. An invalid one is a usage error, and leaves no dead letter.
     pub fn to_line(&self) -> Result<InputLine, CliError> {
-        let mut fields = serde_json::to_value(self)?;
-        if let Some(fields) = fields.as_object_mut() {
-            fields.retain(|_, value| !value.is_null());
-        }
-        let body = crate::util::json::to_bytes(&fields);
-        let (_, parsed) = command::parse(&body);
-        parsed.map_err(|failure| CliError::Usage(OneLine(&failure.message).to_string()))?;
-        Ok(InputLine { number: 1, text: Some(body) })
+        Ok(InputLine { number: 1, text: Some(body_from_flags(self)?) })
     }
-}
-
-/// A bare number is seconds.
-fn parse_timeout(text: &str) -> Result<Duration, humantime::DurationError> {
-    let seconds = text.trim().parse().map(Duration::from_secs);
-    seconds.or_else(|_| humantime::parse_duration(text))
 }

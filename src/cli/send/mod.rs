@@ -1,14 +1,14 @@
 //! `send`: publish commands, and wait for their results.
 
 mod args;
-mod batch;
+mod pipeline;
 
 use std::io::{IsTerminal, stdin};
 
 use futures_util::{StreamExt, stream};
 
 pub use self::args::SendArgs;
-use self::batch::CommandBatch;
+use self::pipeline::Pipeline;
 use super::background_stdout::Printer;
 use super::output::notice;
 use super::{CliError, CliResult, connect, input};
@@ -19,6 +19,7 @@ pub const EXAMPLES: &str = "\
 Examples:
   relay-bridge send --broker nats://localhost:4222 --conversation ID --text 'Hello'
   relay-bridge send --action react --message ID --emoji 👍
+  relay-bridge send --to ada --text 'Half price today' --batch sale-42
   relay-bridge send --json < commands.jsonl
   relay-bridge tail --json | ./my-bot | relay-bridge send
 
@@ -37,8 +38,7 @@ pub async fn run(args: SendArgs) -> CliResult {
     }
     let outcome = Printer::run(args.json, async |printer| {
         connect::with_session(&config, Purpose::PublishCommands, async |session| {
-            let batch = CommandBatch::new(&args, &config.destinations, session, printer);
-            batch.run(lines).await
+            Pipeline::new(&args, &config.destinations, session, printer).run(lines).await
         })
         .await
     });

@@ -9,6 +9,7 @@ use tokio::net::TcpStream;
 use super::Admin;
 use crate::config::{bridge, finish};
 use crate::support::TEST_TIMEOUT;
+use crate::support::command::lines_with;
 use crate::support::ports::free_port;
 use crate::support::tools::run_blocking;
 
@@ -63,6 +64,37 @@ async fn metrics_and_status_name_the_one_blocked_agent_and_no_secret() {
     assert_eq!(status["totals"]["messages_backfilled"], 4);
     assert_eq!(status["totals"]["history_requests"], 9);
     assert_eq!(status["totals"]["event_age_seconds"], json!({"count": 1, "sum": 0.5}));
+}
+
+#[tokio::test]
+async fn an_agents_backlog_shows_everywhere_and_an_idle_agent_has_no_series_for_it() {
+    let admin = Admin::working(&["support", "sales"]).await;
+    admin.add_backlog(1);
+
+    let (_, metrics) = admin.get("/metrics").await;
+    for line in [
+        "commands_waiting 300000",
+        "commands_parked 299000",
+        r#"commands_cancelled_total{agent="sales"} 12"#,
+        r#"agent_commands_waiting{agent="sales"} 300000"#,
+        r#"agent_oldest_command_age_seconds{agent="sales"} 7"#,
+    ] {
+        assert!(metrics.contains(&format!("\nrelay_bridge_{line}")), "no {line} in\n{metrics}");
+    }
+    assert_eq!(lines_with(&metrics, &["commands_waiting{"]), 1, "{metrics}");
+
+    let status: Value = serde_json::from_str(&admin.get("/status").await.1).unwrap();
+    assert_eq!(status["by_agent"]["sales"]["commands_waiting"], 300_000);
+    assert_eq!(status["by_agent"]["support"]["oldest_command_seconds"], 0.0);
+
+    let mut command = bridge(&format!("status --url {}", admin.address));
+    let (_, stdout, _) = run_blocking(move || finish(&mut command)).await;
+    let backlog = "300000 (the oldest for 2h ";
+    for words in [["Waiting", backlog], ["sales", backlog], ["Waiting", "299000 parked"]] {
+        assert_eq!(lines_with(&stdout, &words), 1, "{stdout}");
+    }
+    assert!(stdout.contains("12 cancelled"), "{stdout}");
+    assert!(stdout.find("sales").unwrap() < stdout.find("support").unwrap());
 }
 
 #[tokio::test]

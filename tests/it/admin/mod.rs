@@ -57,6 +57,18 @@ impl Admin {
         self.agents[agent].0.set_receiving(Condition::Blocked(problem));
     }
 
+    /// Gives the agent the only backlog: 300,000 commands, from two hours ago.
+    fn add_backlog(&self, agent: usize) {
+        let (all, own) = (&self.metrics, &self.agents[agent].1);
+        let published = jiff::Timestamp::now().as_second() as f64 - 7200.0;
+        all.commands_waiting.set(300_000);
+        own.commands_waiting.set(300_000);
+        all.oldest_command_at.set(published);
+        own.oldest_command_at.set(published);
+        all.commands_parked.set(299_000);
+        own.commands_cancelled.inc_by(12);
+    }
+
     /// The head and the body.
     async fn get(&self, path: &str) -> (String, String) {
         let mut stream = TcpStream::connect(&self.address).await.unwrap();

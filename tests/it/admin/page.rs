@@ -33,6 +33,7 @@ async fn the_page_may_load_nothing_from_elsewhere() {
 async fn a_browser_shows_the_flow_the_charts_and_problems_first_as_text() {
     let admin = Admin::working(&["support", "sales"]).await;
     admin.agents[0].1.events_published.inc_by(12_345);
+    admin.add_backlog(0);
     admin.health.set_dead_letters(4321);
     admin.block(1, "<img src=x> was refused");
     let page = rendered(&admin.address).await;
@@ -43,6 +44,9 @@ async fn a_browser_shows_the_flow_the_charts_and_problems_first_as_text() {
         ">1 of 2 agents working<",
         ">12,345<",
         ">4,321<",
+        ">300,000</td>",
+        ">oldest 2 h, 299,000&nbsp;parked<",
+        ">0 failed, 12&nbsp;cancelled<",
         "class=\"curve out\"",
         "&lt;img src=x&gt; was refused",
         ">Replace the token<",

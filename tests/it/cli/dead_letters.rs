@@ -152,6 +152,23 @@ async fn only_what_is_selected_is_touched() {
 }
 
 #[tokio::test]
+async fn a_redriven_command_stays_in_its_batch_and_an_earlier_cancel_spares_it() {
+    let bed = Testbed::on_sqlite().await;
+    let _bridge = bed.setup.lead().await;
+    let ada = bed.person("ada");
+    bed.sim.inject(Fault::new(Route::Send, Effect::status(403)).times(1));
+    let send = format!("send --conversation {} --text hi --batch sale --json", ada.id());
+    let failed = bed.run_tool(&send).await.exits(1).json_lines().remove(0);
+    bed.run_tool("send --action cancel --batch sale").await.exits(0);
+
+    bed.run_tool("dead-letters redrive --all").await.exits_with(0, "Redrove 1 dead letter");
+    let sent = Topic::open(&bed.broker, "results").await.at_least(3).await[2].json();
+    assert_eq!((&sent["status"], &sent["batch"]), (&json!("sent"), &json!("sale")));
+    assert_eq!(sent["idempotency_key"], failed["idempotency_key"]);
+    assert_eq!(texts_sent_to(&ada), ["hi"]);
+}
+
+#[tokio::test]
 async fn a_letter_that_is_redriven_twice_arrives_once_whether_command_or_event() {
     let bed = Testbed::on_sqlite().await.unpaced();
     let ada = bed.person("ada");

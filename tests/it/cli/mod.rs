@@ -2,6 +2,7 @@
 
 mod backfill;
 mod check;
+mod commands;
 mod dead_letters;
 mod demo;
 mod generated;

@@ -53,6 +53,9 @@ async fn flags_make_one_command_and_a_key_makes_it_one_message() {
     assert!(first.stdout.contains(&*ada.transcript()[0].message_ids[0]));
     assert_eq!(first.stdout, again.stdout);
 
+    let bulk = format!("send --conversation {} --text sale --batch sale-42 --json", ada.id());
+    assert_eq!(bed.run_tool(&bulk).await.exits(0).column("batch"), ["sale-42"]);
+
     let chats = bed.run_tool("send --action request --path /v1/chats").await;
     assert!(chats.exits(0).stdout.contains(ada.id()));
     let refused = bed.run_tool("send --action request --path /v1/me").await;

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use relay_bridge::sim::{Generation, Options, Sim};
+use relay_bridge::sim::{Effect, Fault, Route};
 use serde_json::{Value, json};
 
 use super::helm_release::{EVERYTHING, Release, items, temp_file_with, text};
 use super::read;
 use crate::support::tools::{in_checkout, stdout_of, tool};
-use crate::support::{BridgeSetup, Kind, TEST_TIMEOUT, TestBroker, eventually};
+use crate::support::{TEST_TIMEOUT, Testbed, eventually};
 
 const ALERTS: &str = "deploy/helm/relay-bridge/alerts.yaml";
 const ALERT_TESTS: &str = "deploy/monitoring/alerts.test.yaml";
@@ -17,9 +17,11 @@ const RUNBOOK: &str = "docs/runbook.md";
 
 #[tokio::test]
 async fn every_metric_that_is_named_exists() {
-    let sim = Sim::start(Options::quiet(Generation::Current)).unwrap();
-    let broker = TestBroker::shared(Kind::Sqlite).await;
-    let bridge = BridgeSetup::new(&sim, &broker).lead().await;
+    let bed = Testbed::on_sqlite().await;
+    let bridge = bed.setup.lead().await;
+    // An agent's backlog has samples only while a command waits.
+    bed.sim.inject(Fault::new(Route::Send, Effect::Hang));
+    bed.publish_command(&json!({"chat_id": bed.person("ada").id(), "text": "hi"})).await;
     let sources = [ALERTS, DASHBOARD, RUNBOOK].map(read).join("\n");
     let named = metrics_in(&sources);
     assert!(named.len() > 20, "{named:?}");

@@ -11,10 +11,11 @@ use uuid::Uuid;
 use super::args::SendArgs;
 use crate::broker::{BrokerError, OrderedPublisher, Published, Session};
 use crate::cli::background_stdout::Printer;
+use crate::cli::command_message::with_ticket;
 use crate::cli::format::{counted, json_line};
 use crate::cli::input::{InputLine, InputLines};
 use crate::cli::output::notice;
-use crate::cli::result_view::ResultView;
+use crate::cli::result_view::{ResultView, extends_the_wait, unreadable_result};
 use crate::cli::style::{DIM, RED};
 use crate::cli::{CliError, CliResult};
 use crate::model::command::{self, MAX_COMMAND_BYTES, Status, TICKET_HEADER};
@@ -25,7 +26,7 @@ use crate::telemetry::logging::OneLine;
 /// Reading pauses while this many commands have no result.
 const MAX_UNANSWERED: usize = 100_000;
 
-pub struct CommandBatch<'a> {
+pub struct Pipeline<'a> {
     args: &'a SendArgs,
     destinations: &'a Destinations,
     session: &'a Session,
@@ -42,7 +43,7 @@ pub struct CommandBatch<'a> {
     any_failed: bool,
 }
 
-impl<'a> CommandBatch<'a> {
+impl<'a> Pipeline<'a> {
     pub fn new(
         args: &'a SendArgs,
         destinations: &'a Destinations,
@@ -126,13 +127,7 @@ impl<'a> CommandBatch<'a> {
             return self.reject(number, &invalid_json_reason(&body));
         }
         let ticket = format!("{}{number}", self.ticket_prefix);
-        let message = Message {
-            id: Some(ticket.clone()),
-            order_key: command::conversation(&labels, command.as_ref().ok()),
-            body,
-            ..Message::default()
-        };
-        let message = message.with(TICKET_HEADER, ticket);
+        let message = with_ticket(body, &labels, command.as_ref().ok(), ticket);
         self.publisher.push(&self.destinations.commands, message, number);
         self.unconfirmed.insert(number);
         if !self.args.no_wait {
@@ -154,19 +149,16 @@ impl<'a> CommandBatch<'a> {
         Ok(())
     }
 
-    /// Prints the result if it belongs to this batch, and returns whether it did.
+    /// Prints the result if it is for one of these commands. Returns whether the timeout starts anew.
     async fn print_result(&mut self, result: &Message) -> Result<bool, CliError> {
         let ticket = result.header(TICKET_HEADER);
         let number =
             ticket.and_then(|ticket| ticket.strip_prefix(&self.ticket_prefix)?.parse().ok());
         let Some(number) = number.filter(|number| self.unanswered.remove(number)) else {
-            return Ok(false);
+            return Ok(extends_the_wait(&result.body));
         };
-        let Some((view, json)) = ResultView::parse(&result.body).zip(json_line(&result.body))
-        else {
-            let why = "a result is in a format that this release does not read";
-            return Err(CliError::Running(why.to_owned()));
-        };
+        let parsed = ResultView::parse(&result.body).zip(json_line(&result.body));
+        let (view, json) = parsed.ok_or_else(unreadable_result)?;
         let action = view.action.as_deref();
         let is_dropped = view.error.as_ref().is_some_and(|it| it.is_dropped(action));
         self.any_failed |= view.status == Status::Failed && !is_dropped;
