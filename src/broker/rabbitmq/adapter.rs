@@ -10,10 +10,12 @@ use futures_util::FutureExt;
 use futures_util::future::{self, try_join_all};
 use tokio::time::{Instant, timeout};
 
+use super::blob_store::QueueBlobStore;
 use super::client::AmqpClient;
 use super::dead_letters::RabbitMqBrowser;
 use super::declare::queue_status;
 use super::lease::StateQueue;
+use super::marker::MarkerQueue;
 use super::observer::{self, CopyPublisher};
 use super::publisher::ExchangePublisher;
 use super::reply::ReplyPublisher;
@@ -21,9 +23,9 @@ use super::topology::Topology;
 use super::{inspect, provision, subscription};
 use crate::broker::destination_map::DestinationMap;
 use crate::broker::{
-    BrokerError, Browser, Check, Connection, Consumer, DeadLetterStore, Election, Lease, Lifecycle,
-    Log, Messages, Observer, Pending, Prepared, Publisher, Receipt, ReplyTo, Result, SavedState,
-    StateStore, Subscription,
+    BlobStorage, BlobStore, BrokerError, Browser, Check, Connection, Consumer, DeadLetterStore,
+    Election, Lease, Lifecycle, Log, Messages, Observer, Pending, Prepared, Publisher, Receipt,
+    ReplyTo, Result, SavedState, StateStore, Subscription, with_deadline,
 };
 use crate::config::BrokerConfig;
 use crate::model::destination::{Destination, DestinationKind};
@@ -167,7 +169,10 @@ impl Publisher for RabbitMqBroker {
 impl Consumer for RabbitMqBroker {
     async fn consume(&self, destination: &Destination, window: usize) -> Result<Subscription> {
         let shared = self.channels.get(destination)?.shared_queue;
-        let subscribe = subscription::consume(&self.client, destination.name(), shared, window);
+        let markers = (destination.kind() == DestinationKind::Commands)
+            .then(|| MarkerQueue::new(&self.client, &self.topology, destination));
+        let subscribe =
+            subscription::consume(&self.client, destination.name(), shared, markers, window);
         self.client.run(subscribe).await
     }
 
@@ -209,6 +214,15 @@ impl DeadLetterStore for RabbitMqBroker {
         }
         last_count.store(count, Ordering::Relaxed);
         Ok(count)
+    }
+}
+
+#[async_trait]
+impl BlobStorage for RabbitMqBroker {
+    async fn open_blobs(&self, destination: &Destination) -> Result<Arc<dyn BlobStore>> {
+        let publisher = &self.channels.get(destination)?.publisher;
+        let open = QueueBlobStore::open(&self.client, publisher, destination.name());
+        Ok(Arc::new(self.client.run(with_deadline(open)).await?))
     }
 }
 

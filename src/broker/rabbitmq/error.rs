@@ -70,6 +70,9 @@ fn closed(code: u16, text: &str) -> BrokerError {
         NOT_ALLOWED if text.contains("access to vhost") => {
             "Give the user permissions in this virtual host: see `relay-bridge check --requirements`."
         }
+        PRECONDITION_FAILED if text.contains("queue limit") => {
+            "Raise the limit on the number of queues, or delete some."
+        }
         NOT_FOUND if text.contains("- no ") => CREATE_MISSING,
         _ => return BrokerError::unavailable(text),
     };

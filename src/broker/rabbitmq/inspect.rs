@@ -1,17 +1,13 @@
 //! What `check` says about RabbitMQ. Nothing here consumes anything, or leaves anything behind.
 
-use lapin::BasicProperties;
-use lapin::options::{BasicConsumeOptions, BasicPublishOptions};
-use lapin::types::{AMQPValue, FieldTable};
-
 use super::client::AmqpClient;
-use super::error::{PRECONDITION_FAILED, has_code};
 use super::exchange::{ExchangeSettings, probe_command_route};
+use super::permissions::{may_publish, may_read};
 use super::provision::{exchange_exists, find_queue};
 use super::queue_spec::QueueSpec;
 use super::topology::Topology;
-use super::wire::name;
 use crate::broker::{BrokerError, Check, Result};
+use crate::model::destination::DestinationKind;
 
 const TO_BE_CREATED: &str = "missing; the bridge will create it";
 
@@ -42,15 +38,9 @@ async fn inspect_exchange(
     {
         return Err(BrokerError::Setup(problem));
     }
-    // The permission is checked at the publish, and the rollback discards the message.
-    let channel = client.publishing.channel().await?;
-    channel.tx_select().await?;
-    let (options, properties) = (BasicPublishOptions::default(), BasicProperties::default());
-    let publish = channel.basic_publish(name(exchange)?, "".into(), options, b"", properties);
-    // Both are sent before either is awaited, so that the rollback hears the close reason.
-    let (published, rolled_back) = tokio::join!(biased; publish, channel.tx_rollback());
-    rolled_back.and(published)?;
-    if !client.config.create && topology.takes_commands(exchange) {
+    may_publish(client, exchange, "").await?;
+    if !client.config.create && (topology.takes_commands(exchange) || topology.is_backlog(exchange))
+    {
         probe_command_route(client, exchange).await?;
     }
     let kind = settings.as_ref().map_or("exists", ExchangeSettings::kind);
@@ -62,31 +52,22 @@ async fn inspect_queue(client: &AmqpClient, queue: &QueueSpec) -> Result<String>
         return Ok(TO_BE_CREATED.to_owned());
     };
     if queue.read_by_bridge() {
-        may_read(client, queue).await?;
+        may_read(client, &queue.name).await?;
     }
     let (ready, consumers) = (found.message_count(), found.consumer_count());
-    let state = format!("{ready} ready, {consumers} consuming");
+    let state = match queue.kind {
+        // The server counts each blob that the leader holds as a consumer.
+        Some(DestinationKind::Backlog) => format!("{ready} ready, {consumers} held"),
+        _ => format!("{ready} ready, {consumers} consuming"),
+    };
     let Some(arguments) = queue.discover_arguments(client).await? else {
         return Ok(format!("{state}; this user cannot see its arguments"));
     };
+    queue.check_usable(&arguments)?;
     let mut problems = queue.warnings(&arguments).into_iter();
     let Some(mut all) = problems.next() else {
         return Ok(state);
     };
     all.cause.extend(problems.map(|next| format!(". {}", next.cause)));
     Err(BrokerError::Setup(all))
-}
-
-/// Tries to consume with invalid arguments. The server checks the permission first, and starts no
-/// consumer.
-async fn may_read(client: &AmqpClient, queue: &QueueSpec) -> Result<()> {
-    let channel = client.consuming.channel().await?;
-    let mut invalid = FieldTable::default();
-    invalid.insert("x-priority".into(), AMQPValue::LongString("none".into()));
-    let options = BasicConsumeOptions::default();
-    let consume = channel.basic_consume(name(&queue.name)?, "".into(), options, invalid);
-    match consume.await {
-        Err(error) if !has_code(&error, PRECONDITION_FAILED) => Err(error.into()),
-        _ => Ok(()),
-    }
 }

@@ -11,6 +11,7 @@ use super::client::AmqpClient;
 use super::declare::{Arguments, bind, queue_status};
 use super::error::{CREATE_MISSING, if_found};
 use super::exchange::{self, ExchangeSettings};
+use super::permissions::{may_publish, may_read};
 use super::queue_spec::QueueSpec;
 use super::topology::Topology;
 use super::wire::name;
@@ -62,7 +63,11 @@ pub async fn provision(client: &AmqpClient, topology: &Topology) -> Result<Found
         }
     }
     for (queue, arguments) in topology.queues.iter().zip(queues) {
+        if topology.is_backlog(&queue.exchange) {
+            check_backlog(client, queue).await?;
+        }
         let Some(arguments) = arguments else { continue };
+        queue.check_usable(&arguments)?;
         let warnings = queue.warnings(&arguments);
         if !QueueSpec::has_single_consumer(&arguments) {
             // The lease depends on the state queue having one. That warning comes last.
@@ -74,6 +79,16 @@ pub async fn provision(client: &AmqpClient, topology: &Topology) -> Result<Found
         found.warnings.extend(warnings);
     }
     Ok(found)
+}
+
+/// The bridge can run without a backlog, but only if it learns now that it cannot use this one.
+async fn check_backlog(client: &AmqpClient, queue: &QueueSpec) -> Result<()> {
+    may_read(client, &queue.name).await?;
+    may_publish(client, &queue.exchange, "").await?;
+    if !client.config.create {
+        exchange::probe_command_route(client, &queue.exchange).await?;
+    }
+    Ok(())
 }
 
 /// Returns the exchange's settings, if the server tells them.

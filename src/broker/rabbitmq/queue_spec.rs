@@ -7,13 +7,14 @@ use serde_json::{Value, json};
 
 use super::client::AmqpClient;
 use super::declare::{self, AUTO_DELETE, Arguments, DURABLE, QUEUE_TYPE};
-use crate::broker::Result;
+use crate::broker::{BrokerError, Result};
 use crate::model::destination::DestinationKind::{
-    self, Commands, DeadLetters, Events, Inbox, Results,
+    self, Backlog, Commands, DeadLetters, Events, Inbox, Results,
 };
 use crate::util::problem::Problem;
 
 pub const SINGLE_ACTIVE: &str = "x-single-active-consumer";
+const CONSUMER_TIMEOUT: &str = "x-consumer-timeout";
 const DELIVERY_LIMIT: &str = "x-delivery-limit";
 const MESSAGE_TTL: &str = "x-message-ttl";
 
@@ -40,9 +41,11 @@ impl QueueSpec {
             vec![(QUEUE_TYPE, json!("quorum")), (DELIVERY_LIMIT, json!(MAX_DELIVERIES))];
         match self.kind {
             Some(Events | DeadLetters) => {}
+            Some(Backlog) => arguments.push((CONSUMER_TIMEOUT, json!(DAY_MS))),
             Some(Results) => arguments.push((MESSAGE_TTL, json!(7 * DAY_MS))),
-            Some(Commands | Inbox) | None => arguments
-                .extend([(SINGLE_ACTIVE, json!(true)), ("x-consumer-timeout", json!(DAY_MS))]),
+            Some(Commands | Inbox) | None => {
+                arguments.extend([(SINGLE_ACTIVE, json!(true)), (CONSUMER_TIMEOUT, json!(DAY_MS))])
+            }
         }
         let owned = |(name, value): (&str, Value)| (name.to_owned(), value);
         arguments.into_iter().map(owned).collect()
@@ -66,6 +69,22 @@ impl QueueSpec {
 
     pub fn has_single_consumer(arguments: &Arguments) -> bool {
         arguments.get(SINGLE_ACTIVE).is_some_and(|on| on == true)
+    }
+
+    /// Fails on a backlog's queue that refuses `basic.get`.
+    pub fn check_usable(&self, found: &Arguments) -> Result<()> {
+        let is_stream = found.get(QUEUE_TYPE).is_some_and(|kind| kind == "stream");
+        if self.kind == Some(Backlog) && (is_stream || Self::has_single_consumer(found)) {
+            let fault = format!("is a stream or has `{SINGLE_ACTIVE}`, so it cannot be searched");
+            return Err(BrokerError::Setup(self.problem(&fault)));
+        }
+        Ok(())
+    }
+
+    fn problem(&self, fault: &str) -> Problem {
+        let wanted = json!(self.arguments());
+        let fix = format!("Drain it and declare it again, durable and with {wanted}.");
+        Problem::new(format!("Queue `{}` {fault}", self.name), fix)
     }
 
     pub fn warnings(&self, found: &Arguments) -> Vec<Problem> {
@@ -101,11 +120,10 @@ impl QueueSpec {
                 "lacks `x-single-active-consumer`, so two replicas can read it at once",
             ),
         ];
-        let fix = format!("Drain it and declare it again, durable and with {}.", json!(wanted));
         faults
             .into_iter()
             .filter(|(applies, _)| *applies)
-            .map(|(_, fault)| Problem::new(format!("Queue `{}` {fault}", self.name), &fix))
+            .map(|(_, fault)| self.problem(fault))
             .collect()
     }
 }

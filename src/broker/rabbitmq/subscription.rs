@@ -1,13 +1,16 @@
 //! Consumes commands and the inbox.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use lapin::Channel;
 use lapin::options::BasicAckOptions;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
+use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::ack_batcher::{AckBatcher, BasicAck};
@@ -15,11 +18,15 @@ use super::client::AmqpClient;
 use super::consumer::{self, ChannelConsumer};
 use super::declare::queue_status;
 use super::exchange::ROUTE_PROBE_TYPE;
+use super::marker::MarkerQueue;
 use super::queue_spec::SINGLE_ACTIVE;
 use super::wire;
 use crate::broker::{
     Acknowledger, BrokerError, Delivery, DeliveryTag, Offsets, Result, Subscription,
 };
+
+/// A queue that takes longer to apply acks may have lost its leader, and the acks with it.
+const WITHDRAW_MARKER_AFTER: Duration = Duration::from_secs(1);
 
 struct RabbitMqAcknowledger {
     client: Arc<AmqpClient>,
@@ -27,8 +34,11 @@ struct RabbitMqAcknowledger {
     queue: String,
     /// Whether the queue is known to serve several consumers at once.
     shared: bool,
+    markers: Option<MarkerQueue>,
     acked: AtomicU64,
-    committed: AtomicU64,
+    /// How many of `acked` the queue has applied. Locked while that is being found out, because
+    /// the server allows nothing else on a channel that is committing a publish.
+    committed: tokio::sync::Mutex<u64>,
     _stop_reading: DropGuard,
 }
 
@@ -50,14 +60,19 @@ impl PendingAcks {
     /// In one transaction, so that a connection that breaks half way acknowledges none of them.
     async fn send(&self) -> Result<()> {
         let _sending = self.sending.lock().await;
+        if self.add_to_transaction() {
+            self.channel.tx_commit().await?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there were any. The caller holds `sending`.
+    fn add_to_transaction(&self) -> bool {
         let acks = self.batcher.lock().take_acks();
         for &BasicAck { tag, multiple } in &acks {
             consumer::send_ack(&self.channel, tag, BasicAckOptions { multiple });
         }
-        if !acks.is_empty() {
-            self.channel.tx_commit().await?;
-        }
-        Ok(())
+        !acks.is_empty()
     }
 }
 
@@ -67,6 +82,7 @@ pub async fn consume(
     client: &Arc<AmqpClient>,
     queue: &str,
     shared: bool,
+    markers: Option<MarkerQueue>,
     window: usize,
 ) -> Result<Subscription> {
     let channel = client.consuming.channel().await?;
@@ -88,8 +104,9 @@ pub async fn consume(
         pending: Arc::clone(&pending),
         queue: queue.to_owned(),
         shared,
+        markers,
         acked: AtomicU64::new(0),
-        committed: AtomicU64::new(0),
+        committed: tokio::sync::Mutex::default(),
         _stop_reading: dropped.clone().drop_guard(),
     });
     client.latch.spawn(async move {
@@ -142,18 +159,74 @@ impl Acknowledger for RabbitMqAcknowledger {
 
     async fn commit(&self) -> Result<Offsets> {
         self.client.latch.check()?;
+        let mut committed = self.committed.lock().await;
         let acked = self.acked.load(Ordering::Acquire);
-        if acked != self.committed.load(Ordering::Acquire) {
+        if acked != *committed {
+            self.client.run(self.pending.send()).await?;
             self.client.run(self.flush()).await?;
-            self.committed.store(acked, Ordering::Release);
+            *committed = acked;
         }
         Ok(Offsets::default())
+    }
+
+    async fn ack_with_marker(&self, tags: &[DeliveryTag], marker: u64) -> Result<()> {
+        let acknowledge = async {
+            match &self.markers {
+                Some(markers) if markers.is_writable().await => {
+                    self.send_with_marker(tags, markers, marker).await
+                }
+                _ => {
+                    tags.iter().for_each(|&tag| self.ack(tag));
+                    Ok(())
+                }
+            }
+        };
+        self.client.run(acknowledge).await
+    }
+
+    async fn last_marker(&self) -> Result<Option<u64>> {
+        let Some(markers) = &self.markers else { return Ok(None) };
+        self.client.run(async { Ok(markers.read().await) }).await
     }
 }
 
 impl RabbitMqAcknowledger {
+    async fn send_with_marker(
+        &self,
+        tags: &[DeliveryTag],
+        markers: &MarkerQueue,
+        marker: u64,
+    ) -> Result<()> {
+        let mut committed = self.committed.lock().await;
+        let (pending, channel) = (&self.pending, &self.pending.channel);
+        let _sending = pending.sending.lock().await;
+        if self.acked.load(Ordering::Acquire) != *committed {
+            // A channel that is busy with earlier acks would hold these back, but not the marker.
+            self.flush().await?;
+        }
+        tags.iter().for_each(|&tag| self.ack(tag));
+        let acked = self.acked.load(Ordering::Acquire);
+        pending.add_to_transaction();
+        markers.publish(channel, marker).await?;
+        channel.tx_commit().await?;
+
+        let mut flush = pin!(self.flush());
+        let in_time = timeout(WITHDRAW_MARKER_AFTER, &mut flush).await;
+        if !matches!(in_time, Ok(Ok(()))) {
+            markers.withdraw().await;
+            match in_time {
+                Ok(failure) => failure?,
+                Err(_) => flush.await?,
+            }
+            markers.publish(channel, marker).await?;
+            channel.tx_commit().await?;
+        }
+        *committed = acked;
+        Ok(())
+    }
+
+    /// Waits until the queue has applied the acks that were sent.
     async fn flush(&self) -> Result<()> {
-        self.pending.send().await?;
         let channel = &self.pending.channel;
         if self.shared {
             // A second consumer would be given messages, so a round trip has to do.

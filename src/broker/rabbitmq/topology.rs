@@ -13,7 +13,7 @@ pub struct Topology {
     pub queues: Vec<QueueSpec>,
     /// The exchange from which watchers get their copies.
     pub copies_exchange: String,
-    /// What the names of exclusive, short-lived queues start with.
+    /// What the names of the queues that the bridge creates and deletes as it runs start with.
     pub temporary_prefix: String,
     destinations: Vec<Destination>,
 }
@@ -59,10 +59,15 @@ impl Topology {
     }
 
     pub fn takes_commands(&self, exchange: &str) -> bool {
-        let mut queues = self.queues.iter();
-        queues.any(|queue| {
-            queue.exchange == exchange && queue.kind == Some(DestinationKind::Commands)
-        })
+        self.has_kind(exchange, DestinationKind::Commands)
+    }
+
+    pub fn is_backlog(&self, exchange: &str) -> bool {
+        self.has_kind(exchange, DestinationKind::Backlog)
+    }
+
+    fn has_kind(&self, exchange: &str, kind: DestinationKind) -> bool {
+        self.queues.iter().any(|queue| queue.exchange == exchange && queue.kind == Some(kind))
     }
 
     pub fn routes(&self, exchange: &str, event_type: &str) -> bool {

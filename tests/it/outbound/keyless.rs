@@ -5,7 +5,7 @@ use std::time::Duration;
 use relay_bridge::sim::{Conversation, Effect, Fault, Route};
 
 use super::testbed::{OutboundTestbed, UNANSWERED, text, texts, wait_hits, wait_text};
-use crate::rabbitmq::client::connect;
+use crate::rabbitmq::client::{connect, marker_queue, ready};
 use crate::support::{Kind, TEST_TIMEOUT, eventually};
 
 /// A last command in each conversation shows that nothing more is coming.
@@ -103,4 +103,32 @@ async fn a_purged_commands_entry_is_not_taken_for_a_later_equal_one() {
     failing.clear();
     bed.bridge.restart();
     assert_each_got(&mut bed, &people, &["same"; 2]).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs RabbitMQ"]
+async fn a_command_is_not_taken_for_an_equal_one_that_was_just_acknowledged() {
+    let (mut bed, link) = OutboundTestbed::behind_a_proxy().await;
+    let people = bed.people(1);
+    let markers = marker_queue(&bed.broker.prefix);
+    bed.commands.publish([&text(&people[0], "first")]).await;
+    // A purge closes its channel while the queue is missing.
+    eventually("the first marker to be purged", TEST_TIMEOUT, async || {
+        let client = connect(&bed.broker.url).await;
+        client.queue_purge(markers.as_str().into(), Default::default()).await.ok() == Some(1)
+    })
+    .await;
+
+    // The leader is lost before it hears that its ack has arrived, and so before it records that.
+    link.delay_replies(Duration::from_millis(700));
+    let (same, client) = (text(&people[0], "same"), connect(&bed.broker.url).await);
+    bed.commands.publish([&same]).await;
+    eventually("the ack", TEST_TIMEOUT, async || ready(&client, &markers).await == 1).await;
+    link.black_hole();
+    bed.commands.publish([&same]).await;
+    bed.bridge.kill();
+    link.cut();
+    link.heal();
+    bed.bridge.restart();
+    assert_each_got(&mut bed, &people, &["first", "same", "same"]).await;
 }

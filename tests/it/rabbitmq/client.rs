@@ -6,7 +6,7 @@ use lapin::{Channel, Connection, ConnectionProperties};
 use relay_bridge::internals::model::{Destination, Message};
 
 use crate::contract::testbed::{ContractTestbed, Session, soon};
-use crate::support::{Kind, TestBroker};
+use crate::support::{Kind, Proxy, TestBroker};
 
 pub async fn connect(url: &str) -> Channel {
     let connection = Connection::connect(url, ConnectionProperties::default());
@@ -17,6 +17,28 @@ pub async fn shared() -> (ContractTestbed, Channel) {
     let broker = TestBroker::shared(Kind::RabbitMq).await;
     let client = connect(&broker.url).await;
     (ContractTestbed::on(broker), client)
+}
+
+/// One prefix on the shared server: directly, and through a link that the test can break.
+pub async fn behind_a_link() -> (ContractTestbed, ContractTestbed, Proxy) {
+    let broker = TestBroker::shared(Kind::RabbitMq).await;
+    let mut url: url::Url = broker.url.parse().unwrap();
+    let link = Proxy::to(url.port().unwrap()).await;
+    url.set_port(Some(link.port())).unwrap();
+    let mut behind_the_link = TestBroker::at(Kind::RabbitMq, url.to_string());
+    behind_the_link.prefix.clone_from(&broker.prefix);
+    (ContractTestbed::on(broker), ContractTestbed::on(behind_the_link), link)
+}
+
+pub fn marker_queue(prefix: &str) -> String {
+    format!("{prefix}.state.temporary.marker")
+}
+
+/// How many messages wait in the queue.
+pub async fn ready(client: &Channel, queue: &str) -> u32 {
+    let passive = QueueDeclareOptions { passive: true, ..QueueDeclareOptions::default() };
+    let status = client.queue_declare(queue.into(), passive, FieldTable::default());
+    status.await.unwrap().message_count()
 }
 
 pub async fn declare(client: &Channel, queue: &str, arguments: &[(&str, AMQPValue)]) {

@@ -4,6 +4,7 @@ use relay_bridge::internals::broker::{self, BrokerError, ReplyTo};
 use relay_bridge::internals::config::{BrokerConfig, Secret, TlsConfig};
 use serde_json::{Value, json};
 
+use super::blobs::{assert_has, put};
 use super::client::*;
 use super::exchanges::{declare_exchange, delete_exchange};
 use crate::contract::testbed::*;
@@ -34,7 +35,7 @@ fn accounts() -> Value {
     let certified = Certificates::CLIENT_NAME;
     json!({
         "vhosts": [{"name": VHOST}],
-        "users": [user("least"), user("powerless"), user(certified)],
+        "users": [user("least"), user("narrow"), user("powerless"), user(certified)],
         "permissions": [grant("guest", VHOST, ".*"), grant("powerless", VHOST, "^$"), grant(certified, "/", ".*")],
     })
 }
@@ -73,6 +74,8 @@ async fn tls_logins_and_permissions_work_or_say_what_is_wrong() {
     let server = Server::start_with(Kind::RabbitMq, tls_options(&certificates)).await;
     import(&server, &accounts().to_string()).await;
     the_printed_requirements_suffice(&server).await;
+    a_backlog_that_cannot_be_used_is_a_setup_error(&server).await;
+    markers_need_only_the_oldest_permissions(&server).await;
     wrong_logins_are_named(&server).await;
     missing_permissions_are_named(&server).await;
 
@@ -112,6 +115,9 @@ async fn the_printed_requirements_suffice(server: &Server) {
         ack(&subscription, &delivery);
         subscription.acks.commit().await.unwrap();
     }
+    let store = session.open_blobs(&names.backlog).await.unwrap();
+    put(&*store, [2]).await;
+    assert_has(&*store, [1, 2]).await;
     fill(&session, &names.dead_letters, [2]).await;
     assert!(session.count_dead_letters(&names.dead_letters).await.unwrap() > 0);
     let mut browser = session.browse_dead_letters(&names.dead_letters).await.unwrap();
@@ -140,6 +146,57 @@ async fn the_printed_requirements_suffice(server: &Server) {
     .await;
     delete_exchange(&sender, "relay.outbound").await;
     open(&owner).await.unwrap();
+}
+
+/// A user with the least permissions for a bridge without a backlog, one of which may be changed.
+async fn narrow_login(server: &Server, change: Option<(&str, &str)>) -> BrokerConfig {
+    let config = login(server, "narrow", VHOST);
+    let printed = broker::requirements(&config, &config.destinations.required()).unwrap();
+    let mut printed: Value = serde_json::from_str(&printed).unwrap();
+    let rights = &mut printed["permissions"][0];
+    if let Some((right, pattern)) = change {
+        rights[right] = pattern.into();
+    }
+    let [configure, write, read] =
+        ["configure", "write", "read"].map(|right| rights[right].as_str().unwrap());
+    server.rabbitmqctl(&["set_permissions", "-p", VHOST, "narrow", configure, write, read]).await;
+    config
+}
+
+async fn a_backlog_that_cannot_be_used_is_a_setup_error(server: &Server) {
+    for (right, refused_for) in [("read", "exchange"), ("write", "queue")] {
+        let config = narrow_login(server, Some((right, ".*"))).await;
+        refused(&config, &format!("{refused_for} 'relay.backlog'"), "permissions").await;
+    }
+    let owner = connect(&format!("{}/team%2Fa%20b", server.url())).await;
+    let (backlog, config) = (|| "relay.backlog".into(), login(server, "least", VHOST));
+    owner.queue_purge(backlog(), Default::default()).await.unwrap();
+    owner.queue_unbind(backlog(), backlog(), "#".into(), Default::default()).await.unwrap();
+    refused(&config, "`relay.backlog` drops", "binding").await;
+    owner.queue_delete(backlog(), Default::default()).await.unwrap();
+    refused(&config, "`relay.backlog` does not exist", "--requirements").await;
+
+    let mut config = BrokerConfig::from_url(&server.url(), "relay").unwrap();
+    config.path = VHOST.into();
+    server.rabbitmqctl(&["set_vhost_limits", "-p", VHOST, r#"{"max-queues": 1}"#]).await;
+    refused(&config, "queue limit", "Raise the limit").await;
+    server.rabbitmqctl(&["clear_vhost_limits", "-p", VHOST]).await;
+    open(&config).await.unwrap();
+}
+
+async fn markers_need_only_the_oldest_permissions(server: &Server) {
+    for (turn, change, kept) in [(1, Some(("configure", "^$")), None), (2, None, Some(2))] {
+        let config = narrow_login(server, change).await;
+        let (names, connection) = (&config.destinations, broker::connect(&config).await.unwrap());
+        let session = soon(connection.prepare(&names.required())).await.unwrap().broker;
+        fill(&session, &names.commands, [turn]).await;
+        let mut commands = session.consume(&names.commands, 10).await.unwrap();
+        let delivery = next(&mut commands.deliveries).await;
+        assert_eq!(number(&delivery.stored), turn);
+        commands.acks.ack_with_marker(&[delivery.tag], turn.into()).await.unwrap();
+        commands.acks.commit().await.unwrap();
+        assert_eq!(commands.acks.last_marker().await.unwrap(), kept);
+    }
 }
 
 async fn wrong_logins_are_named(server: &Server) {

@@ -10,7 +10,6 @@ use relay_bridge::internals::model::{Destination, DestinationKind};
 
 use super::client::*;
 use crate::contract::testbed::*;
-use crate::support::{Kind, Proxy, TestBroker};
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
@@ -167,16 +166,10 @@ async fn acks_made_together_count_all_or_not_at_all() {
     /// An ack's frame has 21 bytes, so the link breaks within the third.
     const TWO_ACKS: usize = 50;
 
-    let broker = TestBroker::shared(Kind::RabbitMq).await;
-    let mut url: url::Url = broker.url.parse().unwrap();
-    let link = Proxy::to(url.port().unwrap()).await;
-    url.set_port(Some(link.port())).unwrap();
-    let mut behind_the_link = TestBroker::at(Kind::RabbitMq, url.to_string());
-    behind_the_link.prefix.clone_from(&broker.prefix);
-    let bed = ContractTestbed::on(broker);
+    let (bed, behind_the_link, link) = behind_a_link().await;
     let queue = &bed.config.destinations.commands;
 
-    let first = ContractTestbed::on(behind_the_link).session().await;
+    let first = behind_the_link.session().await;
     fill(&first, queue, 0..6).await;
     let mut commands = first.consume(queue, 100).await.unwrap();
     let deliveries = take(&mut commands.deliveries, 6).await;
