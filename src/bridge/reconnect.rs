@@ -9,12 +9,16 @@ use super::leader_election;
 use super::replica::{Replica, SessionError};
 use super::state::{State, origin_of};
 use super::webhook_router::WebhookTarget;
-use crate::broker::{BrokerError, Result, Session, with_deadline};
-use crate::model::destination::{Destination, DestinationKind};
+use crate::broker::{BrokerError, Connector, Result, Session, with_deadline};
+use crate::model::destination::{Destination, DestinationKind, Destinations};
 use crate::telemetry::health::{Condition, Role};
 use crate::telemetry::metrics::Metrics;
 use crate::util::backoff::Backoff;
 use crate::util::problem::Problem;
+
+/// What a bridge loses if it has no backlog.
+pub const WITHOUT_BACKLOG: &str =
+    "a full `outbound.window` delays every conversation, and `cancel` fails";
 
 const COUNT_DEAD_LETTERS_EVERY: Duration = Duration::from_secs(5);
 /// A session that lasts this long counts as a success.
@@ -56,8 +60,7 @@ async fn one_session(
     was_blocked: bool,
     has_worked: &mut bool,
 ) -> std::result::Result<(), SessionError> {
-    let destinations = replica.config.broker.destinations.all();
-    let open = Session::open(&*replica.connector, &destinations);
+    let open = open_session(&*replica.connector, &replica.config.broker.destinations);
     let Some(opened) = replica.stop.run_until_cancelled(open).await else {
         return Ok(());
     };
@@ -101,6 +104,34 @@ async fn one_session(
     replica.step_down();
     session.close().await;
     outcome
+}
+
+/// Goes without the backlog if that alone is missing or forbidden, and then warns of it.
+async fn open_session(
+    connector: &dyn Connector,
+    destinations: &Destinations,
+) -> Result<(Session, Vec<Problem>)> {
+    let all = destinations.all();
+    match Session::open(connector, &all).await {
+        Err(BrokerError::Setup(_)) => {}
+        outcome => return outcome,
+    }
+    let (session, mut warnings) = Session::open(connector, &destinations.required()).await?;
+    // The first failure may have had another cause, which has been put right since.
+    match Session::open(connector, &all).await {
+        Err(BrokerError::Setup(Problem { cause, fix })) => {
+            let backlog = &destinations.backlog;
+            warnings.push(Problem::new(
+                format!("the bridge runs without {backlog}, so {WITHOUT_BACKLOG}: {cause}"),
+                format!("{fix} Then restart the bridge."),
+            ));
+            Ok((session, warnings))
+        }
+        outcome => {
+            session.close().await;
+            outcome
+        }
+    }
 }
 
 fn report_removed(metrics: &Metrics, destination: &Destination, count: u64) {
@@ -161,5 +192,46 @@ async fn report_health(replica: &Replica, session: &Session, was_blocked: bool) 
         was_counted = count.is_ok();
         replica.health.set_dead_letters(count.ok());
         sleep(COUNT_DEAD_LETTERS_EVERY).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use async_trait::async_trait;
+    use parking_lot::Mutex;
+
+    use super::*;
+    use crate::broker::Connection;
+    use crate::broker::memory::{Flavor, MemoryBroker};
+
+    /// Answers each attempt to connect with the next outcome, and then lets all succeed.
+    struct ScriptedConnector(Mutex<std::vec::IntoIter<Result<()>>>);
+
+    #[async_trait]
+    impl Connector for ScriptedConnector {
+        async fn connect(&self) -> Result<Box<dyn Connection>> {
+            self.0.lock().next().transpose()?;
+            MemoryBroker::new(Flavor::Stream).client().connect().await
+        }
+    }
+
+    /// Whether the session has a backlog, or `None` if there is no session.
+    async fn has_backlog(outcomes: Vec<Result<()>>) -> Option<bool> {
+        let connector = ScriptedConnector(Mutex::new(outcomes.into_iter()));
+        let destinations = Destinations::under("p");
+        let (session, warnings) = open_session(&connector, &destinations).await.ok()?;
+        assert_eq!(warnings.is_empty(), session.serves(&destinations.backlog));
+        Some(warnings.is_empty())
+    }
+
+    #[tokio::test]
+    async fn only_a_lasting_failure_of_the_backlog_alone_makes_the_bridge_go_without() {
+        let denied = || Err(BrokerError::setup("denied", "Allow it."));
+        let down = || Err(BrokerError::unavailable("down"));
+        assert_eq!(has_backlog(vec![denied(), Ok(()), denied()]).await, Some(false));
+        assert_eq!(has_backlog(vec![denied()]).await, Some(true));
+        assert_eq!(has_backlog(vec![down()]).await, None);
+        assert_eq!(has_backlog(vec![denied(), denied()]).await, None);
+        assert_eq!(has_backlog(vec![denied(), Ok(()), down()]).await, None);
     }
 }

@@ -8,7 +8,7 @@ use crate::config::{BrokerConfig, Purpose};
 /// a tool would wait for ever on destinations that no bridge serves.
 pub async fn open(config: &BrokerConfig, purpose: Purpose) -> Result<Session, BrokerError> {
     let connector = ConfiguredConnector(BrokerConfig { create: false, purpose, ..config.clone() });
-    let (session, _warnings) = Session::open(&connector, &config.destinations.all()).await?;
+    let (session, _warnings) = Session::open(&connector, &config.destinations.required()).await?;
     Ok(session)
 }
 

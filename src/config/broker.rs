@@ -15,6 +15,7 @@ use crate::model::destination::{Destination, Destinations};
 
 const MAX_PREFIX: usize = 100;
 const MAX_NAME: usize = 200;
+const BACKLOG_KEY: &str = "broker.names.backlog";
 
 #[derive(Clone, Debug)]
 pub struct BrokerConfig {
@@ -61,11 +62,15 @@ pub(super) fn read(reader: &mut TableReader) -> Option<BrokerConfig> {
     // These are checked even without a good URL, so that every mistake is reported at once.
     let kind = table.url.as_ref().map(|given| given.url.kind);
     reader.check("broker.prefix", check_name(kind, &table.prefix, MAX_PREFIX));
-    let (destinations, state_name) = destinations(reader, kind, &table);
+    let (mut destinations, state_name) = destinations(reader, kind, &table);
     let lacks_tls = table.url.as_ref().is_some_and(|given| !given.url.tls);
     check_tls(reader, &table.tls, lacks_tls);
     let (kafka, nats) = (kafka(reader), nats(reader));
     let rabbitmq = rabbitmq(reader, &destinations, &state_name);
+    if table.names.backlog.is_none() {
+        destinations.backlog =
+            default_backlog(reader, &table, &destinations, &state_name, &rabbitmq);
+    }
 
     let RotatingUrl { url, password } = table.url?;
     for (key, in_url) in [("broker.username", &url.username), ("broker.password", &url.password)] {
@@ -153,6 +158,7 @@ fn destinations(
         ("broker.names.results", &names.results, &mut all.results),
         ("broker.names.dead_letters", &names.dead_letters, &mut all.dead_letters),
         ("broker.names.inbox", &names.inbox, &mut all.inbox),
+        (BACKLOG_KEY, &names.backlog, &mut all.backlog),
     ] {
         if let Some(name) = name {
             *destination = Destination::new(destination.kind(), name.as_str());
@@ -160,15 +166,14 @@ fn destinations(
         by_key.push((key, destination.name().to_owned()));
     }
     by_key.push(("broker.names.state", state.clone()));
+    // Its default gives way to the other names.
+    by_key.retain(|(key, _)| *key != BACKLOG_KEY || names.backlog.is_some());
 
-    // Kafka's topics and NATS's streams do not tell `.` from `_`. On NATS, the events also take
-    // every subject below their own.
+    // On NATS, the events also take every subject below their own.
     let covers = |a: &str, b: &str| {
         kind == Some(BrokerKind::Nats) && a == all.events.name() && b.starts_with(&format!("{a}."))
     };
-    let overlap = |a: &str, b: &str| {
-        a.replace('.', "_") == b.replace('.', "_") || covers(a, b) || covers(b, a)
-    };
+    let overlap = |a: &str, b: &str| is_same_name(a, b) || covers(a, b) || covers(b, a);
     for (key, name) in &by_key {
         let clash = by_key.iter().find(|other| other.0 != *key && overlap(name, &other.1));
         if reader.is_set(key) {
@@ -180,6 +185,34 @@ fn destinations(
         }
     }
     (all, state)
+}
+
+/// Kafka's topics and NATS's streams do not tell `.` from `_`.
+fn is_same_name(a: &str, b: &str) -> bool {
+    a.replace('.', "_") == b.replace('.', "_")
+}
+
+/// A leader removes from the backlog whatever its state does not list. So bridges that share a
+/// prefix and not their state get a backlog each, and a name that is in use is never taken.
+fn default_backlog(
+    reader: &mut TableReader,
+    table: &BrokerTable,
+    all: &Destinations,
+    state_name: &str,
+    rabbitmq: &RabbitMqConfig,
+) -> Destination {
+    let others = all.required();
+    let queues = rabbitmq.queues.iter().map(|queue| queue.name.as_str());
+    let taken = Vec::from_iter(others.iter().map(Destination::name).chain(queues));
+    let is_taken = |name: &str| taken.iter().any(|other| is_same_name(name, other));
+    if table.names.state.is_none() && !is_taken(all.backlog.name()) {
+        return all.backlog.clone();
+    }
+    let name = format!("{state_name}.backlog");
+    if is_taken(&name) {
+        reader.require(BACKLOG_KEY, "its default is the name of something else");
+    }
+    Destination::new(all.backlog.kind(), name)
 }
 
 fn check_tls(reader: &mut TableReader, tls: &TlsConfig, url_lacks_tls: bool) {
@@ -227,6 +260,7 @@ fn rabbitmq(reader: &mut TableReader, all: &Destinations, state_name: &str) -> R
     let own_queues = [&all.commands, &all.results, &all.dead_letters, &all.inbox];
     let mut taken = HashSet::from(own_queues.map(Destination::to_string));
     taken.insert(state_name.to_owned());
+    taken.extend(reader.is_set(BACKLOG_KEY).then(|| all.backlog.to_string()));
     for entry in reader.tables_in("rabbitmq.queues") {
         let (name_key, bindings_key) = (format!("{entry}.name"), format!("{entry}.bindings"));
         reader.require(&name_key, "each queue needs one");

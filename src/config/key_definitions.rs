@@ -129,6 +129,9 @@ pub(super) struct NamesTable {
     pub dead_letters: Option<String>,
     /// Replaces `<prefix>.inbox`.
     pub inbox: Option<String>,
+    /// Replaces `<prefix>.backlog`, or `<state>.backlog` if the state has its own name. Two bridges
+    /// must never share it.
+    pub backlog: Option<String>,
     /// Replaces `<prefix>.state`.
     pub state: Option<String>,
 }
@@ -207,7 +210,7 @@ pub struct EventsConfig {
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct OutboundConfig {
-    /// How many commands may wait in the bridge at once.
+    /// How many commands may be read and not yet acknowledged. Any number may wait in the backlog.
     #[schemars(range(min = 1, max = 1_000_000), extend("default" = 10_000))]
     pub window: usize,
     /// The routes that a `request` command may call; `*` is one path segment.

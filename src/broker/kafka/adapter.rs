@@ -11,6 +11,7 @@ use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 
 use super::batcher::Batcher;
+use super::blobs::{self, KafkaBlobs};
 use super::connection_state::KafkaContext;
 use super::dead_letters::DeadLetterIndex;
 use super::lease::FencedLease;
@@ -18,13 +19,14 @@ use super::metadata::MetadataClient;
 use super::producer::KafkaProducer;
 use super::provision::provision;
 use super::state_topic::{ADAPTER_KEY_PREFIX, StateTopic};
-use super::topic::{Topic, Topics};
+use super::topic::{Topic, TopicKind, Topics};
 use super::{fence_upgrade, inspect, monitor, subscription, topic_warnings};
 use crate::broker::destination_map::DestinationMap;
 use crate::broker::register_lease::RegisterLease;
 use crate::broker::{
-    BrokerError, Browser, Check, Connection, Consumer, DeadLetterStore, Election, Lease, Lifecycle,
-    Pending, Prepared, Publisher, Receipt, Removals, Result, SavedState, StateStore, Subscription,
+    BlobStorage, BlobStore, BrokerError, Browser, Check, Connection, Consumer, DeadLetterStore,
+    Election, Lease, Lifecycle, Pending, Prepared, Publisher, Receipt, Removals, Result,
+    SavedState, StateStore, Subscription,
 };
 use crate::config::BrokerConfig;
 use crate::model::destination::Destination;
@@ -69,6 +71,10 @@ impl Connection for KafkaConnection {
         let monitor = TaskTracker::new();
         monitor.spawn(monitor::run(metadata.clone(), producer.clone(), topics.clone()));
         monitor.close();
+        // The bridge can do without a backlog, if it learns of a missing permission now.
+        for backlog in topics.iter().filter(|topic| topic.kind == TopicKind::Backlog) {
+            blobs::check_permissions(metadata, &producer, backlog).await?;
+        }
         let prepared =
             topics.destinations.iter().cloned().map(Arc::new).map(|topic| PreparedTopic {
                 batcher: Batcher::start(&producer, &topic),
@@ -166,6 +172,14 @@ impl DeadLetterStore for KafkaBroker {
         let refresh = index.refresh(&self.metadata, &prepared.topic);
         timeout(COUNT_TIMEOUT, refresh).await.unwrap_or(Ok(()))?;
         Ok(index.count())
+    }
+}
+
+#[async_trait]
+impl BlobStorage for KafkaBroker {
+    async fn open_blobs(&self, destination: &Destination) -> Result<Arc<dyn BlobStore>> {
+        let PreparedTopic { topic, batcher, .. } = self.destinations.get(destination)?;
+        Ok(Arc::new(KafkaBlobs::start(&self.metadata, &self.producer, topic, batcher.size_limit)))
     }
 }
 

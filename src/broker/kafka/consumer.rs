@@ -20,6 +20,8 @@ use crate::broker::{Offsets, Result};
 pub enum ReadMode {
     /// Reads a range as fast as it can.
     Scan,
+    /// Reads single records, mostly in order.
+    Lookup,
     /// Waits for new records.
     Follow,
     /// Waits for new records, and commits offsets.
@@ -42,14 +44,19 @@ pub struct AssignedConsumer {
 impl AssignedConsumer {
     pub async fn open(context: &KafkaContext, topic: &Topic, mode: ReadMode) -> Result<Self> {
         let is_scan = mode == ReadMode::Scan;
-        let if_scan = |scan, otherwise| if is_scan { scan } else { otherwise };
+        let by_mode = |scan, lookup, otherwise| match mode {
+            ReadMode::Scan => scan,
+            ReadMode::Lookup => lookup,
+            ReadMode::Follow | ReadMode::Consume => otherwise,
+        };
         let defaults = [
-            ("queued.max.messages.kbytes", if_scan("2048", "512")),
-            ("queued.min.messages", if_scan("4000", "2000")),
-            ("fetch.max.bytes", if_scan("1048576", "262144")),
+            ("queued.max.messages.kbytes", by_mode("2048", "1024", "512")),
+            ("queued.min.messages", by_mode("4000", "2000", "2000")),
+            ("fetch.max.bytes", by_mode("1048576", "524288", "262144")),
             // The pause after the queue was full. The default of a second would starve the reader.
-            ("fetch.queue.backoff.ms", if_scan("1", "10")),
-            ("fetch.wait.max.ms", if_scan("50", "500")),
+            ("fetch.queue.backoff.ms", by_mode("1", "5", "10")),
+            // A seek has to wait for the fetch that is open.
+            ("fetch.wait.max.ms", by_mode("50", "10", "500")),
             ("fetch.error.backoff.ms", "50"),
             // How long a commit waits for a coordinator.
             ("session.timeout.ms", "6000"),
@@ -68,7 +75,7 @@ impl AssignedConsumer {
             ("enable.auto.offset.store", "false"),
             ("enable.partition.eof", "true"),
             // If a follower's offset vanishes, the topic was recreated or truncated.
-            ("auto.offset.reset", if_scan("earliest", "error")),
+            ("auto.offset.reset", by_mode("earliest", "earliest", "error")),
             ("isolation.level", isolation),
             // Limits only requests, but may not exceed `fetch.max.bytes`.
             ("message.max.bytes", "65536"),

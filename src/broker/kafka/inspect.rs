@@ -40,6 +40,15 @@ pub async fn inspect(
     Ok(checks)
 }
 
+pub async fn try_read(metadata: &MetadataClient, topic: &Topic) -> Result<String> {
+    let context = metadata.context();
+    let end = ends(&metadata.offset_ranges(topic).await?).offset(0);
+    let consumer = AssignedConsumer::open(context, topic, ReadMode::Lookup).await?;
+    consumer.assign(Offsets::single(end)).await?;
+    context.with_timeout(FAILOVER_TIMEOUT, consumer.next()).await?;
+    Ok("allowed".into())
+}
+
 struct TopicInspector<'a> {
     context: &'a KafkaContext,
     metadata: &'a MetadataClient,
@@ -61,7 +70,7 @@ impl TopicInspector<'_> {
         for warning in topic_warnings::warnings(&topic, config) {
             checks.push(Check { subject: subject.clone(), outcome: Err(warning) });
         }
-        let reading = self.try_read(&topic).await;
+        let reading = try_read(self.metadata, &topic).await;
         checks.push(Check::of(format!("reading {name}"), reading)?);
         let writing = self.try_write(&topic).await;
         checks.push(Check::of(format!("writing to {name}"), writing)?);
@@ -102,15 +111,6 @@ impl TopicInspector<'_> {
         } else {
             layout
         })
-    }
-
-    async fn try_read(&self, topic: &Topic) -> Result<String> {
-        let end = ends(&self.metadata.offset_ranges(topic).await?).offset(0);
-        let consumer = AssignedConsumer::open(self.context, topic, ReadMode::Scan).await?;
-        consumer.assign(Offsets::single(end)).await?;
-        let fetch = consumer.next();
-        self.context.with_timeout(FAILOVER_TIMEOUT, fetch).await?;
-        Ok("allowed".into())
     }
 
     async fn try_group(&self, topic: &Topic) -> Result<String> {

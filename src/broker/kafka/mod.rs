@@ -2,6 +2,8 @@
 
 mod adapter;
 mod batcher;
+mod blob_reader;
+mod blobs;
 mod callbacks;
 mod client;
 mod committed_offsets;

@@ -57,9 +57,9 @@ impl RangeScan {
                     consumer.pause(at.partition).await?;
                 }
                 // A partition's new leader can report its end too early, so the position decides.
-                // Dead letters are the exception: compaction may have removed their last tombstone.
+                // That fails where compaction may have removed the last record, a tombstone.
                 Fetched::EndOfPartition(partition) => {
-                    if self.kind == TopicKind::DeadLetters
+                    if matches!(self.kind, TopicKind::DeadLetters | TopicKind::Backlog)
                         || consumer.position(partition) >= self.until.offset(partition)
                     {
                         self.until.0.remove(&partition);

@@ -27,6 +27,7 @@ pub enum TopicKind {
     Results,
     DeadLetters,
     Inbox,
+    Backlog,
     State,
 }
 
@@ -39,6 +40,7 @@ impl TopicKind {
     pub fn settings(self, replicas: u8) -> Vec<(&'static str, &'static str)> {
         const DAYS_35: &str = "3024000000";
         const DAYS_7: &str = "604800000";
+        const MINUTES_10: &str = "600000";
         let retained_for = |ms| {
             vec![("cleanup.policy", "delete"), ("retention.ms", ms), ("retention.bytes", "-1")]
         };
@@ -47,6 +49,13 @@ impl TopicKind {
             Self::Results => retained_for(DAYS_7),
             Self::Commands | Self::Inbox => retained_for("-1"),
             Self::DeadLetters => vec![("cleanup.policy", "compact")],
+            // Finished pages hold people's messages, so compaction should soon remove them.
+            Self::Backlog => vec![
+                ("cleanup.policy", "compact"),
+                ("segment.ms", MINUTES_10),
+                ("min.compaction.lag.ms", "0"),
+                ("max.compaction.lag.ms", MINUTES_10),
+            ],
             // Every start reads this topic whole, and compaction spares the newest segment.
             Self::State => vec![
                 ("cleanup.policy", "compact"),
@@ -73,7 +82,7 @@ impl TopicKind {
             ],
             // Lease records give the leader Kafka's time. A standby writes to the inbox without it.
             Self::State | Self::Inbox => vec![(TIMESTAMP_TYPE, "LogAppendTime".into())],
-            Self::Commands | Self::DeadLetters => Vec::new(),
+            Self::Commands | Self::DeadLetters | Self::Backlog => Vec::new(),
         }
     }
 }
@@ -93,6 +102,7 @@ impl TopicSpec {
             DestinationKind::Results => TopicKind::Results,
             DestinationKind::DeadLetters => TopicKind::DeadLetters,
             DestinationKind::Inbox => TopicKind::Inbox,
+            DestinationKind::Backlog => TopicKind::Backlog,
         };
         Self { kind, name: destination.name().into() }
     }

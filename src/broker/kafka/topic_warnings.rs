@@ -33,11 +33,16 @@ pub fn warnings(topic: &Topic, config: &BrokerConfig) -> Vec<Problem> {
     let keys_repeat = match topic.kind {
         TopicKind::Events => config.kafka.key == KafkaKey::Conversation || config.several_agents,
         TopicKind::Commands | TopicKind::Inbox => true,
-        TopicKind::Results | TopicKind::DeadLetters | TopicKind::State => false,
+        TopicKind::Results | TopicKind::DeadLetters | TopicKind::Backlog | TopicKind::State => {
+            false
+        }
     };
     if topic.is_compacted() && keys_repeat {
         let harm = "a record removes earlier ones with its key";
         warn("cleanup.policy", harm, "delete");
+    }
+    if topic.kind == TopicKind::Backlog && deletes && !topic.is_compacted() {
+        warn("cleanup.policy", "finished commands stay in it", "compact");
     }
     if topic.kind == TopicKind::State {
         if deletes && !topic.is_compacted() {
@@ -72,7 +77,7 @@ fn needed_retention(kind: TopicKind) -> Option<(&'static str, u64)> {
     Some(match kind {
         TopicKind::Events => ("events expire sooner than Relay's own", RELAY_RETENTION_MS),
         TopicKind::Results => return None,
-        TopicKind::Commands => ("waiting commands can expire", u64::MAX),
+        TopicKind::Commands | TopicKind::Backlog => ("waiting commands can expire", u64::MAX),
         TopicKind::Inbox => ("waiting events can expire", u64::MAX),
         TopicKind::DeadLetters => ("dead letters expire", u64::MAX),
         TopicKind::State => ("the bridge's positions can expire", u64::MAX),
@@ -167,6 +172,7 @@ mod tests {
             (TopicKind::Commands, "cleanup.policy", "compact,delete"),
             (TopicKind::Commands, "retention.ms", "3024000000"),
             (TopicKind::Inbox, "retention.bytes", "1000000"),
+            (TopicKind::Backlog, "cleanup.policy", "delete"),
             (TopicKind::State, "cleanup.policy", "delete"),
             (TopicKind::State, "max.message.bytes", "10000"),
         ] {

@@ -74,13 +74,7 @@ pub fn encode(
         headers = headers.add(ID_HEADER, id);
     }
 
-    let size = key.map_or(0, str::len) + headers.bytes + message.body.len();
-    if size > limit {
-        return Err(BrokerError::Refused(format!(
-            "{size} bytes with headers, and topic {} takes messages of {limit}",
-            topic.name
-        )));
-    }
+    check_size(key.map_or(0, str::len) + headers.bytes + message.body.len(), topic, limit)?;
     Ok(KafkaRecord {
         partition: match topic.kind {
             // Dead letters are listed oldest first, which takes a single partition.
@@ -91,6 +85,16 @@ pub fn encode(
         value: Some(message.body.clone()),
         headers: Some(headers.headers),
     })
+}
+
+pub fn check_size(size: usize, topic: &Topic, limit: usize) -> Result<()> {
+    if size > limit {
+        return Err(BrokerError::Refused(format!(
+            "{size} bytes with headers, and topic {} takes messages of {limit}",
+            topic.name
+        )));
+    }
+    Ok(())
 }
 
 /// The id that a record has without an [`ID_HEADER`].

@@ -9,11 +9,13 @@ use futures_util::future::{self, BoxFuture, FutureExt};
 use futures_util::stream::{self, BoxStream};
 use parking_lot::Mutex;
 
+use super::blobs::MemoryBlobs;
 use super::flavor::Flavor;
 use super::link::WriteKind;
 use super::session::{LinkSession, WriteSequence};
 use super::state::StateHandle;
-use super::topic::MemoryTopic;
+use super::topic::{MemoryTopic, SIZE_LIMIT};
+use crate::broker::blobs::{BlobStorage, BlobStore};
 use crate::broker::connection::Lifecycle;
 use crate::broker::consume::{Acknowledger, Consumer, DeliveryTag, Subscription};
 use crate::broker::dead_letters::{Browser, DeadLetterStore};
@@ -30,8 +32,6 @@ use crate::broker::state::{SavedState, StateStore};
 use crate::broker::stored::{Messages, Stored};
 use crate::model::destination::Destination;
 use crate::model::message::Message;
-
-const SIZE_LIMIT: usize = 1 << 20;
 
 pub struct MemoryAdapter {
     pub flavor: Flavor,
@@ -92,10 +92,8 @@ impl Publisher for MemoryAdapter {
             Ok(topic) => topic.clone(),
             Err(unknown) => return future::err(unknown).boxed(),
         };
-        let size = size_with_headers(&message);
-        if size > SIZE_LIMIT {
-            let reason = format!("it has {size} bytes, and the limit is {SIZE_LIMIT}");
-            return future::err(BrokerError::Refused(reason)).boxed();
+        if let Err(refusal) = MemoryTopic::check_size(&message) {
+            return future::err(refusal).boxed();
         }
         let partition =
             || WriteSequence::Partition(destination.clone(), topic.partition_of(&message));
@@ -116,12 +114,12 @@ impl Publisher for MemoryAdapter {
     }
 }
 
-fn size_with_headers(message: &Message) -> usize {
-    let attributes = message.attributes.iter().flat_map(|all| all.pairs());
-    let attributes = attributes.map(|(name, value)| name.len() + value.len());
-    let headers = message.headers.iter().map(|(name, value)| name.len() + value.len());
-    let id = message.id.iter().map(String::len);
-    message.body.len() + attributes.chain(headers).chain(id).sum::<usize>()
+#[async_trait]
+impl BlobStorage for MemoryAdapter {
+    async fn open_blobs(&self, destination: &Destination) -> Result<Arc<dyn BlobStore>> {
+        let topic = self.topics.get(destination)?.clone();
+        Ok(Arc::new(MemoryBlobs { session: self.session.clone(), topic }))
+    }
 }
 
 #[async_trait]
@@ -196,6 +194,20 @@ impl Acknowledger for MemoryAcknowledger {
     async fn commit(&self) -> Result<Offsets> {
         self.send_batch();
         self.write(MemoryTopic::commit).await
+    }
+
+    async fn ack_with_marker(&self, tags: &[DeliveryTag], marker: u64) -> Result<()> {
+        self.send_batch();
+        let (tags, marker) = (tags.to_vec(), self.batch.as_ref().and(Some(marker)));
+        let apply = move |topic: &MemoryTopic| {
+            tags.into_iter().for_each(|tag| topic.acknowledge(tag));
+            *topic.marker.lock() = marker;
+        };
+        self.write(apply).await
+    }
+
+    async fn last_marker(&self) -> Result<Option<u64>> {
+        self.session.read(|| Ok(*self.topic.marker.lock())).await
     }
 }
 

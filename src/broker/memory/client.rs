@@ -51,6 +51,7 @@ impl MemoryBroker {
         self.topic(destination).messages(0)
     }
 
+    /// For the backlog, how many blobs are left.
     pub fn count_unacknowledged(&self, destination: &Destination) -> usize {
         self.topic(destination).unacknowledged().len()
     }

@@ -13,18 +13,27 @@ use crate::model::destination::DestinationKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WriteKind {
+    /// For the backlog, the `put` of a blob.
     Publish(DestinationKind),
     /// An acknowledgement, a commit, or the removal of dead letters.
     Acknowledge,
+    RemoveBlob,
     SaveState,
     Lease,
+}
+
+impl WriteKind {
+    /// Whether it publishes a message, as opposed to a blob.
+    pub(super) fn is_message(self) -> bool {
+        matches!(self, Self::Publish(kind) if kind != DestinationKind::Backlog)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WriteFault {
     /// Stored after this long, and confirmed.
     Delay(Duration),
-    /// Not stored, and the session goes on. Only a publish can be refused.
+    /// Not stored, and the session goes on. Only a message can be refused.
     Refuse,
     /// Not stored, and the session ends.
     Fail,
@@ -37,7 +46,7 @@ pub enum WriteFault {
     LandLate(Duration),
 }
 
-/// What became of the publishes on one link.
+/// What became of the messages published on one link.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct LinkCounts {
     /// Sent, and so far without an answer.
@@ -137,7 +146,7 @@ impl SimulatedLink {
             }
             None => return None,
         };
-        (fault != WriteFault::Refuse || matches!(kind, WriteKind::Publish(_))).then_some(fault)
+        (fault != WriteFault::Refuse || kind.is_message()).then_some(fault)
     }
 
     /// Takes as long as one request or answer does, and `delay` more.

@@ -5,6 +5,7 @@
 //! follow `fastrand::seed`, so a run under a paused clock is fast and can be repeated.
 
 mod adapter;
+mod blobs;
 mod client;
 mod flavor;
 mod link;

@@ -71,7 +71,7 @@ impl LinkSession {
             }
             _ => {}
         }
-        let counted = usize::from(matches!(kind, WriteKind::Publish(_)));
+        let counted = usize::from(kind.is_message());
         self.link.counts.lock().in_doubt += counted;
 
         let (link, latch) = (self.link.clone(), self.latch.clone());

@@ -1,5 +1,6 @@
 //! One destination's messages, and how far its consumer has come, in memory.
 
+use bytes::Bytes;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -7,14 +8,20 @@ use tokio::sync::futures::Notified;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::flavor::Flavor;
+use crate::broker::blobs::BlobAddress;
 use crate::broker::consume::{Delivery, DeliveryTag};
+use crate::broker::error::{BrokerError, Result};
 use crate::broker::log::SeekPosition;
 use crate::broker::offsets::{Offsets, Position};
 use crate::broker::stored::Stored;
 use crate::model::message::Message;
 use crate::util::clock;
 
+pub const SIZE_LIMIT: usize = 1 << 20;
+
 pub struct MemoryTopic {
+    /// Without a log: the last one that came with acknowledgements.
+    pub marker: Mutex<Option<u64>>,
     flavor: Flavor,
     contents: Mutex<TopicContents>,
     changed: Notify,
@@ -44,6 +51,7 @@ impl MemoryTopic {
     pub fn new(flavor: Flavor) -> Self {
         let end = Offsets((0..flavor.partitions()).map(|number| (number, 0)).collect());
         Self {
+            marker: Mutex::default(),
             flavor,
             contents: Mutex::new(TopicContents { end, ..TopicContents::default() }),
             changed: Notify::new(),
@@ -60,7 +68,17 @@ impl MemoryTopic {
         xxh3_64(key.as_bytes()) as u32 % self.flavor.partitions()
     }
 
-    pub fn append(&self, mut message: Message) {
+    pub fn check_size(message: &Message) -> Result<()> {
+        let size = size_with_headers(message);
+        if size > SIZE_LIMIT {
+            let reason = format!("it has {size} bytes, and the limit is {SIZE_LIMIT}");
+            return Err(BrokerError::Refused(reason));
+        }
+        Ok(())
+    }
+
+    /// Returns the offset, which is zero without a log.
+    pub fn append(&self, mut message: Message) -> u64 {
         let mut contents = self.contents.lock();
         let partition = self.partition_of(&message);
         let offset = contents.end.offset(partition);
@@ -75,6 +93,22 @@ impl MemoryTopic {
             acknowledged: false,
         });
         self.changed.notify_waiters();
+        self.visible_offset(position)
+    }
+
+    fn visible_offset(&self, position: Position) -> u64 {
+        if self.flavor.has_log() { position.offset } else { 0 }
+    }
+
+    /// The body of the unacknowledged record at `address`.
+    pub fn find_blob(&self, address: &BlobAddress) -> Option<(DeliveryTag, Bytes)> {
+        let contents = self.contents.lock();
+        let (tag, record) = (0..).map(DeliveryTag).zip(&contents.records).find(|(_, record)| {
+            !record.acknowledged
+                && self.visible_offset(record.position) == address.offset
+                && record.message.id.as_ref() == Some(&address.id)
+        })?;
+        Some((tag, record.message.body.clone()))
     }
 
     /// How many messages have ever been appended.
@@ -164,6 +198,14 @@ impl MemoryTopic {
             reply_to: None,
         }
     }
+}
+
+fn size_with_headers(message: &Message) -> usize {
+    let attributes = message.attributes.iter().flat_map(|all| all.pairs());
+    let attributes = attributes.map(|(name, value)| name.len() + value.len());
+    let headers = message.headers.iter().map(|(name, value)| name.len() + value.len());
+    let id = message.id.iter().map(String::len);
+    message.body.len() + attributes.chain(headers).chain(id).sum::<usize>()
 }
 
 impl TopicContents {

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::future::{self, try_join, try_join_all};
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 
+use super::blobs::NatsBlobs;
 use super::bucket::Bucket;
 use super::client::NatsClient;
 use super::provision::{self, ResolvedStream};
@@ -17,9 +18,9 @@ use super::{inspect, log, subscription};
 use crate::broker::destination_map::DestinationMap;
 use crate::broker::register_lease::RegisterLease;
 use crate::broker::{
-    BrokerError, Check, Connection, Consumer, Detail, Election, Lease, Lifecycle, Log, Messages,
-    Observer, Offsets, Pending, Prepared, Publisher, Receipt, Removals, ReplyTo, Result,
-    SavedState, SeekPosition, StateStore, Subscription,
+    BlobStorage, BlobStore, BrokerError, Check, Connection, Consumer, Detail, Election, Lease,
+    Lifecycle, Log, Messages, Observer, Offsets, Pending, Prepared, Publisher, Receipt, Removals,
+    ReplyTo, Result, SavedState, SeekPosition, StateStore, Subscription,
 };
 use crate::config::BrokerConfig;
 use crate::model::destination::{Destination, DestinationKind};
@@ -169,6 +170,13 @@ impl Log for NatsBroker {
         let range = from.offset(0)..until.offset(0);
         let found = log::read(&self.client, self.stream(destination)?, range, detail);
         Ok(found.map_ok(|pulled| pulled.stored).boxed())
+    }
+}
+
+#[async_trait]
+impl BlobStorage for NatsBroker {
+    async fn open_blobs(&self, destination: &Destination) -> Result<Arc<dyn BlobStore>> {
+        Ok(Arc::new(NatsBlobs::new(self.client.clone(), self.stream(destination)?.clone())))
     }
 }
 

@@ -20,7 +20,7 @@ use super::log;
 use super::provision::ResolvedStream;
 use super::write_queue::{stored_sequence, with_write_timeout};
 use crate::broker::register_lease::{Register, Revision};
-use crate::broker::{BrokerError, Result};
+use crate::broker::{BrokerError, Detail, Result};
 
 const LEASE_KEY: &str = "lease";
 
@@ -119,7 +119,7 @@ impl Bucket {
     pub async fn load_state(&self) -> Result<HashMap<String, Bytes>> {
         let start = self.subject("state.");
         let values = ResolvedStream { filter: format!("{start}*"), ..self.stream.clone() };
-        let mut found = log::read_all(&self.client, &values).await?;
+        let mut found = log::read_all(&self.client, &values, Detail::Whole).await?;
         let mut state = HashMap::new();
         while let Some(pulled) = found.try_next().await? {
             let key = pulled.subject.trim_start_matches(&start).replace('_', ".");

@@ -7,7 +7,7 @@ use super::adapter::NatsBroker;
 use super::client::NatsClient;
 use super::log::{self, PulledMessages};
 use super::provision::ResolvedStream;
-use crate::broker::{Browser, DeadLetterStore, DeliveryTag, Result, Stored};
+use crate::broker::{Browser, DeadLetterStore, DeliveryTag, Detail, Result, Stored};
 use crate::model::destination::Destination;
 
 const CONCURRENT_DELETES: usize = 64;
@@ -16,7 +16,7 @@ const CONCURRENT_DELETES: usize = 64;
 impl DeadLetterStore for NatsBroker {
     async fn browse_dead_letters(&self, destination: &Destination) -> Result<Box<dyn Browser>> {
         let stream = self.stream(destination)?;
-        let messages = log::read_all(&self.client, stream).await?;
+        let messages = log::read_all(&self.client, stream, Detail::Whole).await?;
         Ok(Box::new(NatsBrowser {
             client: self.client.clone(),
             stream: stream.name.clone(),

@@ -109,9 +109,13 @@ pub fn read(
 }
 
 /// The messages that exist now.
-pub async fn read_all(client: &NatsClient, stream: &ResolvedStream) -> Result<PulledMessages> {
+pub async fn read_all(
+    client: &NatsClient,
+    stream: &ResolvedStream,
+    detail: Detail,
+) -> Result<PulledMessages> {
     let end = seek(client, stream, SeekPosition::End).await?;
-    Ok(read(client, stream, 0..end, Detail::Whole))
+    Ok(read(client, stream, 0..end, detail))
 }
 
 pub async fn watch(client: &NatsClient, stream: &ResolvedStream) -> Result<Messages> {

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod api;
+mod blobs;
 mod bucket;
 mod client;
 mod consumer;

@@ -28,27 +28,36 @@ impl RequiredSubjects {
         let mut publish = Vec::from(general.map(String::from));
         let mut subscribe = vec![inbox];
         for spec in specs {
-            let stream = &spec.name;
-            subscribe.push(deletion_advisory(stream));
-            publish.extend([
-                spec.filter.clone(),
-                format!("$JS.API.STREAM.INFO.{stream}"),
-                format!("$JS.API.STREAM.MSG.GET.{stream}"),
-                format!("$JS.API.CONSUMER.CREATE.{stream}.*"),
-                format!("$JS.API.CONSUMER.DELETE.{stream}.*"),
-                format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.*"),
-            ]);
-            if spec.is_queue() {
-                publish.extend([format!("$JS.ACK.{stream}.>"), format!("$JS.ACK.*.*.{stream}.>")]);
-            }
-            if spec.is_queue() || spec.kind == Some(DestinationKind::DeadLetters) {
-                publish.push(format!("$JS.API.STREAM.MSG.DELETE.{stream}"));
-            }
+            let of_stream = Self::to_use(spec);
+            publish.extend(of_stream.publish);
+            subscribe.extend(of_stream.subscribe);
             if create {
-                publish.push(format!("$JS.API.STREAM.CREATE.{stream}"));
+                publish.push(format!("$JS.API.STREAM.CREATE.{}", spec.name));
             }
         }
         Self { publish, subscribe }
+    }
+
+    /// The subjects for one stream that exists.
+    pub fn to_use(spec: &StreamSpec) -> Self {
+        let stream = &spec.name;
+        let mut publish = vec![
+            spec.filter.clone(),
+            format!("$JS.API.STREAM.INFO.{stream}"),
+            format!("$JS.API.STREAM.MSG.GET.{stream}"),
+            format!("$JS.API.CONSUMER.CREATE.{stream}.*"),
+            format!("$JS.API.CONSUMER.DELETE.{stream}.*"),
+            format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.*"),
+        ];
+        if spec.is_queue() {
+            publish.extend([format!("$JS.ACK.{stream}.>"), format!("$JS.ACK.*.*.{stream}.>")]);
+        }
+        if spec.is_queue()
+            || matches!(spec.kind, Some(DestinationKind::DeadLetters | DestinationKind::Backlog))
+        {
+            publish.push(format!("$JS.API.STREAM.MSG.DELETE.{stream}"));
+        }
+        Self { publish, subscribe: vec![deletion_advisory(stream)] }
     }
 
     pub fn to_update(spec: &StreamSpec) -> Self {

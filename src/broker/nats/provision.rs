@@ -12,11 +12,16 @@ use super::api::REQUEST_TIMEOUT;
 use super::client::NatsClient;
 use super::duplicate_window;
 use super::error::rejected;
+use super::permissions::RequiredSubjects;
 use super::stream_spec::{REPLICAS, StreamSpec, deletion_advisory, is_clustered};
 use super::wire::{IdScope, covers};
 use crate::broker::{BrokerError, Result};
 use crate::config::BrokerConfig;
+use crate::model::destination::DestinationKind;
 use crate::util::problem::Problem;
+
+/// A server that tells a user its permissions does so well within this time.
+const PERMISSION_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A [`StreamSpec`]'s subjects, with the name and settings of the stream that holds them.
 #[derive(Clone)]
@@ -40,13 +45,21 @@ impl ResolvedStream {
 pub async fn provision(
     client: &NatsClient,
     config: &BrokerConfig,
-    spec: StreamSpec,
+    mut spec: StreamSpec,
 ) -> Result<(ResolvedStream, Vec<Problem>)> {
     let info = match find(client, &spec).await? {
         Some(info) => duplicate_window::widen(config, &spec, info).await,
         None if config.create => create(client, &spec).await?,
         None => return Err(missing(config, &spec)),
     };
+    if spec.kind == Some(DestinationKind::Backlog) {
+        // The bridge can do without a backlog, if it learns of a missing permission now.
+        spec.name.clone_from(&info.config.name);
+        let required = RequiredSubjects::to_use(&spec);
+        if let Ok(checked) = timeout(PERMISSION_TIMEOUT, required.check(config)).await {
+            checked.map_err(BrokerError::Setup)?;
+        }
+    }
     let warnings = spec.warnings(&info);
     let max_payload = client.core.max_payload();
     let own_limit = usize::try_from(info.config.max_message_size).ok();
@@ -78,6 +91,7 @@ pub async fn find(client: &NatsClient, spec: &StreamSpec) -> Result<Option<Info>
             format!("Give one stream the whole of `{filter}`, or choose another `broker.prefix`."),
         ));
     }
+    spec.check_usable(&info).map_err(BrokerError::Setup)?;
     Ok(Some(info))
 }
 

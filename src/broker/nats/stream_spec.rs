@@ -117,6 +117,25 @@ impl StreamSpec {
         }
     }
 
+    /// Fails for a backlog whose stream could not store, list or remove blobs. The bridge does
+    /// better without it. Other destinations only get warnings, since it cannot do without them.
+    pub fn check_usable(&self, Info { config, .. }: &Info) -> Result<(), Problem> {
+        let fault = match config.retention {
+            _ if self.kind != Some(DestinationKind::Backlog) => return Ok(()),
+            RetentionPolicy::Interest => "has interest retention",
+            RetentionPolicy::WorkQueue => "has work-queue retention",
+            _ if config.sealed => "is sealed",
+            _ if config.deny_delete => "denies deletes",
+            _ if config.no_ack => "confirms no message",
+            RetentionPolicy::Limits => return Ok(()),
+        };
+        Err(Problem::new(
+            format!("stream {} {fault}, so it cannot hold `{}`", config.name, self.subject),
+            "Give the backlog a stream of its own, as `relay-bridge check --requirements` prints. \
+             `broker.names.backlog` sets another subject for it.",
+        ))
+    }
+
     pub fn warnings(&self, info: &Info) -> Vec<Problem> {
         let (config, name) = (&info.config, &info.config.name);
         let edit = |flags: &str| format!("Run `nats stream edit {name} {flags}`.");

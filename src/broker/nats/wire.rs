@@ -144,6 +144,13 @@ pub fn decode(received: async_nats::Message, scope: &IdScope) -> Stored {
     Stored { message, reply_to, ..Stored::default() }
 }
 
+/// Whether a stored header block has `id` as its message id, in any scope.
+pub fn has_id(headers: &[u8], id: &str) -> bool {
+    let headers = String::from_utf8_lossy(headers);
+    let value = headers.lines().find_map(|line| line.strip_prefix("Nats-Msg-Id:"));
+    value.and_then(|value| value.split_whitespace().next()) == Some(&escape(id))
+}
+
 /// Whether `subject` is a literal subject under `_INBOX.`. A reply to any other subject would let
 /// a sender publish with the bridge's permissions.
 pub fn is_inbox(subject: &str) -> bool {

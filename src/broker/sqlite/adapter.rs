@@ -6,27 +6,26 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, future};
+use futures_util::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::database::{Database, FOLLOW, RowStream, run_blocking};
+use super::blobs::SqliteBlobs;
+use super::database::{Database, FOLLOW, RowStream, SIZE_LIMIT, run_blocking};
 use super::file;
 use super::lease::FileLease;
-use super::queries::{self, MessageColumns};
+use super::queries;
 use super::writer::WriteOp;
 use crate::broker::{
-    Acknowledger, BrokerError, Browser, Check, Connection, Consumer, DeadLetterStore, Delivery,
-    DeliveryTag, Detail, Election, Lease, Lifecycle, Log, Messages, Observer, Offsets, Pending,
-    Prepared, Publisher, Receipt, Result, SavedState, SeekPosition, StateStore, Stored,
-    Subscription,
+    Acknowledger, BlobStorage, BlobStore, BrokerError, Browser, Check, Connection, Consumer,
+    DeadLetterStore, Delivery, DeliveryTag, Detail, Election, Lease, Lifecycle, Log, Messages,
+    Observer, Offsets, Pending, Prepared, Publisher, Receipt, Result, SavedState, SeekPosition,
+    StateStore, Stored, Subscription,
 };
 use crate::config::BrokerConfig;
 use crate::model::destination::Destination;
 use crate::model::message::Message;
 
-/// A row is read whole, so this bounds a reader's memory.
-const SIZE_LIMIT: usize = 4 << 20;
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub async fn connect(config: &BrokerConfig) -> Result<Box<dyn Connection>> {
@@ -116,18 +115,7 @@ struct SqliteBroker(Arc<Database>);
 
 impl Publisher for SqliteBroker {
     fn publish(&self, destination: &Destination, message: Message) -> Pending {
-        let columns = MessageColumns::new(message);
-        let size = columns.size();
-        match self.0.check(destination) {
-            Err(error) => future::err(error).boxed(),
-            Ok(()) if size > SIZE_LIMIT => {
-                let reason = format!("it has {size} bytes, and the limit is {SIZE_LIMIT}");
-                future::err(BrokerError::Refused(reason)).boxed()
-            }
-            Ok(()) => (self.0.write(WriteOp::Append(destination.clone(), columns)))
-                .map_ok(|()| Receipt::confirmed())
-                .boxed(),
-        }
+        self.0.append(destination, message)
     }
 
     fn pipelines_in_order(&self) -> bool {
@@ -243,6 +231,14 @@ impl Browser for SqliteBrowser {
     async fn remove(&mut self, tags: &[DeliveryTag]) -> Result<()> {
         let delete = WriteOp::Delete(self.destination.clone(), tags.to_vec());
         self.database.write(delete).await
+    }
+}
+
+#[async_trait]
+impl BlobStorage for SqliteBroker {
+    async fn open_blobs(&self, destination: &Destination) -> Result<Arc<dyn BlobStore>> {
+        self.0.check(destination)?;
+        Ok(Arc::new(SqliteBlobs { database: self.0.clone(), destination: destination.clone() }))
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc};
 
 use async_stream::try_stream;
 use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, TryFutureExt, future};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::oneshot;
@@ -13,14 +14,20 @@ use tokio_util::sync::CancellationToken;
 
 use super::file::{self, OpenedInode, SchemaVersion};
 use super::notifier::{self, Notifier};
-use super::queries;
+use super::queries::{self, MessageColumns};
 use super::writer::{WriteOp, WriteRequest, WriterThread};
 use crate::broker::destination_map::DestinationMap;
 use crate::broker::failure_latch::FailureLatch;
-use crate::broker::{BrokerError, DeliveryTag, Detail, Result, SeekPosition, Stored};
+use crate::broker::{
+    BrokerError, DeliveryTag, Detail, Pending, Receipt, Result, SeekPosition, Stored,
+};
 use crate::model::destination::Destination;
+use crate::model::message::Message;
 
 pub type RowStream = BoxStream<'static, Result<(DeliveryTag, Stored)>>;
+
+/// A row is read whole, so this bounds a reader's memory.
+pub const SIZE_LIMIT: usize = 4 << 20;
 
 /// As the end of a range: keep waiting for new rows.
 pub const FOLLOW: u64 = u64::MAX;
@@ -93,6 +100,21 @@ impl Database {
                 Ok(()) = outcome => Ok(()),
                 cause = latch.failed() => Err(cause),
             }
+        }
+    }
+
+    pub fn append(&self, destination: &Destination, message: Message) -> Pending {
+        let columns = MessageColumns::new(message);
+        let size = columns.size();
+        match self.check(destination) {
+            Err(error) => future::err(error).boxed(),
+            Ok(()) if size > SIZE_LIMIT => {
+                let reason = format!("it has {size} bytes, and the limit is {SIZE_LIMIT}");
+                future::err(BrokerError::Refused(reason)).boxed()
+            }
+            Ok(()) => (self.write(WriteOp::Append(destination.clone(), columns)))
+                .map_ok(|()| Receipt::confirmed())
+                .boxed(),
         }
     }
 

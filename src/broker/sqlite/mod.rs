@@ -1,6 +1,7 @@
 //! The embedded broker: every destination in one SQLite file, shared by the processes of one host.
 
 mod adapter;
+mod blobs;
 mod database;
 mod file;
 mod lease;

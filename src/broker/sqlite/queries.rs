@@ -138,6 +138,16 @@ pub fn offset(connection: &Connection, destination: &str, position: SeekPosition
     }
 }
 
+/// The position of the newest message with `id`, or zero. Quick if that message is recent.
+pub fn newest_position(connection: &Connection, destination: &str, id: &str) -> Result<u64> {
+    let mut statement = connection.prepare_cached(
+        "SELECT coalesce((SELECT position FROM messages INDEXED BY messages_by_position
+         WHERE destination = ? AND id = ? ORDER BY position DESC LIMIT 1), 0)",
+    )?;
+    let position: i64 = statement.query_row([destination, id], |row| row.get(0))?;
+    Ok(position.unsigned_abs())
+}
+
 pub fn count(connection: &Connection, destination: &str) -> Result<u64> {
     let sql = "SELECT count(*) FROM messages WHERE destination = ?";
     let count: i64 = connection.query_row(sql, [destination], |row| row.get(0))?;

@@ -141,9 +141,10 @@ fn expire(connection: &Connection, destinations: &[Destination]) -> rusqlite::Re
         let days = match destination.kind() {
             DestinationKind::Events => 35,
             DestinationKind::Results => 7,
-            DestinationKind::Commands | DestinationKind::DeadLetters | DestinationKind::Inbox => {
-                continue;
-            }
+            DestinationKind::Commands
+            | DestinationKind::DeadLetters
+            | DestinationKind::Inbox
+            | DestinationKind::Backlog => continue,
         };
         let retention = SignedDuration::from_hours(days * 24);
         more |= queries::expire(connection, destination.name(), retention)?;

@@ -23,7 +23,7 @@ Examples:
   relay-bridge check --config bridge.toml --requirements > provision.sh
 
 It is safe beside a running bridge.
-Exit status: 0 if every step passes, 1 if one fails, 2 for a mistake in the configuration.")]
+Exit status: 0 if no step fails, 1 if one fails, 2 for a mistake in the configuration.")]
 pub struct CheckArgs {
     /// Print the destinations, settings and permissions to provision, and connect to nothing
     #[arg(long, conflicts_with = "json")]

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use serde::Serialize;
 
 use crate::cli::format::{counted, some_of};
-use crate::cli::style::{DIM, GREEN, RED};
+use crate::cli::style::{DIM, GREEN, RED, YELLOW};
 use crate::cli::{CliResult, output};
 use crate::telemetry::logging::OneLine;
 use crate::util::problem::Problem;
@@ -30,6 +30,7 @@ pub struct CheckStep {
 enum StepResult {
     Ok { found: String },
     Failed { cause: String, fix: String },
+    Warning { cause: String, fix: String },
     Skipped { cause: String },
 }
 
@@ -40,6 +41,11 @@ impl CheckStep {
             Err(Problem { cause, fix }) => StepResult::Failed { cause, fix },
         };
         Self::with(subject, result)
+    }
+
+    /// A problem that does not fail the check.
+    pub fn warning(subject: &str, Problem { cause, fix }: Problem) -> Self {
+        Self::with(subject, StepResult::Warning { cause, fix })
     }
 
     pub fn skipped(subject: &str, cause: &str) -> Self {
@@ -95,6 +101,7 @@ fn print_line(group: &[&CheckStep], width: usize, several_agents: bool) -> CliRe
     let (label, style, text) = match &step.result {
         StepResult::Ok { found } => ("ok", GREEN, found),
         StepResult::Failed { cause, .. } => ("FAIL", RED.bold(), cause),
+        StepResult::Warning { cause, .. } => ("warn", YELLOW, cause),
         StepResult::Skipped { cause } => ("skip", DIM, cause),
     };
     let names: Vec<_> = group.iter().flat_map(|step| &step.agent).collect();
@@ -111,7 +118,7 @@ fn print_line(group: &[&CheckStep], width: usize, several_agents: bool) -> CliRe
         OneLine(&format!("{whose}{text}{detail}")),
     ))?;
     match &step.result {
-        StepResult::Failed { fix, .. } => {
+        StepResult::Failed { fix, .. } | StepResult::Warning { fix, .. } => {
             output::line(format_args!("      {:width$}  fix: {}", "", OneLine(fix)))
         }
         _ => Ok(()),

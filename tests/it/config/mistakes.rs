@@ -114,6 +114,8 @@ const WRONG: &[(&str, &str, &str)] = &[
     ("broker = { url = 'amqp://h', prefix = 'amq' }", "broker.prefix", "reserves"),
     ("broker.names.results = 'relay.outbound'", "broker.names.results", "overlaps"),
     ("broker = { url = 'nats://h', names.events = 'relay' }", "broker.names.events", "overlaps"),
+    ("broker.names.backlog = 'relay.outbound'", "broker.names.backlog", "overlaps"),
+    ("broker.names = { state = 'a', inbox = 'a.backlog' }", "broker.names.backlog", "its default"),
     ("broker.tls.ca_file = '/a'", "broker.tls.ca_file", "needs TLS"),
     ("kafka.sasl_mechanism = 'plain'", "kafka.sasl_mechanism", "needs broker.username"),
     ("kafka.sasl_mechanism = 'oauthbearer'", "kafka.oauth_token", "is missing"),

@@ -21,6 +21,21 @@ fn a_token_and_a_broker_are_all_that_is_needed() {
 }
 
 #[test]
+fn the_backlog_goes_with_the_state_and_takes_no_name_that_is_in_use() {
+    for (toml, expected) in [
+        ("", "relay.backlog"),
+        ("broker.prefix = 'shop'", "shop.backlog"),
+        ("broker.names.state = 'eu'", "eu.backlog"),
+        ("broker.names = { state = 'eu', backlog = 'parked' }", "parked"),
+        ("broker.names.outbound = 'relay_backlog'", "relay.state.backlog"),
+        ("rabbitmq.queues = [{ name = 'relay.backlog', bindings = ['#'] }]", "relay.state.backlog"),
+    ] {
+        let config = load(toml, &[TOKEN, BROKER]).unwrap();
+        assert_eq!(config.broker.destinations.backlog.name(), expected, "{toml}");
+    }
+}
+
+#[test]
 fn flags_override_variables_which_override_the_file() {
     let prefix = |variables: &[_], flags: &[_]| {
         let toml = "[broker]\nurl = 'nats://h'\nprefix = 'file'";

@@ -12,7 +12,26 @@ on_every_adapter!(
     committed_messages_never_come_again,
     a_whole_window_may_stay_unacknowledged,
     a_cancelled_poll_loses_nothing,
+    a_marker_goes_with_its_acknowledgements,
 );
+
+async fn a_marker_goes_with_its_acknowledgements(adapter: Adapter) {
+    let bed = ContractTestbed::new(adapter).await;
+    let names = &bed.config.destinations;
+    fill(&bed.session().await, &names.commands, 0..3).await;
+    for (oldest, left_before) in [(0, None), (1, Some(100)), (2, Some(101))] {
+        let leader = bed.leader().await;
+        let mut commands = leader.0.consume(&names.commands, 100).await.unwrap();
+        let delivery = next(&mut commands.deliveries).await;
+        assert_eq!(number(&delivery.stored), oldest);
+        let found = soon(commands.acks.last_marker()).await.unwrap();
+        assert_eq!(found, left_before.filter(|_| !adapter.has_log()));
+        let marker = 100 + u64::from(oldest);
+        soon(commands.acks.ack_with_marker(&[delivery.tag], marker)).await.unwrap();
+        commands.acks.commit().await.unwrap();
+        step_down(leader).await;
+    }
+}
 
 async fn waiting_and_new_messages_arrive_once_and_in_order(adapter: Adapter) {
     let bed = ContractTestbed::new(adapter).await;

@@ -1,9 +1,11 @@
 //! The contract in `src/broker`, clause by clause, on every adapter.
 
+pub mod blobs;
 mod consuming;
 mod dead_letters;
 mod destinations;
 mod leading;
+pub mod optional_backlog;
 mod publishing;
 mod reading;
 pub mod removals;

@@ -24,17 +24,18 @@ use crate::support::{Kind, TEST_TIMEOUT, eventually};
 const TYPE: &str = "message.timestamp.type";
 const LIMIT: &str = "message.timestamp.before.max.ms";
 
-/// The topics as an earlier release made them, with the settings `also` on the events topic.
+/// The topics without the fence, and with the settings `also` on the events topic.
 pub async fn create_unfenced(client: &Client, config: &BrokerConfig, also: &[(&str, &str)]) {
     let (topics, forever) = (&config.destinations, [("retention.ms", "-1")]);
     let events = [&forever, also].concat();
     let compacted = [("cleanup.policy", "compact")];
-    let all: [(_, &[_]); 6] = [
+    let all: [(_, &[_]); 7] = [
         (topics.events.name(), &events),
         (topics.results.name(), &forever),
         (topics.commands.name(), &forever),
         (topics.inbox.name(), &forever),
         (topics.dead_letters.name(), &compacted),
+        (topics.backlog.name(), &compacted),
         (config.state_name.as_str(), &compacted),
     ];
     join_all(all.map(|(topic, settings)| client.create(topic, 1, settings))).await;

@@ -1,5 +1,6 @@
 //! Tests of what is particular to Kafka. The contract suite covers the rest.
 
+mod backlog;
 pub mod client;
 mod failures;
 mod fence;

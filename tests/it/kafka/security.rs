@@ -3,9 +3,11 @@
 use relay_bridge::internals::broker::{self, Detail, Offsets, SeekPosition};
 use relay_bridge::internals::config::{BrokerConfig, SaslMechanism, Secret};
 
+use super::backlog::permissions_from_before_the_backlog_suffice;
 use super::client::Client;
 use super::fence::{commands_for_unfenced, create_unfenced};
 use super::secured_server::SecuredKafka;
+use crate::contract::blobs::use_backlog;
 use crate::contract::testbed::*;
 use crate::support::diagnostics::{advice, failed_checks};
 use crate::support::{Certificates, TEST_TIMEOUT, eventually};
@@ -19,6 +21,7 @@ async fn a_secured_kafka_lets_the_right_clients_in_and_tells_the_others_why_not(
     the_printed_permissions_are_enough(&kafka).await;
     a_missing_permission_is_named(&kafka).await;
     topics_that_the_user_may_not_alter_are_named(&kafka).await;
+    permissions_from_before_the_backlog_suffice(&kafka).await;
 }
 
 async fn every_way_of_logging_in_works(kafka: &SecuredKafka) {
@@ -182,6 +185,7 @@ async fn use_every_method(config: &BrokerConfig) {
     let (tag, _) = letters.next().await.unwrap().unwrap();
     letters.remove(&[tag]).await.unwrap();
     assert_eq!(session.count_dead_letters(&topics.dead_letters).await.unwrap(), 0);
+    use_backlog(&session, &topics.backlog).await;
 
     lease.renew().await.unwrap();
     step_down((session, lease)).await;

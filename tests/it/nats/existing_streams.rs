@@ -11,6 +11,8 @@ use relay_bridge::internals::broker::{BrokerError, Detail, Offsets, Prepared};
 use relay_bridge::internals::model::Message;
 
 use super::{client, stream_name};
+use crate::contract::blobs::use_backlog;
+use crate::contract::optional_backlog::{assert_runs_without_backlog, testbed};
 use crate::contract::removals::{consume_counting, finish};
 use crate::contract::testbed::*;
 use crate::support::Kind;
@@ -59,7 +61,35 @@ async fn one_stream_may_hold_every_destination() {
     assert_eq!(numbers(&events), [0, 1]);
     assert_eq!(events[0].message.id.as_deref(), Some("0"));
     assert_eq!(session.count_dead_letters(&names.dead_letters).await.unwrap(), 2);
+    use_backlog(&session, &names.backlog).await;
     assert_eq!(lead(&bed, 2, &[]).await, [0, 1]);
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_stream_that_cannot_hold_the_backlog_is_not_used_for_it() {
+    let with_retention = |retention| Config { retention, ..Config::default() };
+    for (settings, cause) in [
+        (with_retention(RetentionPolicy::WorkQueue), "has work-queue retention"),
+        (with_retention(RetentionPolicy::Interest), "has interest retention"),
+        (Config { deny_delete: true, ..Config::default() }, "denies deletes"),
+    ] {
+        let bed = ContractTestbed::new(Kind::Nats).await;
+        create_stream(&bed, "MINE", "backlog", settings).await;
+        let url = format!("nats://{}", bed.config.servers.join(","));
+        assert_runs_without_backlog(&testbed(Kind::Nats, &url, &bed.config.prefix), cause).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs NATS"]
+async fn a_backlog_that_expires_is_used_with_a_warning() {
+    let bed = ContractTestbed::new(Kind::Nats).await;
+    let expiring = Config { max_age: Duration::from_secs(3600), ..Config::default() };
+    create_stream(&bed, "MINE", "backlog", expiring).await;
+    let Prepared { broker: session, warnings } = prepare(&bed.config).await;
+    assert!(matches!(&warnings[..], [only] if only.cause.contains("lets messages expire")));
+    use_backlog(&session, &bed.config.destinations.backlog).await;
 }
 
 #[tokio::test]

@@ -72,7 +72,8 @@ async fn nothing_is_sent_over_a_second_connection() {
 
     assert_eq!(stored_events(&bed.session().await, &names.events).await.unwrap(), [0]);
     connections(&server, 0).await;
-    assert_eq!(ever_connected().await, before + 1);
+    // The new session, and its question about the backlog's permissions.
+    assert_eq!(ever_connected().await, before + 2);
 }
 
 #[tokio::test]

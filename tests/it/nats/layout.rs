@@ -21,6 +21,7 @@ async fn each_destination_gets_a_stream_and_the_state_a_bucket() {
         ("RESULTS", "results", Limits, 7),
         ("DEAD_LETTERS", "dead-letters", Limits, 0),
         ("INBOX", "inbox", WorkQueue, 0),
+        ("BACKLOG", "backlog", Limits, 0),
     ] {
         let stream = client.get_stream(stream_name(&bed, name)).await.unwrap();
         let config = &stream.cached_info().config;

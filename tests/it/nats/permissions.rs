@@ -5,18 +5,29 @@ use std::process::Command;
 use futures_util::TryStreamExt;
 use relay_bridge::internals::broker::{self, Detail, Offsets, ReplyTo, SeekPosition};
 use relay_bridge::internals::config::{BrokerConfig, Secret};
+use relay_bridge::internals::model::{Destination, Destinations};
 
 use super::security::server_with;
+use crate::contract::blobs::use_backlog;
+use crate::contract::optional_backlog::{assert_runs_without_backlog, testbed};
 use crate::contract::testbed::*;
-use crate::support::Server;
 use crate::support::diagnostics::{failed_checks, prepare};
 use crate::support::tools::{installed, run_blocking, stdout_of};
+use crate::support::{Kind, Server};
 
 /// A server with the printed permissions, less the lines in `withheld`, and the printed streams.
 async fn provisioned(create: bool, withheld: &[&str]) -> (Server, BrokerConfig) {
+    provisioned_for(&Destinations::under("relay").all(), create, withheld).await
+}
+
+async fn provisioned_for(
+    destinations: &[Destination],
+    create: bool,
+    withheld: &[&str],
+) -> (Server, BrokerConfig) {
     let mut config = BrokerConfig::from_url("nats://127.0.0.1", "relay").unwrap();
     config.create = create;
-    let script = broker::requirements(&config, &config.destinations.all()).unwrap();
+    let script = broker::requirements(&config, destinations).unwrap();
     let permissions = script.lines().filter_map(|line| line.strip_prefix("#   "));
     let permissions = permissions.filter(|line| !withheld.contains(&line.trim().trim_matches('"')));
     let (server, addressed) = server_with(&format!(
@@ -58,7 +69,7 @@ async fn the_printed_requirements_suffice() {
         lease.acquire().await.unwrap();
         session.save_state("key", "value".into()).await.unwrap();
         assert_eq!(session.load_state().await.unwrap().values.len(), 1);
-        for destination in &names.all() {
+        for destination in &names.required() {
             fill(&session, destination, 0..2).await;
         }
         for queue in [&names.commands, &names.inbox] {
@@ -81,6 +92,7 @@ async fn the_printed_requirements_suffice() {
         let (tag, _) = letters.next().await.unwrap().unwrap();
         letters.remove(&[tag, tag]).await.unwrap();
         assert_eq!(session.count_dead_letters(&names.dead_letters).await.unwrap(), 1);
+        use_backlog(&session, &names.backlog).await;
         lease.release().await.unwrap();
         assert!(waits(session.failed()).await);
     }
@@ -102,6 +114,27 @@ async fn a_missing_permission_is_named() {
         let (_server, config) = provisioned(true, &[subject]).await;
         let denied = setup_problem(open(&config).await);
         assert!(denied.cause.contains(subject.trim_end_matches('>')), "{denied}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs NATS and its command-line tool"]
+async fn a_user_who_may_not_use_the_backlog_runs_without_it() {
+    let names = Destinations::under("relay");
+    let (before, all) = (names.required(), names.all());
+    for (destinations, create, lacking) in [
+        (&before, false, "relay.backlog"),
+        (&before, true, "$JS.API.STREAM.CREATE.RELAY_BACKLOG"),
+        (&all, false, "relay.backlog"),
+        (&all, false, "$JS.API.STREAM.INFO.RELAY_BACKLOG"),
+        (&all, false, "$JS.API.STREAM.MSG.GET.RELAY_BACKLOG"),
+        (&all, false, "$JS.API.STREAM.MSG.DELETE.RELAY_BACKLOG"),
+    ] {
+        let (server, _) = provisioned_for(destinations, create, &[lacking]).await;
+        let url = format!("nats://bridge:bridge@127.0.0.1:{}", server.port());
+        let mut bed = testbed(Kind::Nats, &url, "relay");
+        bed.setup = bed.setup.set("broker.create", create);
+        assert_runs_without_backlog(&bed, lacking).await;
     }
 }
 
