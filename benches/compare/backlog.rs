@@ -171,11 +171,12 @@ impl Backlog {
         delays
     }
 
-    /// The time until every command has its result.
+    /// The time until every command has its result, but for one that has started.
     async fn cancel(&mut self, bridge: &Bridge, field: &str, value: &str) -> String {
         let cancel = json!({"action": "cancel", "agent": self.agent.handle(), field: value});
         self.commands.publish([&cancel]).await;
-        let (left, took) = watch(bridge, waiting, |left| left == 0).await;
+        let left = |status: &Value| Some(waiting(status)?.saturating_sub(1));
+        let (left, took) = watch(bridge, left, |left| left == 0).await;
         seconds(took, left)
     }
 }

@@ -177,7 +177,7 @@ impl Traffic {
         };
         let number = self.checker.commands.cancelled(labels.clone());
         let mut cancel = Command::new(number, labels, ("action", "cancel"));
-        cancel.record.id = (number % 2 == 0).then(|| number.to_string());
+        cancel.record.id = number.is_multiple_of(2).then(|| number.to_string());
         self.repeatable = None;
         cancel
     }
