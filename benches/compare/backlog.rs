@@ -175,7 +175,8 @@ impl Backlog {
     async fn cancel(&mut self, bridge: &Bridge, field: &str, value: &str) -> String {
         let cancel = json!({"action": "cancel", "agent": self.agent.handle(), field: value});
         self.commands.publish([&cancel]).await;
-        let left = |status: &Value| Some(waiting(status)?.saturating_sub(1));
+        let left =
+            |status: &Value| Some((status["commands_parked"].as_u64()? as usize).saturating_sub(1));
         let (left, took) = watch(bridge, left, |left| left == 0).await;
         seconds(took, left)
     }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use url::Url;
 
 use crate::broker::{BrokerError, Receipt, Result, SavedState, Session};
@@ -124,12 +125,13 @@ pub fn decode<T: DeserializeOwned>(key: &str, stored: &[u8]) -> Result<T> {
             "Only the bridge may write to its state. Restore it, or use a new `broker.prefix`.",
         )
     };
-    let Versioned { version, value } = serde_json::from_slice(stored).map_err(damaged)?;
+    let Versioned::<&RawValue> { version, value } =
+        serde_json::from_slice(stored).map_err(damaged)?;
     if version != VERSION {
         return Err(BrokerError::setup(
             format!("the stored value `{key}` has format {version}; this release reads {VERSION}"),
             "Run the release that wrote it, or a newer one.",
         ));
     }
-    serde_json::from_value(value).map_err(damaged)
+    serde_json::from_str(value.get()).map_err(damaged)
 }

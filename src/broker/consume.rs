@@ -67,8 +67,8 @@ pub trait Acknowledger: Send + Sync {
     }
 
     /// The marker of the last leader that left one, if the acknowledgements that went with it are
-    /// known to have taken effect. A failure of the broker may lose a marker, but never keeps one
-    /// without its acknowledgements. Call it after the first delivery, and before leaving a marker.
+    /// known to have taken effect. A failure of the broker may lose a marker, but does not by itself
+    /// keep one without its acknowledgements. Call it after the first delivery, and before leaving a marker.
     async fn last_marker(&self) -> Result<Option<u64>> {
         Ok(None)
     }

@@ -210,7 +210,7 @@ pub struct EventsConfig {
 
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 pub struct OutboundConfig {
-    /// How many commands may be read and not yet acknowledged. Any number may wait in the backlog.
+    /// How many commands may be read and not yet acknowledged. With a backlog, 2,000 at most (500 on RabbitMQ).
     #[schemars(range(min = 1, max = 1_000_000), extend("default" = 10_000))]
     pub window: usize,
     /// The routes that a `request` command may call; `*` is one path segment.

@@ -6,6 +6,7 @@ pub mod digest;
 pub mod elapsed;
 pub mod json;
 pub mod keyed_queue;
+pub mod linked_queues;
 pub mod listen;
 pub mod problem;
 pub mod seeded_map;

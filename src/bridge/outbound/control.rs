@@ -114,10 +114,7 @@ impl ControlCommand {
             return Err(Failure::new(Failure::EXPIRED, format!("it was read after {expires_at}")));
         }
         if matches!(self.control, Control::Cancel) && !executor.backlog.can_park() {
-            let name = &executor.term.destinations().backlog;
-            return Err(Failure::unsupported(format!(
-                "`cancel` needs {name}, and the bridge runs without it: `relay-bridge check` says why"
-            )));
+            return Err(Failure::cancel_without_backlog());
         }
         let is_selected = |name: &&Arc<str>| match agents {
             Agents::All => true,

@@ -157,8 +157,9 @@ impl<'a> Dispatcher<'a> {
         if let Some(action) = action {
             self.indicators.admit(number, &queue, action, age);
         }
-        let queued = QueuedCommand::new(&record, ActionKind::of(action), labels.batch.as_deref());
-        self.schedule.add(&queue, number, queued);
+        let queued =
+            QueuedCommand::new(number, &record, ActionKind::of(action), labels.batch.as_deref());
+        self.schedule.add(&queue, queued);
     }
 
     fn start_turns(&mut self) {

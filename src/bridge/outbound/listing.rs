@@ -64,8 +64,8 @@ impl Survey {
             let agent = registered.map_or(written.clone(), |it| it.config.name.as_str().into());
             let (all, batches) = by_agent.entry(agent.clone()).or_default();
             let (mut current, mut members) = (None, Members::default());
-            for ((queue, number), command) in queues.select(selection) {
-                let time = command.time();
+            for (queue, command) in queues.select(selection) {
+                let (number, time) = (command.number, command.time());
                 cancellable += u64::from(executor.backlog.progress(number) == Progress::Waiting);
                 all.add(number, time);
                 if queue.is_batch() {
@@ -97,6 +97,7 @@ impl Survey {
             labels.conversation_id.clone().or(command::conversation(&labels, command.as_ref()))
         };
         Ok(Listing {
+            can_cancel: backlog.can_park(),
             waiting: self.waiting,
             cancellable: self.cancellable,
             agents: Groups { total, largest: agents.iter().map(|it| it.named(None)).collect() },

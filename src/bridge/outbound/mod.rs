@@ -31,6 +31,7 @@ mod send_task;
 
 use std::sync::Arc;
 
+use futures_util::future::try_join;
 use tokio_util::sync::CancellationToken;
 
 use self::backlog::{Backlog, Recovery};
@@ -96,7 +97,11 @@ async fn consume(
             dispatcher.run(arrivals).await
         };
         let commit = Committer::new(executor, &recovery, checkpointer).run(&drained);
-        tokio::try_join!(biased; dispatch, commit).map(drop)
+        tokio::select! {
+            biased;
+            ended = try_join(dispatch, commit) => ended.map(drop),
+            error = backlog.clean_up() => Err(error),
+        }
     };
     tokio::select! {
         biased;

@@ -55,7 +55,8 @@ impl QueueBlobStore {
         let (answer, answered) = oneshot::channel();
         self.requests.send(Request::Search(wanted(answer))).ok();
         let client = Arc::clone(&self.client);
-        let answered = answered.map_err(|_| BrokerError::unavailable("the backlog was closed"));
+        // A search that outlives the store ends with the session, and must not be what ends it.
+        let answered = answered.or_else(|_| std::future::pending());
         async move { client.run(answered).await }
     }
 }

@@ -1,13 +1,12 @@
 //! `commands cancel`.
 
 use serde_json::json;
-use uuid::Uuid;
 
 use super::args::{CancelArgs, Filter};
 use super::client::{LeaderClient, cancel_command, list_command};
 use crate::cli::format::{counted, some_of};
 use crate::cli::{CliError, CliResult, output};
-use crate::model::command::{Cancelled, Groups, Listing};
+use crate::model::command::{Cancelled, Failure, Groups, Listing};
 use crate::telemetry::logging::OneLine;
 
 const STAYS_QUEUED: &str =
@@ -36,7 +35,8 @@ pub async fn run(args: &CancelArgs) -> CliResult {
                 return Ok(0);
             }
             if args.dry_run {
-                return check_can_cancel(leader, &filter).await.map(|()| listing.cancellable);
+                let unsupported = || CliError::Running(Failure::cancel_without_backlog().message);
+                return listing.can_cancel.then_some(listing.cancellable).ok_or_else(unsupported);
             }
         }
         cancel(leader, &filter).await
@@ -72,14 +72,6 @@ async fn cancel(leader: &mut LeaderClient<'_>, filter: &Filter) -> Result<u64, C
         Some(Cancelled { cancelled }) => Ok(cancelled),
         None => Err(CliError::Running(format!("{} {STAYS_QUEUED}", leader.no_answer()))),
     }
-}
-
-/// A list does not show whether the bridge can cancel at all. Cancelling an unused batch does.
-async fn check_can_cancel(leader: &mut LeaderClient<'_>, filter: &Filter) -> CliResult {
-    let batch = Some(format!("dry-run-{}", Uuid::new_v4().simple()));
-    let ticket = leader.publish(cancel_command(&Filter { batch, ..filter.clone() })?).await?;
-    let answer = leader.answer::<Cancelled>(&ticket).await?;
-    answer.map(drop).ok_or_else(|| CliError::Running(leader.no_answer()))
 }
 
 /// Leaves a cancel that names no agent for the next leader, and fails.

@@ -15,6 +15,8 @@ pub struct Listing {
     pub waiting: u64,
     /// How many of them have not started, which is how many a `cancel` would end.
     pub cancellable: u64,
+    /// False if the bridge runs without its backlog, which a `cancel` needs.
+    pub can_cancel: bool,
     pub agents: Groups,
     pub batches: Groups,
     pub conversations: Groups,

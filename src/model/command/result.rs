@@ -101,6 +101,12 @@ impl Failure {
         Self::new("in_doubt", message)
     }
 
+    pub fn cancel_without_backlog() -> Self {
+        Self::unsupported(
+            "`cancel` needs the backlog's destination: `relay-bridge check` says how to add it",
+        )
+    }
+
     pub fn unsupported(message: impl Into<String>) -> Self {
         Self::new("unsupported", message)
     }

@@ -128,7 +128,7 @@ async fn without_a_backlog_a_list_works_and_a_dry_run_fails_like_the_cancel() {
 
     for flag in ["--dry-run", "--json"] {
         let output = bed.run_tool(&format!("commands cancel --batch sale {flag}")).await;
-        output.exits_with(1, "unsupported");
+        output.exits_with(1, "`cancel` needs the backlog");
     }
     assert_eq!(answer(&bed, "list").await["waiting"], 3);
 }

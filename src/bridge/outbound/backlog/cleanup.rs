@@ -24,15 +24,18 @@ impl Cleanup {
         self.added.notify_one();
     }
 
-    /// Start it before the manifest is changed. Runs until a call fails.
+    /// Runs until a call fails.
     pub async fn run(
         &self,
         store: Option<&PageStore>,
         manifest: &PagedTable<ManifestEntry>,
     ) -> BrokerError {
         if let Some(store) = store {
-            let listed = manifest.rows().into_iter().map(|(_, entry)| entry.address.id);
-            let inherited = store.remove_unlisted(listed.collect());
+            let listed = manifest.rows().into_iter().map(|(_, entry)| entry.address.id).collect();
+            let inherited = async {
+                manifest.flush().await;
+                store.remove_unlisted(listed).await
+            };
             if let Err(error) = tokio::try_join!(biased; inherited, self.remove(store, manifest)) {
                 return error;
             }

@@ -33,10 +33,12 @@ use crate::bridge::term::Term;
 use crate::broker::{BrokerError, Result};
 use crate::util::watched::Watched;
 
+/// With parking, a wider window would only take memory.
+const MAX_PULLED: usize = 2000;
 /// A broker without a log pushes the whole window, whatever the commands' size.
 const MAX_PUSHED: usize = 500;
 /// Bounds the deliveries by size, as the window does by number. With no parking, they need more.
-const WINDOW_BYTES: usize = 16 * 1024 * 1024;
+const WINDOW_BYTES: usize = 8 * 1024 * 1024;
 const WINDOW_BYTES_WITHOUT_PARKING: usize = 64 * 1024 * 1024;
 /// Each takes about 60 bytes of memory.
 const MAX_PARKED: usize = 4_000_000;
@@ -45,7 +47,7 @@ const SAVE_PROGRESS_EVERY: Duration = Duration::from_secs(1);
 pub struct Backlog {
     /// How many deliveries may be unacknowledged.
     pub window: usize,
-    store: Option<PageStore>,
+    store: Option<Arc<PageStore>>,
     manifest: PagedTable<ManifestEntry>,
     unfinished: Mutex<Unfinished>,
     /// The deliveries that are sealed in a page and not yet acknowledged, and their size.
@@ -70,10 +72,10 @@ impl Backlog {
     /// It is empty until [`Recovery`] has read the pages that earlier leaders left.
     pub async fn open(term: &Term) -> Result<Self> {
         let (store, window) = (PageStore::open(term).await?, term.config.outbound.window);
-        let is_pushed = store.is_some() && !term.session.has_log();
+        let max_window = if term.session.has_log() { MAX_PULLED } else { MAX_PUSHED };
         Ok(Self {
-            window: if is_pushed { window.min(MAX_PUSHED) } else { window },
-            store,
+            window: if store.is_some() { window.min(max_window) } else { window },
+            store: store.map(Arc::new),
             manifest: PagedTable::load(&term.state, KIND)?,
             unfinished: Mutex::default(),
             sealed: Mutex::default(),
@@ -131,7 +133,12 @@ impl Backlog {
         };
         let records = match (contents, &self.store) {
             (Contents::Sealed(records), _) => Some(records),
-            (Contents::Listed(_, address), Some(store)) => store.get(&address, count).await?,
+            (Contents::Listed(_, address), Some(store)) => {
+                if index == 0 {
+                    self.prefetch_after(number, store);
+                }
+                store.get(&address, count).await?
+            }
             (Contents::Listed(..), None) => None,
         };
         match records {
@@ -140,6 +147,17 @@ impl Backlog {
                 Err(BrokerError::unavailable("a page of the backlog has been removed"))
             }
             records => Ok(records.and_then(|records| records.get(index).cloned())),
+        }
+    }
+
+    /// Pages are mostly needed in order, and a lane would otherwise stand still for each fetch.
+    fn prefetch_after(&self, number: CommandNumber, store: &Arc<PageStore>) {
+        if let Some((_, next)) = self.unfinished.lock().pages.range(number + 1..).next()
+            && let Contents::Listed(_, address) = &next.contents
+            && next.progress.unfinished() > 1
+        {
+            let (store, address, count) = (store.clone(), address.clone(), next.progress.0.len());
+            tokio::spawn(async move { store.get(&address, count).await });
         }
     }
 
@@ -250,7 +268,7 @@ impl Backlog {
         }
     }
 
-    /// Saves the manifest and removes finished pages. Runs until a write fails.
+    /// Saves the manifest. Runs until a write fails.
     pub async fn maintain(&self, term: &Term) -> BrokerError {
         let keep_updating = async {
             loop {
@@ -262,9 +280,13 @@ impl Backlog {
         tokio::select! {
             biased;
             error = self.manifest.keep_saving(&term.state) => error,
-            error = self.cleanup.run(self.store.as_ref(), &self.manifest) => error,
             never = keep_updating => never,
         }
+    }
+
+    /// Removes the blobs of finished pages. Runs until a call fails.
+    pub async fn clean_up(&self) -> BrokerError {
+        self.cleanup.run(self.store.as_deref(), &self.manifest).await
     }
 
     /// Saves all progress, and hands the pages over to the next leader.
@@ -276,9 +298,7 @@ impl Backlog {
     }
 
     fn is_filling_up(&self, unfinished: &Unfinished) -> bool {
-        /// More would only take memory.
-        const ENOUGH: usize = 2048;
-        unfinished.delivered.len() >= self.window.div_ceil(2).min(ENOUGH)
+        unfinished.delivered.len() >= self.window.div_ceil(2)
             || unfinished.delivered_bytes >= WINDOW_BYTES / 2
     }
 }

@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::ops::RangeInclusive;
 
 use jiff::Timestamp;
 
 use super::keys::{ActionKind, BatchId, Priority, QueueId, Selection};
 use crate::bridge::outbound::command_record::{CommandNumber, CommandRecord};
-
-pub type Place = (QueueId, CommandNumber);
+use crate::util::linked_queues::LinkedQueues;
 
 #[derive(Clone, Copy, Debug)]
 pub struct QueuedCommand {
+    pub number: CommandNumber,
     pub batch: BatchId,
     pub kind: ActionKind,
     pub stage: Stage,
@@ -32,8 +31,14 @@ pub enum Stage {
 }
 
 impl QueuedCommand {
-    pub fn new(record: &CommandRecord, kind: ActionKind, batch: Option<&str>) -> Self {
+    pub fn new(
+        number: CommandNumber,
+        record: &CommandRecord,
+        kind: ActionKind,
+        batch: Option<&str>,
+    ) -> Self {
         Self {
+            number,
             batch: batch.map(BatchId::of).unwrap_or_default(),
             kind,
             stage: Stage::Queued,
@@ -44,6 +49,10 @@ impl QueuedCommand {
 
     pub fn time(&self) -> Timestamp {
         time_at(self.unix_seconds)
+    }
+
+    fn is_in(&self, selection: Selection) -> bool {
+        self.number < selection.before && selection.batch.is_none_or(|batch| batch == self.batch)
     }
 
     /// Its task, and its body as stored, as parsed and as sent.
@@ -58,60 +67,71 @@ fn time_at(unix_seconds: u32) -> Timestamp {
 
 #[derive(Default)]
 pub struct AgentQueues {
-    commands: BTreeMap<Place, QueuedCommand>,
+    queues: LinkedQueues<QueueId, QueuedCommand>,
     /// How many are from each second.
     by_time: BTreeMap<u32, usize>,
 }
 
 impl AgentQueues {
     pub fn len(&self) -> usize {
-        self.commands.len()
+        self.queues.len()
     }
 
     pub fn oldest(&self) -> Option<Timestamp> {
         self.by_time.keys().next().copied().map(time_at)
     }
 
-    pub fn insert(&mut self, place: Place, command: QueuedCommand) {
-        *self.by_time.entry(command.unix_seconds).or_default() += 1;
-        self.commands.insert(place, command);
-    }
-
-    pub fn get_mut(&mut self, place: Place) -> Option<&mut QueuedCommand> {
-        self.commands.get_mut(&place)
-    }
-
-    pub fn remove(&mut self, place: Place) -> Option<QueuedCommand> {
-        let command = self.commands.remove(&place)?;
-        if let Entry::Occupied(mut count) = self.by_time.entry(command.unix_seconds) {
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
-            }
-        }
-        Some(command)
-    }
-
     pub fn has_queue(&self, queue: QueueId) -> bool {
-        self.commands.range(places(queue..=queue)).next().is_some()
+        self.queues.contains(queue)
+    }
+
+    pub fn push(&mut self, queue: QueueId, command: QueuedCommand) {
+        *self.by_time.entry(command.unix_seconds).or_default() += 1;
+        self.queues.push(queue, command);
     }
 
     /// The command that the rest of its queue waits for.
-    pub fn head(&mut self, queue: QueueId) -> Option<(CommandNumber, &mut QueuedCommand)> {
-        let mut commands = self.commands.range_mut(places(queue..=queue));
-        let (&(_, number), head) = commands.find(|(_, it)| it.stage != Stage::Released)?;
-        Some((number, head))
+    pub fn head(&mut self, queue: QueueId) -> Option<&mut QueuedCommand> {
+        self.queues.find_mut(queue, |command| command.stage != Stage::Released)
+    }
+
+    /// Lets the queue go on without its head.
+    pub fn release(&mut self, queue: QueueId, number: CommandNumber) {
+        if let Some(head) = self.head(queue).filter(|head| head.number == number) {
+            head.stage = Stage::Released;
+        }
+    }
+
+    pub fn remove(&mut self, queue: QueueId, number: CommandNumber) {
+        if let Some(command) = self.queues.remove(queue, |command| command.number == number) {
+            uncount(&mut self.by_time, &command);
+        }
     }
 
     /// In the order of queues, and within each in the broker's order.
-    pub fn select(&self, selection: Selection) -> impl Iterator<Item = (Place, &QueuedCommand)> {
-        let commands = self.commands.range(places(QueueId::range(selection.conversation)));
-        commands.map(|(&place, command)| (place, command)).filter(move |((_, number), command)| {
-            *number < selection.before && selection.batch.is_none_or(|it| it == command.batch)
+    pub fn select(&self, selection: Selection) -> impl Iterator<Item = (QueueId, &QueuedCommand)> {
+        let commands = self.queues.iter(QueueId::range(selection.conversation));
+        commands.filter(move |(_, command)| command.is_in(selection))
+    }
+
+    /// Removes the selected commands that `may_remove`. Returns the queues that may have a new head.
+    pub fn remove_selected(
+        &mut self,
+        selection: Selection,
+        mut may_remove: impl FnMut(CommandNumber) -> bool,
+    ) -> Vec<QueueId> {
+        self.queues.remove_all(QueueId::range(selection.conversation), |command| {
+            let is_removed = command.is_in(selection) && may_remove(command.number);
+            is_removed.then(|| uncount(&mut self.by_time, command)).is_some()
         })
     }
 }
 
-fn places(queues: RangeInclusive<QueueId>) -> RangeInclusive<Place> {
-    (*queues.start(), 0)..=(*queues.end(), CommandNumber::MAX)
+fn uncount(by_time: &mut BTreeMap<u32, usize>, command: &QueuedCommand) {
+    if let Entry::Occupied(mut count) = by_time.entry(command.unix_seconds) {
+        *count.get_mut() -= 1;
+        if *count.get() == 0 {
+            count.remove();
+        }
+    }
 }

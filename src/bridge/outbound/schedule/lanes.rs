@@ -12,11 +12,11 @@ use tokio::sync::mpsc;
 use super::keys::{ActionKind, Priority, QueueId};
 use crate::util::seeded_map::{SeededMap, seeded_map};
 
-const LINE_LENGTH: usize = 8;
+const LINE_LENGTH: usize = 32;
 /// A lane with more waiting queues than this has a backlog.
 const BACKLOG_LENGTH: usize = 200;
 /// The memory for running commands. Once it is used up, a lane still gets an equal share.
-const RUNNING_KIB: usize = 48 * 1024;
+const RUNNING_KIB: usize = 32 * 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct LaneKey {

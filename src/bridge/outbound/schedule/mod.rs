@@ -50,8 +50,8 @@ impl<'a> Schedule<'a> {
     }
 
     /// Numbers must rise from call to call.
-    pub fn add(&mut self, queue: &QueueKey, number: CommandNumber, command: QueuedCommand) {
-        self.agents.entry(queue.agent.clone()).or_default().insert((queue.id, number), command);
+    pub fn add(&mut self, queue: &QueueKey, command: QueuedCommand) {
+        self.agents.entry(queue.agent.clone()).or_default().push(queue.id, command);
         self.review(queue);
     }
 
@@ -59,7 +59,7 @@ impl<'a> Schedule<'a> {
     /// Returns whether it has one.
     pub fn review(&mut self, queue: &QueueKey) -> bool {
         let queues = self.agents.get_mut(&queue.agent);
-        let Some((number, head)) = queues.and_then(|queues| queues.head(queue.id)) else {
+        let Some(head) = queues.and_then(|queues| queues.head(queue.id)) else {
             return false;
         };
         let priority = match queue.id.conversation() {
@@ -74,7 +74,7 @@ impl<'a> Schedule<'a> {
                 self.lanes.push(&lane, queue.id);
             }
             (Stage::Running, Priority::Reply) => {
-                self.turns.get(&number).into_iter().for_each(|turn| turn.promote());
+                self.turns.get(&head.number).into_iter().for_each(|turn| turn.promote());
             }
             _ => {}
         }
@@ -86,11 +86,12 @@ impl<'a> Schedule<'a> {
         loop {
             let (lane, id) = self.lanes.pop()?;
             let queues = self.agents.get_mut(&lane.agent);
-            let Some((number, head)) = queues.and_then(|queues| queues.head(id)) else { continue };
+            let Some(head) = queues.and_then(|queues| queues.head(id)) else { continue };
             if head.stage != Stage::Next(lane.priority) || head.kind != lane.kind {
                 continue;
             }
             head.stage = Stage::Running;
+            let number = head.number;
             let place = self.lanes.begin(&lane, head.running_kib());
             let turn =
                 Arc::new(Turn::new(lane.priority, Some(place), self.lanes.has_backlog(&lane)));
@@ -107,15 +108,19 @@ impl<'a> Schedule<'a> {
 
     /// Lets the queue go on before the command is finished. Returns whether it has another.
     pub fn release(&mut self, ticket: &Ticket) -> bool {
-        let queues = self.agents.get_mut(&ticket.queue.agent);
-        if let Some(command) = queues.and_then(|it| it.get_mut((ticket.queue.id, ticket.number))) {
-            command.stage = Stage::Released;
+        if let Some(queues) = self.agents.get_mut(&ticket.queue.agent) {
+            queues.release(ticket.queue.id, ticket.number);
         }
         self.review(&ticket.queue)
     }
 
     pub fn finish(&mut self, ticket: Ticket) {
-        self.remove(&ticket.queue, ticket.number);
+        if let Some(queues) = self.agents.get_mut(&ticket.queue.agent) {
+            queues.remove(ticket.queue.id, ticket.number);
+            if queues.len() == 0 {
+                self.agents.remove(&ticket.queue.agent);
+            }
+        }
         self.review(&ticket.queue);
         self.abandon(ticket);
     }
@@ -133,27 +138,21 @@ impl<'a> Schedule<'a> {
         selection: Selection,
         mut cancel: impl FnMut(CommandNumber) -> bool,
     ) -> u64 {
-        let selected = self.agents.get(agent).into_iter().flat_map(|it| it.select(selection));
-        let places = selected.map(|(place, _)| place).filter(|&(_, number)| cancel(number));
-        let places = Vec::from_iter(places);
-        for same_queue in places.chunk_by(|one, other| one.0 == other.0) {
-            let queue = QueueKey { agent: agent.clone(), id: same_queue[0].0 };
-            for &(_, number) in same_queue {
-                self.remove(&queue, number);
-                self.turns.get(&number).into_iter().for_each(|turn| turn.cancel());
-            }
-            self.review(&queue);
+        let Some(queues) = self.agents.get_mut(agent) else { return 0 };
+        let before = queues.len();
+        let shortened = queues.remove_selected(selection, |number| {
+            let is_cancelled = cancel(number);
+            self.turns.get(&number).filter(|_| is_cancelled).into_iter().for_each(|it| it.cancel());
+            is_cancelled
+        });
+        let left = queues.len();
+        if left == 0 {
+            self.agents.remove(agent);
         }
-        places.len() as u64
-    }
-
-    fn remove(&mut self, queue: &QueueKey, number: CommandNumber) {
-        if let Some(queues) = self.agents.get_mut(&queue.agent) {
-            queues.remove((queue.id, number));
-            if queues.len() == 0 {
-                self.agents.remove(&queue.agent);
-            }
+        for id in shortened {
+            self.review(&QueueKey { agent: agent.clone(), id });
         }
+        (before - left) as u64
     }
 
     /// Whether a reply that was not known as one would have to wait for other conversations.

@@ -11,8 +11,9 @@ fn add(
     batch: Option<&str>,
 ) {
     let queue = schedule.key(agent, QueueId::of_conversation(conversation, batch.is_some()));
-    let command = QueuedCommand::new(&CommandRecord::with_body(""), ActionKind::Send, batch);
-    schedule.add(&queue, number, command);
+    let command =
+        QueuedCommand::new(number, &CommandRecord::with_body(""), ActionKind::Send, batch);
+    schedule.add(&queue, command);
 }
 
 #[test]
@@ -25,7 +26,7 @@ fn a_backlog_starts_only_a_few_commands_and_holds_up_no_other_lane() {
     let tickets = Vec::from_iter(std::iter::from_fn(|| schedule.next()));
     let mut started = Vec::from_iter(tickets.iter().map(|ticket| ticket.number));
     started.sort();
-    assert_eq!(started, [1, 2, 3, 4, 5, 6, 7, 8, 1001, 1002]);
+    assert_eq!(started, Vec::from_iter((1..=32).chain([1001, 1002])));
 }
 
 #[test]
@@ -36,7 +37,7 @@ fn large_commands_that_hang_leave_memory_for_other_lanes() {
     let mut run = |agent, numbers: std::ops::Range<u64>| {
         for number in numbers {
             let queue = schedule.key(agent, QueueId::alone(number, false));
-            schedule.add(&queue, number, QueuedCommand::new(&record, ActionKind::Send, None));
+            schedule.add(&queue, QueuedCommand::new(number, &record, ActionKind::Send, None));
         }
         let started = std::iter::from_fn(|| {
             schedule.line_moved().now_or_never();
@@ -44,7 +45,7 @@ fn large_commands_that_hang_leave_memory_for_other_lanes() {
         });
         started.count()
     };
-    assert_eq!((run("a", 0..100), run("b", 100..200)), (16, 8));
+    assert_eq!((run("a", 0..100), run("b", 100..200)), (11, 6));
 }
 
 proptest! {
