@@ -1,13 +1,13 @@
-//! Working off a backlog of commands while Relay takes 50 ms over each.
+//! Working off a backlog of commands while Relay takes 50 ms over each, and sending with no backlog.
 
 use std::collections::HashMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use relay_bridge::sim::{Effect, Fault, Route};
+use relay_bridge::sim::{Conversation, Effect, Fault, Route};
 use serde_json::json;
 
 use crate::harness::Harness;
-use crate::measure::{Measurement, code_mib, cpu_seconds, peak_mib};
+use crate::measure::{Measurement, code_mib, cpu_seconds, peak_mib, quantile};
 use crate::support::{BridgeSetup, Certificates, TEST_TIMEOUT, Topic};
 use crate::transport::{Transport, start_sim};
 
@@ -34,6 +34,37 @@ pub async fn measure(harness: &Harness<'_>) {
         if harness.wants(name) {
             send_backlog(harness, case).await.print(name);
         }
+    }
+    if harness.wants("no backlog") {
+        harness.heading(
+            "Commands with no backlog",
+            &["At once", "ms until all are sent, median", "p99"],
+        );
+        send_rounds(harness).await;
+    }
+}
+
+/// Relay answers at once, and each round is published when the last one has been sent.
+async fn send_rounds(harness: &Harness<'_>) {
+    const ROUNDS: usize = 200;
+    let (sim, broker) = (start_sim(Transport::Socket), harness.new_prefix().await);
+    let _bridge = BridgeSetup::new(&sim, &broker).set("outbound.pace", false).lead().await;
+    let (agent, mut topic, mut sent) = (sim.agent(), Topic::open(&broker, "outbound").await, 0);
+    for at_once in [1, 200] {
+        let chats =
+            Vec::from_iter((0..at_once).map(|n| agent.conversation(&format!("person-{n}"))));
+        let mut took = Vec::new();
+        for _ in 0..ROUNDS {
+            let command = |(chat, n): (&Conversation, usize)| json!({"conversation_id": chat.id(), "text": "Hi", "idempotency_key": format!("reply-{n}")});
+            let (commands, published) =
+                (Vec::from_iter(chats.iter().zip(sent..).map(command)), Instant::now());
+            topic.publish(&commands).await;
+            sent += at_once;
+            agent.wait_until(TEST_TIMEOUT, move |counts| counts.sent >= sent).await.unwrap();
+            took.push(published.elapsed().as_secs_f64() * 1000.0);
+        }
+        let (median, p99) = (quantile(&mut took, 0.5), quantile(&mut took, 0.99));
+        println!("| {at_once} | {median:.2} | {p99:.2} |");
     }
 }
 

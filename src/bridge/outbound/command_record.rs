@@ -49,7 +49,7 @@ impl CommandRecord {
     }
 
     /// What it has in common with its redelivery. An unnamed command has an idempotency key, so
-    /// it does no harm to take an equal one for it.
+    /// an equal one would make the same message.
     pub fn redelivery_key(&self) -> CommandIdentity {
         match self.is_unnamed {
             true => CommandIdentity::named(self.header(KEY_HEADER).unwrap_or_default(), &self.body),

@@ -7,6 +7,14 @@ use super::executor::Executor;
 use super::finished_commands::ResultsCheckpointer;
 use crate::broker::Result;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    Routine,
+    /// The journal's batch is acknowledged too.
+    EndOfBatch,
+    Handover,
+}
+
 pub struct Committer<'a> {
     executor: &'a Executor,
     recovery: &'a Recovery<'a>,
@@ -27,18 +35,18 @@ impl<'a> Committer<'a> {
     pub async fn run(mut self, drained: &CancellationToken) -> Result<()> {
         let Executor { journal, commits, .. } = self.executor;
         loop {
-            let ends_batch = tokio::select! {
+            let occasion = tokio::select! {
                 biased;
-                () = drained.cancelled() => return self.commit(true, true).await,
+                () = drained.cancelled() => return self.commit(Occasion::Handover).await,
                 () = self.parker.due() => {
                     self.park().await?;
-                    true
+                    Occasion::EndOfBatch
                 }
-                () = journal.due() => true,
-                _ = commits.due(drained) => false,
-                () = self.checkpointer.due(self.executor.backlog.has_pages()) => false,
+                () = journal.due() => Occasion::EndOfBatch,
+                _ = commits.due(drained) => Occasion::Routine,
+                () = self.checkpointer.due(self.executor.backlog.has_pages()) => Occasion::Routine,
             };
-            self.commit(ends_batch, false).await?;
+            self.commit(occasion).await?;
         }
     }
 
@@ -59,12 +67,11 @@ impl<'a> Committer<'a> {
         Ok(())
     }
 
-    /// `ends_batch` acknowledges the journal's batch too, whether or not it is due.
-    async fn commit(&mut self, ends_batch: bool, is_last: bool) -> Result<()> {
+    async fn commit(&mut self, occasion: Occasion) -> Result<()> {
         let Executor { term, journal, commits, in_flight, backlog, finished, .. } = self.executor;
         let has_seen_every_copy = self.recovery.has_seen_every_copy();
         let requests = in_flight.take_finished();
-        if ends_batch || has_seen_every_copy {
+        if occasion != Occasion::Routine || has_seen_every_copy {
             journal.acknowledge(commits).await?;
         }
         let committed = commits.commit().await?;
@@ -75,6 +82,7 @@ impl<'a> Committer<'a> {
             tokio::join!(biased; journal.table.flush(), backlog.save());
         }
         in_flight.remove(requests, &committed);
+        let is_last = occasion == Occasion::Handover;
         self.checkpointer.advance(term, (finished, backlog), &committed, is_last).await
     }
 }

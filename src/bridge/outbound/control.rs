@@ -1,4 +1,4 @@
-//! The `cancel` and `list` commands. They act on earlier commands, so they wait in no queue.
+//! The `cancel` and `list` commands. They act on earlier commands, and never reach Relay.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde_json::value::to_raw_value;
 
+use super::cancellations::CancelledResults;
 use super::command_record::CommandNumber;
 use super::executor::{Executor, find_agent};
 use super::job::Job;
@@ -15,15 +16,14 @@ use super::schedule::{BatchId, Schedule, Selection};
 use super::send_task::Unsent;
 use crate::bridge::recent_writers::name_hash;
 use crate::bridge::registry::RegisteredAgent;
-use crate::broker::Result;
-use crate::model::command::{self, Cancelled, Control, Failure, Labels};
+use crate::broker;
+use crate::model::command::{self, Action, Cancelled, Command, Control, Failure, Labels};
 use crate::util::clock;
 
 pub struct ControlCommand {
     job: Job,
     labels: Labels,
-    control: Control,
-    agent: std::result::Result<Agents, Failure>,
+    request: Result<(Control, Agents), Failure>,
 }
 
 /// Whose commands it is about.
@@ -35,87 +35,78 @@ enum Agents {
 }
 
 impl ControlCommand {
-    pub fn new(job: Job, labels: Labels, control: Control) -> Box<Self> {
-        Box::new(Self { job, labels, control, agent: Ok(Agents::All) })
-    }
-
-    /// Finds its agent. Gives `None` if the term ended first.
-    pub fn resolve(
-        mut self: Box<Self>,
-        executor: Arc<Executor>,
-        schedule: &Schedule,
-    ) -> impl Future<Output = Option<Box<Self>>> + use<> {
-        let is_in_use = self.labels.agent.as_deref().is_some_and(|written| {
-            schedule.agents().contains_key(written)
-                && executor.term.registry.find(written).is_none()
-        });
-        async move {
-            self.agent = match (self.labels.agent.as_deref(), self.control) {
-                (None, Control::List { .. }) => Ok(Agents::All),
-                _ if is_in_use => Ok(Agents::Unconfirmed),
-                (written, _) => match find_agent(&executor.term, written).await {
-                    Ok(registered) => Ok(Agents::Registered(registered)),
-                    Err(Unsent::Failed(failure)) => Err(failure),
-                    Err(Unsent::Interrupted) => return None,
-                },
+    /// Fetches the command, and finds its agent. `unconfirmed` are the ids that waiting commands
+    /// name and Relay has not confirmed. Gives `None` if the term ended first.
+    pub async fn resolve(
+        executor: &Executor,
+        number: CommandNumber,
+        unconfirmed: &[Arc<str>],
+    ) -> broker::Result<Option<Box<Self>>> {
+        let Some(record) = executor.backlog.record(number).await? else {
+            return Ok(None);
+        };
+        let ((labels, command), job) = (command::parse(&record.body), Job::new(number, record));
+        let request = async {
+            let control = check(executor, &job, command?)?;
+            let is_unconfirmed = |id: &str| unconfirmed.iter().any(|other| **other == *id);
+            let agents = match (labels.agent.as_deref(), control) {
+                (None, Control::List { .. }) => Agents::All,
+                (Some(written), _) if is_unconfirmed(written) => Agents::Unconfirmed,
+                (written, _) => Agents::Registered(find_agent(&executor.term, written).await?),
             };
-            Some(self)
-        }
+            Ok((control, agents))
+        };
+        let request = match request.await {
+            Ok(request) => Ok(request),
+            Err(Unsent::Failed(failure)) => Err(failure),
+            Err(Unsent::Interrupted) => return Ok(None),
+        };
+        Ok(Some(Box::new(Self { job, labels, request })))
     }
 
-    /// Acts on the schedule now. The future stores the result.
+    /// Acts on the schedule now. The future stores the results.
     pub fn apply(
         self: Box<Self>,
-        executor: Arc<Executor>,
+        (executor, results): (Arc<Executor>, Arc<CancelledResults>),
         schedule: &mut Schedule,
         mut on_cancel: impl FnMut(CommandNumber),
-    ) -> BoxFuture<'static, Result<()>> {
-        let agents = match self.agents(&executor, schedule) {
-            Ok(agents) => agents,
-            Err(failure) => {
-                return async move { self.finish::<()>(&executor, Err(failure)).await }.boxed();
-            }
+    ) -> BoxFuture<'static, broker::Result<()>> {
+        let (control, agents) = match &self.request {
+            Ok((control, agents)) => (*control, self.names_of(agents, &executor, schedule)),
+            Err(_) => return async move { self.finish(&executor, ()).await }.boxed(),
         };
         let selection = Selection {
             conversation: self.labels.conversation_id.as_deref().map(name_hash),
             batch: self.labels.batch.as_deref().map(BatchId::of),
             before: self.job.number,
         };
-        if let Control::List { limit } = self.control {
+        if let Control::List { limit } = control {
             let survey = Survey::take(&executor, schedule, &agents, selection, limit);
             return async move {
-                let listing = survey.with_names(&executor.backlog).await?;
-                self.finish(&executor, Ok(listing)).await
+                let listing = survey.with_names(&executor.backlog);
+                match executor.term.stop.run_until_cancelled(listing).await {
+                    Some(listing) => self.finish(&executor, listing?).await,
+                    None => Ok(()),
+                }
             }
             .boxed();
         }
-        let mut cancel = |number| {
-            let is_cancelled = executor.backlog.cancel(number);
-            is_cancelled.then(|| on_cancel(number)).is_some()
-        };
-        let counts = agents.iter().map(|agent| schedule.cancel(agent, selection, &mut cancel));
-        let cancelled = counts.sum();
+        for agent in agents {
+            schedule.cancel(&agent, selection, |number| {
+                executor.backlog.cancel(number).then(|| on_cancel(number)).is_some()
+            });
+        }
+        let numbers = executor.backlog.take_cancelled();
         async move {
             executor.backlog.save_cancellations().await;
-            self.finish(&executor, Ok(Cancelled { cancelled })).await
+            self.finish(&executor, Cancelled { cancelled: numbers.len() as u64 }).await?;
+            results.store(&executor, &numbers).await
         }
         .boxed()
     }
 
-    /// The names under which the schedule has its agent's commands.
-    fn agents(
-        &self,
-        executor: &Executor,
-        schedule: &Schedule,
-    ) -> std::result::Result<Vec<Arc<str>>, Failure> {
-        let agents = self.agent.as_ref().map_err(Failure::clone)?;
-        let expires_at = command::parse(&self.job.record.body).1?.expires_at;
-        if let Some(expires_at) = expires_at.filter(|&time| time <= clock::now()) {
-            return Err(Failure::new(Failure::EXPIRED, format!("it was read after {expires_at}")));
-        }
-        if matches!(self.control, Control::Cancel) && !executor.backlog.can_park() {
-            return Err(Failure::cancel_without_backlog());
-        }
+    /// The names under which the schedule has their commands.
+    fn names_of(&self, agents: &Agents, executor: &Executor, schedule: &Schedule) -> Vec<Arc<str>> {
         let is_selected = |name: &&Arc<str>| match agents {
             Agents::All => true,
             Agents::Unconfirmed => self.labels.agent.as_deref() == Some(name),
@@ -123,20 +114,35 @@ impl ControlCommand {
                 executor.term.registry.find(name).is_some_and(|found| Arc::ptr_eq(&found, agent))
             }
         };
-        Ok(schedule.agents().keys().filter(is_selected).cloned().collect())
+        schedule.agents().keys().filter(is_selected).cloned().collect()
     }
 
-    async fn finish<T: Serialize>(
-        self: Box<Self>,
-        executor: &Executor,
-        answer: std::result::Result<T, Failure>,
-    ) -> Result<()> {
-        let registered = match self.agent {
-            Ok(Agents::Registered(registered)) => Some(registered),
+    /// Stores its result: `answer`, or why it was refused.
+    async fn finish(self, executor: &Executor, answer: impl Serialize) -> broker::Result<()> {
+        let registered = match &self.request {
+            Ok((_, Agents::Registered(registered))) => Some(registered.clone()),
             _ => None,
         };
-        let response = answer.map(|answer| to_raw_value(&answer).ok());
+        let response = self.request.map(|_| to_raw_value(&answer).ok());
         let outcome = executor.conclude(&self.job, self.labels, registered, response);
         executor.finish(&self.job, outcome).await
+    }
+}
+
+fn check(executor: &Executor, job: &Job, command: Command) -> Result<Control, Failure> {
+    if let Some(expires_at) = command.expires_at.filter(|&time| time <= clock::now()) {
+        return Err(Failure::new(Failure::EXPIRED, format!("it was read after {expires_at}")));
+    }
+    match command.action {
+        Action::Control(Control::Cancel) if !executor.backlog.can_park() => {
+            Err(Failure::cancel_without_backlog())
+        }
+        // It would end parked commands that were published after it.
+        Action::Control(Control::Cancel) if job.record.may_be_finished => Err(Failure::new(
+            Failure::EXPIRED,
+            "the commands' log has gone back, and this cancel may be an old one",
+        )),
+        Action::Control(control) => Ok(control),
+        _ => Err(Failure::invalid("it is neither a `cancel` nor a `list`")),
     }
 }

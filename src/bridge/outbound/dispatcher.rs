@@ -10,13 +10,14 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use tokio::task::JoinSet;
 use tokio::task::coop::consume_budget;
-use tokio::time::{Interval, MissedTickBehavior, interval};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 
 use super::backlog::{Recovered, Recovery};
 use super::backlog_report::BacklogReport;
 use super::cancellations::CancelledResults;
 use super::command_reader::Arrivals;
 use super::control::ControlCommand;
+use super::control_queue::ControlQueue;
 use super::executor::Executor;
 use super::indicator_tracker::IndicatorTracker;
 use super::intake::{self, Accepted};
@@ -26,7 +27,7 @@ use super::schedule::{ActionKind, QueueId, QueueKey, QueuedCommand, Schedule, Ti
 use crate::bridge::recent_writers::name_hash;
 use crate::bridge::term::{Term, panicked};
 use crate::broker::Result;
-use crate::model::command::{self, Action};
+use crate::model::command;
 use crate::util::keyed_queue::KeyedQueue;
 
 /// Results cost a broker far less in batches. A result waits for a batch only if its queue has
@@ -53,8 +54,11 @@ enum Step {
     Abandoned(Ticket),
     Stored(Running),
     /// A `cancel` or `list` whose agent is known now.
-    Control(Box<ControlCommand>),
+    ControlResolved(Box<ControlCommand>),
+    /// It has its results, or the term is ending.
     ControlEnded,
+    /// The commands that an earlier leader cancelled have their results.
+    InheritedCancellationsEnded,
 }
 
 pub struct Dispatcher<'a> {
@@ -63,6 +67,7 @@ pub struct Dispatcher<'a> {
     recovery: &'a Recovery<'a>,
     schedule: Schedule<'a>,
     indicators: IndicatorTracker,
+    controls: ControlQueue,
     storing: KeyedQueue<QueueKey, Performed>,
     result_batch: Vec<Performed>,
     tasks: JoinSet<Result<Step>>,
@@ -82,6 +87,7 @@ impl<'a> Dispatcher<'a> {
             recovery,
             schedule: Schedule::new(&executor.term.recent_writers),
             indicators,
+            controls: ControlQueue::default(),
             storing: KeyedQueue::default(),
             result_batch: Vec::new(),
             tasks: JoinSet::new(),
@@ -103,12 +109,13 @@ impl<'a> Dispatcher<'a> {
         let mut stopped = pin!(term.stop.cancelled());
         let (mut batch_ticks, mut review_ticks) = (ticks(BATCH_RESULTS_FOR), ticks(REVIEW_EVERY));
         let mut needs_review = true;
-        self.store_cancelled();
+        self.store_inherited_cancellations();
         loop {
+            self.start_controls();
             self.start_turns();
             let has_room = executor.backlog.has_room();
             self.indicators.note_window(!has_room);
-            let is_idle = !needs_review && !self.schedule.agents().is_empty();
+            let may_promote = !needs_review && !self.schedule.agents().is_empty();
             tokio::select! {
                 biased;
                 () = &mut stopped => break,
@@ -117,6 +124,7 @@ impl<'a> Dispatcher<'a> {
                     needs_review = false;
                     continue;
                 }
+                Some(control) = self.controls.next_resolved() => self.apply(control),
                 Some(step) = self.tasks.join_next() => self.advance(step.map_err(panicked)??),
                 () = self.schedule.line_moved() => {}
                 _ = batch_ticks.tick(), if !self.result_batch.is_empty() => self.store_batch(),
@@ -129,7 +137,7 @@ impl<'a> Dispatcher<'a> {
                     consume_budget().await;
                 }
                 () = executor.backlog.room_made(), if !has_room || !needs_review => {}
-                () = term.recent_writers.noted(), if is_idle => {}
+                () = term.recent_writers.noted(), if may_promote => {}
             }
             needs_review = true;
         }
@@ -145,12 +153,8 @@ impl<'a> Dispatcher<'a> {
         let (labels, command) = command::parse(&record.body);
         let command = command.ok();
         let action = command.as_ref().map(|command| &command.action);
-        if let Some(&Action::Control(control)) = action {
-            let control = ControlCommand::new(Job::new(number, record), labels, control);
-            let resolved = control.resolve(self.executor.clone(), &self.schedule);
-            self.tasks
-                .spawn(async { Ok(resolved.await.map_or(Step::ControlEnded, Step::Control)) });
-            return;
+        if labels.is_control() {
+            return self.controls.push(number);
         }
         let parsed = (&labels, command.as_ref());
         let queue = intake::queue_of(&self.term.registry, &self.schedule, number, parsed);
@@ -160,6 +164,25 @@ impl<'a> Dispatcher<'a> {
         let queued =
             QueuedCommand::new(number, &record, ActionKind::of(action), labels.batch.as_deref());
         self.schedule.add(&queue, queued);
+    }
+
+    fn start_controls(&mut self) {
+        while let Some(number) = self.controls.start() {
+            let executor = self.executor.clone();
+            let unconfirmed = intake::unconfirmed_ids(&self.term.registry, &self.schedule);
+            self.tasks.spawn(async move {
+                let resolved = ControlCommand::resolve(&executor, number, &unconfirmed).await?;
+                Ok(resolved.map_or(Step::ControlEnded, Step::ControlResolved))
+            });
+        }
+    }
+
+    fn apply(&mut self, control: Box<ControlCommand>) {
+        let (began_at, indicators) = (Instant::now(), &mut self.indicators);
+        let shared = (self.executor.clone(), self.cancelled_results.clone());
+        let rest = control.apply(shared, &mut self.schedule, |number| indicators.finish(number));
+        self.tasks.spawn(async { rest.await.map(|()| Step::ControlEnded) });
+        self.controls.note_applied(began_at);
     }
 
     fn start_turns(&mut self) {
@@ -201,27 +224,22 @@ impl<'a> Dispatcher<'a> {
                     None => self.store_batch(),
                 }
             }
-            Step::Abandoned(ticket) => self.schedule.abandon(ticket),
+            Step::Abandoned(ticket) => self.schedule.end_turn(ticket),
             Step::Stored(Running { ticket, is_ordered }) => {
                 let next = is_ordered.then(|| self.storing.leave(&ticket.queue)).flatten();
                 self.indicators.finish(ticket.number);
                 self.schedule.finish(ticket);
                 next.into_iter().for_each(|next| self.store_or_batch(next));
             }
-            Step::Control(control) => {
-                let indicators = &mut self.indicators;
-                let on_cancel = |number| indicators.finish(number);
-                let rest = control.apply(self.executor.clone(), &mut self.schedule, on_cancel);
-                self.tasks.spawn(async { rest.await.map(|()| Step::ControlEnded) });
-                self.store_cancelled();
-            }
-            Step::ControlEnded => {}
+            Step::ControlResolved(control) => self.controls.push_resolved(control),
+            Step::ControlEnded => self.controls.end(),
+            Step::InheritedCancellationsEnded => {}
         }
     }
 
     fn store_or_batch(&mut self, performed: Performed) {
         let ticket = &performed.running.ticket;
-        match performed.outcome.may_be_overtaken && self.schedule.release(ticket) {
+        match performed.outcome.frees_queue_early && self.schedule.release(ticket) {
             true => self.result_batch.push(performed),
             false => self.store(performed),
         }
@@ -241,10 +259,13 @@ impl<'a> Dispatcher<'a> {
         });
     }
 
-    fn store_cancelled(&mut self) {
+    fn store_inherited_cancellations(&mut self) {
         let (results, executor) = (self.cancelled_results.clone(), self.executor.clone());
-        self.tasks
-            .spawn(async move { results.store(&executor).await.map(|()| Step::ControlEnded) });
+        let numbers = executor.backlog.take_cancelled();
+        self.tasks.spawn(async move {
+            results.store(&executor, &numbers).await?;
+            Ok(Step::InheritedCancellationsEnded)
+        });
     }
 
     /// Promotes the conversations whose people have just written, and updates the gauges.
@@ -262,7 +283,7 @@ impl<'a> Dispatcher<'a> {
             }
         }
         queues.iter().for_each(|queue| _ = self.schedule.review(queue));
-        if self.schedule.has_unmarked_backlog() {
+        if self.schedule.has_normal_waiting() {
             writers.save_soon();
         }
         self.report.update(&self.schedule, self.executor.backlog.count_parked());

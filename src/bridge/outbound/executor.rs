@@ -99,7 +99,7 @@ impl Executor {
         }
         let is_send = command.is_ok_and(|command| matches!(command.action, Action::Send(_)));
         let mut outcome = CommandOutcome::new(job, labels, registered.ok(), progress, error, span);
-        outcome.may_be_overtaken = is_send && outcome.result.error.is_none();
+        outcome.frees_queue_early = is_send && outcome.result.error.is_none();
         Some(outcome)
     }
 
@@ -111,7 +111,7 @@ impl Executor {
         };
         let failure = Failure::new(Failure::CANCELLED, "a `cancel` ended it before it started");
         let mut outcome = self.conclude(job, labels, registered, Err(failure));
-        outcome.may_be_overtaken = true;
+        outcome.frees_queue_early = true;
         outcome
     }
 
@@ -131,14 +131,14 @@ impl Executor {
 
     /// Stores the result, and then acknowledges the command or marks it in its page.
     pub async fn finish(&self, job: &Job, outcome: Box<CommandOutcome>) -> broker::Result<()> {
-        let (_storing, may_be_overtaken) = (self.finished.storing(), outcome.may_be_overtaken);
+        let (_storing, frees_queue_early) = (self.finished.storing(), outcome.frees_queue_early);
         let receipt = outcome.store(&self.term, job).await?;
         let handle = self.backlog.finish(job.number);
         self.in_flight.finish(job.number);
         match handle {
             Some(handle) => self.journal.finish(&self.commits, handle, receipt),
             // A successor cannot read its result back, and would repeat it after later commands.
-            None if !may_be_overtaken && !self.term.session.has_log() => {
+            None if !frees_queue_early && !self.term.session.has_log() => {
                 Box::pin(self.backlog.save_parked(job.number)).await;
             }
             None => {}

@@ -41,7 +41,7 @@ struct Tracked {
 
 /// What has happened in a queue while indicators were in it.
 #[derive(Default)]
-struct Progress {
+struct QueueHistory {
     indicators: usize,
     /// A failed indicator leaves this alone, so several in a row hold a reply no longer than one.
     moved_at: Option<Instant>,
@@ -52,10 +52,10 @@ pub struct IndicatorTracker {
     tracked: HashMap<CommandNumber, Tracked>,
     /// The unfinished one of each kind that came last.
     newest: HashMap<(QueueKey, IndicatorKind), CancellationToken>,
-    queues: HashMap<QueueKey, Progress>,
+    queues: HashMap<QueueKey, QueueHistory>,
     /// Where the commands ended when the term began, or else how many there were.
-    backlog_end: Offsets,
-    backlog_count: u64,
+    unread_end: Offsets,
+    unread_count: u64,
     is_window_full: bool,
     /// Since when it was last full, and until when.
     window_full: Option<(Instant, Instant)>,
@@ -68,8 +68,8 @@ impl IndicatorTracker {
             tracked: HashMap::new(),
             newest: HashMap::new(),
             queues: HashMap::new(),
-            backlog_count: session.call(session.consumer().count_waiting(commands)).await?,
-            backlog_end: session.offsets(commands, SeekPosition::End).await?,
+            unread_count: session.call(session.consumer().count_waiting(commands)).await?,
+            unread_end: session.offsets(commands, SeekPosition::End).await?,
             is_window_full: false,
             window_full: None,
         })
@@ -119,13 +119,13 @@ impl IndicatorTracker {
 
     /// Call it for each command that has been performed at the head of a queue.
     pub fn note_performed(&mut self, queue: &QueueKey, job: &Job, status: Status) {
-        let Some(progress) = self.queues.get_mut(queue) else {
+        let Some(history) = self.queues.get_mut(queue) else {
             return;
         };
         if job.indicator.is_none() || status == Status::Sent {
-            progress.moved_at = Some(Instant::now());
+            history.moved_at = Some(Instant::now());
             if job.stalled_for() >= FRESH_FOR {
-                progress.outage_ended_at = progress.moved_at;
+                history.outage_ended_at = history.moved_at;
             }
         }
     }
@@ -141,9 +141,9 @@ impl IndicatorTracker {
         };
         let mut indicator = tracked.waiting.take()?;
         if tracked.may_queue
-            && let Some(progress) = self.queues.get(&ticket.queue)
-            && let Some(moved_at) = progress.moved_at
-            && progress.outage_ended_at.is_none_or(|at| at < indicator.fresh_until)
+            && let Some(history) = self.queues.get(&ticket.queue)
+            && let Some(moved_at) = history.moved_at
+            && history.outage_ended_at.is_none_or(|at| at < indicator.fresh_until)
         {
             indicator.fresh_until = indicator.fresh_until.max(moved_at + FRESH_FOR);
         }
@@ -158,9 +158,9 @@ impl IndicatorTracker {
             self.newest.remove(&key);
         }
         let (queue, _) = &key;
-        if let Some(progress) = self.queues.get_mut(queue) {
-            progress.indicators -= 1;
-            if progress.indicators == 0 {
+        if let Some(history) = self.queues.get_mut(queue) {
+            history.indicators -= 1;
+            if history.indicators == 0 {
                 self.queues.remove(queue);
             }
         }
@@ -171,13 +171,13 @@ impl IndicatorTracker {
         let full_since = self.full_since();
         match delivery.stored.position.zip(delivery.stored.time) {
             Some((position, time)) => {
-                let is_backlog = position.offset < self.backlog_end.offset(position.partition);
-                match is_backlog || full_since.is_some() {
+                let was_unread = position.offset < self.unread_end.offset(position.partition);
+                match was_unread || full_since.is_some() {
                     true => elapsed(time, clock::now()),
                     false => Duration::ZERO,
                 }
             }
-            None if delivery.redelivered || handle.number <= self.backlog_count => Duration::MAX,
+            None if delivery.redelivered || handle.number <= self.unread_count => Duration::MAX,
             None => full_since.map_or(Duration::ZERO, |since| since.elapsed()),
         }
     }

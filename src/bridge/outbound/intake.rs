@@ -94,10 +94,23 @@ pub fn queue_of(
         return schedule.key(&only.config.name, id);
     }
     let written = labels.agent.as_deref().unwrap_or_default();
-    // Commands that named an id before Relay had confirmed it keep their queue.
-    let has_queue = schedule.agents().get(written).is_some_and(|queues| queues.has_queue(id));
-    match registry.find(written).filter(|_| !has_queue) {
+    let has_queue = |name: &str| schedule.agents().get(name).is_some_and(|it| it.has_queue(id));
+    // Each agent has one id, so any more names than that are mistakes. They share their lanes.
+    let may_be_id = || {
+        let has_room = schedule.agents().len() < 2 * registry.agents().len();
+        schedule.agents().contains_key(written) || !registry.knows_every_id() && has_room
+    };
+    match registry.find(written) {
+        // Commands that named an id before Relay had confirmed it keep their queue.
+        _ if has_queue(written) => schedule.key(written, id),
         Some(registered) => schedule.key(&registered.config.name, id),
-        None => schedule.key(written, id),
+        None if may_be_id() => schedule.key(written, id),
+        None => schedule.key("", id),
     }
+}
+
+/// What waiting commands call their agents, where the registry does not know that yet.
+pub fn unconfirmed_ids(registry: &AgentRegistry, schedule: &Schedule) -> Vec<Arc<str>> {
+    let names = schedule.agents().keys().filter(|_| !registry.knows_every_id());
+    names.filter(|name| registry.find(name).is_none()).cloned().collect()
 }

@@ -9,6 +9,7 @@ mod command_reader;
 mod command_record;
 mod committer;
 mod control;
+mod control_queue;
 mod dispatcher;
 mod executor;
 mod finished_commands;

@@ -25,7 +25,7 @@ pub struct CommandOutcome {
     /// Whether the queue's next command may start before this is stored. After a crash this command
     /// would then be repeated out of order, which is harmless only for a send that Relay has accepted,
     /// and for a cancelled command.
-    pub may_be_overtaken: bool,
+    pub frees_queue_early: bool,
     /// Held for as long as Relay's answer to a `request` is in memory.
     pub response_permit: Option<ResponsePermit>,
 }
@@ -57,7 +57,7 @@ impl CommandOutcome {
             time: clock::now(),
         };
         let response_permit = progress.response_permit;
-        Box::new(Self { result, registered, span, may_be_overtaken: false, response_permit })
+        Box::new(Self { result, registered, span, frees_queue_early: false, response_permit })
     }
 
     /// The dead letter goes first: a command with a result is never looked at again.
@@ -69,10 +69,10 @@ impl CommandOutcome {
         let is_dropped = self.result.error.as_ref().is_some_and(|it| it.is_dropped(action));
         let is_cancelled =
             self.result.error.as_ref().is_some_and(|it| it.code == Failure::CANCELLED);
+        let is_control = self.result.labels.is_control();
         // Redriven later, these would do something else than their author meant.
-        let is_fleeting = matches!(action, Some("typing" | "stop_typing" | "cancel" | "list"));
+        let is_fleeting = is_control || matches!(action, Some("typing" | "stop_typing"));
         let is_kept = !is_dropped && !is_cancelled && !is_fleeting;
-        let is_control = matches!(action, Some("cancel" | "list"));
         let (receipt, copy) = loop {
             if let Some(failure) = self.result.error.as_ref().filter(|_| is_kept) {
                 Box::pin(self.dead_letter(term, job, failure)).await?;

@@ -72,13 +72,13 @@ impl RateBudget {
     /// Waits for a permit, which the caller must [give back](Self::give_back). Cancel-safe.
     ///
     /// A backlog starts with no burst: an earlier leader may just have used the rate on it.
-    pub async fn take(&self, priority: Priority, leads_backlog: bool) {
+    pub async fn take(&self, priority: Priority, is_crowded: bool) {
         self.usage.lock().waiting[priority as usize] += 1;
         let _waiter = Waiter(self, priority);
         let _first = self.lines[priority as usize].lock().await;
         loop {
             let changed = self.changed.notified();
-            match self.try_take(priority, leads_backlog) {
+            match self.try_take(priority, is_crowded) {
                 Verdict::Go => return,
                 Verdict::WaitUntil(at) => timeout_at(at, changed).await.unwrap_or_default(),
                 Verdict::WaitForChange => changed.await,
@@ -91,7 +91,7 @@ impl RateBudget {
         self.changed.notify_waiters();
     }
 
-    fn try_take(&self, priority: Priority, leads_backlog: bool) -> Verdict {
+    fn try_take(&self, priority: Priority, is_crowded: bool) -> Verdict {
         let (mut usage, now) = (self.usage.lock(), Instant::now());
         let (count, [replies, normal, batch]) = (self.rate.count, usage.waiting);
         let unreserved = count - count / 10;
@@ -111,7 +111,7 @@ impl RateBudget {
                 if normal + batch > 0 { usage.replies_in_a_row + 1 } else { 0 };
         } else {
             let is_spaced =
-                leads_backlog || priority == Priority::Batch || usage.taken >= count * 2 / 3;
+                is_crowded || priority == Priority::Batch || usage.taken >= count * 2 / 3;
             if is_spaced && !is_others_turn && now < usage.next_spaced_at {
                 return Verdict::WaitUntil(usage.next_spaced_at);
             }

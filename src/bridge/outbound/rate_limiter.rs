@@ -80,7 +80,7 @@ impl RateLimiter {
         let budget = || Arc::new(RateBudget::new(scope.0, scope.1.is_some()));
         let budget = self.0.lock().entry(scope.clone()).or_insert_with(budget).clone();
         let mut claim = Claim { limiter: self.clone(), scope, budget, has_permit: false };
-        claim.budget.take(priority, turn.leads_backlog).await;
+        claim.budget.take(priority, turn.is_crowded).await;
         claim.has_permit = true;
         claim
     }

@@ -42,13 +42,13 @@ pub struct BlobSearch {
     takes_new: bool,
     /// When to ask the queue next. `None` while there is nothing to ask for.
     ask_at: Option<Instant>,
-    /// When the server last counted messages that are not held here.
-    counted_at: Option<Instant>,
+    /// Since when the queue has been empty with no message counted. All searches share this wait.
+    uncounted_since: Option<Instant>,
 }
 
 impl BlobSearch {
     pub fn new(held: HeldBlobs) -> Self {
-        Self { held, searches: Vec::new(), takes_new: false, ask_at: None, counted_at: None }
+        Self { held, searches: Vec::new(), takes_new: false, ask_at: None, uncounted_since: None }
     }
 
     pub async fn serve(
@@ -70,14 +70,14 @@ impl BlobSearch {
 
     async fn start(&mut self, request: Request) -> Result<()> {
         match request {
-            Request::TakeNew => self.takes_new = true,
+            Request::TakeNew => (self.takes_new, self.uncounted_since) = (true, None),
             Request::Search(Wanted::Removal(id, done)) if self.held.remove(&id) => {
                 done.send(()).ok();
                 return Ok(());
             }
             Request::Search(wanted) => {
                 if let Wanted::Body(id, _) = &wanted {
-                    self.held.give_back(id).await?;
+                    self.give_back(id).await?;
                 }
                 self.searches.push(Search { wanted, empty_since: None });
             }
@@ -89,15 +89,23 @@ impl BlobSearch {
     /// Gives one blob back and takes one, so that no search has to pass many renewed ones.
     async fn renew_oldest(&mut self) -> Result<()> {
         if let Some(id) = self.held.oldest().map(|(id, _)| id.to_owned()) {
-            self.held.give_back(&id).await?;
+            self.give_back(&id).await?;
         }
         self.ask().await
+    }
+
+    async fn give_back(&mut self, id: &str) -> Result<()> {
+        if self.held.give_back(id).await? {
+            self.uncounted_since = None;
+        }
+        Ok(())
     }
 
     async fn ask(&mut self) -> Result<()> {
         let Some((id, body)) = self.held.take_next().await? else {
             return self.found_empty().await;
         };
+        self.uncounted_since = None;
         self.found(&id, &body);
         // With no search left, the next blob may be the one that the next call wants.
         let go_on = self.takes_new || !self.searches.is_empty();
@@ -130,14 +138,13 @@ impl BlobSearch {
             return Ok(());
         }
         let (others, now) = (self.held.others().await?, Instant::now());
-        if others == Others::Counted {
-            self.counted_at = Some(now);
-        }
-        let uncounted_for = self.counted_at.map_or(Duration::MAX, |then| now - then);
+        self.uncounted_since =
+            self.uncounted_since.or(Some(now)).filter(|_| others == Others::NoneCounted);
+        let uncounted_for = self.uncounted_since.map_or(Duration::ZERO, |since| now - since);
         let waited = |search: &mut Search| now - *search.empty_since.get_or_insert(now);
         let is_over = |search: &mut Search| match others {
             Others::None => true,
-            Others::NoneCounted => waited(search).min(uncounted_for) >= SEARCH_UNCOUNTED_FOR,
+            Others::NoneCounted => uncounted_for >= SEARCH_UNCOUNTED_FOR,
             Others::Counted => waited(search) >= SEARCH_COUNTED_FOR,
         };
         for search in self.searches.extract_if(.., is_over) {

@@ -87,11 +87,12 @@ impl HeldBlobs {
         }
     }
 
-    /// Does nothing unless the blob is held.
-    pub async fn give_back(&mut self, id: &str) -> Result<()> {
-        let Some(tag) = self.forget(id) else { return Ok(()) };
+    /// Returns whether the blob was held.
+    pub async fn give_back(&mut self, id: &str) -> Result<bool> {
+        let Some(tag) = self.forget(id) else { return Ok(false) };
         let requeue = BasicNackOptions { requeue: true, multiple: false };
-        with_deadline(async { Ok(self.channel.basic_nack(tag, requeue).await?) }).await
+        with_deadline(async { Ok(self.channel.basic_nack(tag, requeue).await?) }).await?;
+        Ok(true)
     }
 
     /// Returns whether the blob was held.

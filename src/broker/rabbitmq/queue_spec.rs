@@ -71,14 +71,25 @@ impl QueueSpec {
         arguments.get(SINGLE_ACTIVE).is_some_and(|on| on == true)
     }
 
-    /// Fails on a backlog's queue that refuses `basic.get`.
+    /// Fails on a backlog's queue that refuses `basic.get`, or drops what is read often.
     pub fn check_usable(&self, found: &Arguments) -> Result<()> {
         let is_stream = found.get(QUEUE_TYPE).is_some_and(|kind| kind == "stream");
-        if self.kind == Some(Backlog) && (is_stream || Self::has_single_consumer(found)) {
-            let fault = format!("is a stream or has `{SINGLE_ACTIVE}`, so it cannot be searched");
-            return Err(BrokerError::Setup(self.problem(&fault)));
-        }
-        Ok(())
+        let fault = if self.kind != Some(Backlog) {
+            return Ok(());
+        } else if is_stream || Self::has_single_consumer(found) {
+            format!("is a stream or has `{SINGLE_ACTIVE}`, so it cannot be searched")
+        } else if Self::may_drop_redeliveries(found) {
+            format!("has no high `{DELIVERY_LIMIT}`, so reading it would drop parked commands")
+        } else {
+            return Ok(());
+        };
+        Err(BrokerError::Setup(self.problem(&fault)))
+    }
+
+    fn may_drop_redeliveries(found: &Arguments) -> bool {
+        let limit = found.get(DELIVERY_LIMIT).and_then(Value::as_i64);
+        found.get(QUEUE_TYPE).is_some_and(|kind| kind == "quorum")
+            && limit.is_none_or(|limit| (0..1_000_000).contains(&limit))
     }
 
     fn problem(&self, fault: &str) -> Problem {
@@ -94,7 +105,6 @@ impl QueueSpec {
         let quorum = is(QUEUE_TYPE, json!("quorum"));
         let results = self.kind == Some(Results);
         let rejects = found.get("x-overflow").is_some_and(|way| way != "drop-head");
-        let deliveries = found.get(DELIVERY_LIMIT).and_then(Value::as_i64);
         let faults = [
             (
                 is(DURABLE, json!(false)) || is(AUTO_DELETE, json!(true)) || has("x-expires"),
@@ -110,9 +120,7 @@ impl QueueSpec {
                 "has a length limit without `x-overflow = reject-publish`, so it drops its oldest messages",
             ),
             (
-                quorum
-                    && self.read_by_bridge()
-                    && deliveries.is_none_or(|n| (0..1_000_000).contains(&n)),
+                self.read_by_bridge() && Self::may_drop_redeliveries(found),
                 "has no high `x-delivery-limit`, so unless a policy sets one, restarts of the bridge drop waiting messages",
             ),
             (

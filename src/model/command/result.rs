@@ -65,6 +65,13 @@ pub struct Labels {
     pub correlation_id: Option<String>,
 }
 
+impl Labels {
+    /// Whether it is a `cancel` or a `list`, valid or not.
+    pub fn is_control(&self) -> bool {
+        matches!(self.action.as_deref(), Some("cancel" | "list"))
+    }
+}
+
 /// Why a command failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Failure {

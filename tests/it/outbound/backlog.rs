@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::testbed::{OutboundTestbed, UNANSWERED, text, texts, wait_hits, wait_text, with};
 use crate::contract::removals::remove_first;
+use crate::rabbitmq::client::connect;
 use crate::support::{Kind, TEST_TIMEOUT, TestBroker, Testbed, Topic, eventually, on_every_broker};
 
 const WINDOW: usize = 40;
@@ -164,4 +165,48 @@ async fn nothing_is_repeated_when_results_expire_while_earlier_commands_wait() {
     bed.results(total).await;
     bed.wait_holding(0).await;
     assert_eq!((bed.results(total).await.len(), bed.agent.counts().sent), (total, total));
+}
+
+#[tokio::test]
+async fn a_cancel_or_list_waits_behind_no_backlog_even_if_it_is_refused() {
+    let mut bed = start(Kind::Sqlite).await;
+    let person = bed.agent.conversation("ana");
+    let stall = bed.fail_sends_to(&person, Effect::retry_after(429, 3600));
+    bed.commands.publish(&vec![text(&person, "again"); 100]).await;
+    wait_hits(&stall, 1).await;
+    let about = |fields| with(json!({"conversation_id": person.id()}), fields);
+    let misspelt = about(json!({"action": "cancel", "reason": "loop"}));
+    assert_eq!(bed.refused(misspelt).await, "unknown_field");
+    assert_eq!(
+        bed.refused(about(json!({"action": "list", "limit": 500}))).await,
+        "invalid_command"
+    );
+
+    // More than run at once, and than the window holds.
+    bed.commands.publish(&vec![about(json!({"action": "list"})); 200]).await;
+    let lists = &bed.results(2 + 200).await[2..];
+    assert!(lists.iter().all(|list| list["response"]["cancellable"] == 99));
+    assert!(bed.dead_letters().await.is_empty());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "needs RabbitMQ"]
+async fn a_purged_backlog_is_reported_and_sending_goes_on() {
+    let mut bed = start(Kind::RabbitMq).await;
+    let people = bed.people(1);
+    let stall = bed.fail_sends_to(&people[0], Effect::retry_after(429, 3600));
+    bed.publish_numbered(&people, 0..4000).await;
+    bed.wait_holding(4000).await;
+    assert!(bed.bridge.terminate().await.success());
+    let client = connect(&bed.broker.url).await;
+    let queue = format!("{}.backlog", bed.broker.prefix);
+    assert!(client.queue_purge(queue.as_str().into(), Default::default()).await.unwrap() >= 99);
+
+    stall.clear();
+    bed.bridge.restart();
+    bed.commands.publish([&text(&people[0], "end")]).await;
+    wait_text(&people[0], "end").await;
+    let removed = bed.bridge.status().await["totals"]["commands_removed"].as_u64().unwrap();
+    assert_eq!(removed as usize + texts(&people[0]).len(), 4000 + 1);
+    assert!(removed as usize >= 4000 - WINDOW);
 }

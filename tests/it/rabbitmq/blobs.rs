@@ -115,6 +115,16 @@ async fn a_queue_that_refuses_basic_get_is_a_setup_error() {
 
 #[tokio::test]
 #[ignore = "needs RabbitMQ"]
+async fn a_queue_with_the_default_delivery_limit_is_a_setup_error() {
+    let (bed, client) = shared().await;
+    let backlog = bed.config.destinations.backlog.name();
+    declare(&client, backlog, &[("x-queue-type", text("quorum"))]).await;
+    let problem = setup_problem(bed.try_session().await);
+    assert!(problem.cause.contains("x-delivery-limit"), "{problem}");
+}
+
+#[tokio::test]
+#[ignore = "needs RabbitMQ"]
 async fn blobs_are_held_for_longer_than_the_consumer_timeout() {
     const TIMEOUT_MS: u32 = 12_000;
     let ticks = "[{rabbit, [{channel_tick_interval, 200}]}].";
@@ -123,7 +133,8 @@ async fn blobs_are_held_for_longer_than_the_consumer_timeout() {
     let (bed, client) = (ContractTestbed::on(server.broker()), connect(&server.url()).await);
     let timeout = ("x-consumer-timeout", AMQPValue::LongLongInt(TIMEOUT_MS.into()));
     let backlog = bed.config.destinations.backlog.name();
-    declare(&client, backlog, &[("x-queue-type", text("quorum")), timeout]).await;
+    let limit = ("x-delivery-limit", AMQPValue::LongLongInt(1_000_000));
+    declare(&client, backlog, &[("x-queue-type", text("quorum")), limit, timeout]).await;
 
     let session = bed.session().await;
     let store = open_store(&bed, &session).await;

@@ -47,12 +47,13 @@ const SAVE_PROGRESS_EVERY: Duration = Duration::from_secs(1);
 pub struct Backlog {
     /// How many deliveries may be unacknowledged.
     pub window: usize,
+    has_log: bool,
     store: Option<Arc<PageStore>>,
     manifest: PagedTable<ManifestEntry>,
     unfinished: Mutex<Unfinished>,
     /// The deliveries that are sealed in a page and not yet acknowledged, and their size.
     sealed: Mutex<(usize, usize)>,
-    /// Every command up to this one is finished, or in a listed page.
+    /// Every command up to this one is finished, or in a listed page and acknowledged.
     parked_until: Watched<CommandNumber>,
     cancelled: Mutex<Cancellations>,
     cleanup: Cleanup,
@@ -75,6 +76,7 @@ impl Backlog {
         let max_window = if term.session.has_log() { MAX_PULLED } else { MAX_PUSHED };
         Ok(Self {
             window: if store.is_some() { window.min(max_window) } else { window },
+            has_log: term.session.has_log(),
             store: store.map(Arc::new),
             manifest: PagedTable::load(&term.state, KIND)?,
             unfinished: Mutex::default(),
@@ -265,6 +267,11 @@ impl Backlog {
             unfinished.pages.entry(first).and_modify(|page| page.acknowledged = true);
             unfinished.unsaved.insert(first);
             self.progress_made.notify_one();
+        }
+        drop(unfinished);
+        // Until this is saved, a successor could take an equal new command for a redelivery.
+        if !self.has_log {
+            self.update_manifest();
         }
     }
 

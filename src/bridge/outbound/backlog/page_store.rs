@@ -16,9 +16,9 @@ use crate::broker::{BlobAddress, BlobStore, BrokerError, Receipt, Result, Sessio
 const MAX_BLOB_BYTES: usize = 512 * 1024;
 /// What the contract reserves of a destination's size limit.
 const BLOB_OVERHEAD: usize = 1024;
-/// Agents work through different pages, so there is one more for each, up to the maximum.
+/// Agents work through different pages, so there are two more for each, up to the maximum.
 const MIN_CACHED: usize = 12;
-const MAX_CACHED: usize = 256;
+const MAX_CACHED: usize = 512;
 
 /// Those who want one page share one fetch.
 type CachedPage = Arc<OnceCell<Option<Records>>>;
@@ -48,7 +48,7 @@ impl PageStore {
             blob_bytes: size_limit.saturating_sub(BLOB_OVERHEAD).clamp(1, MAX_BLOB_BYTES),
             id_prefix: format!("{:016x}", uuid::Uuid::new_v4().as_u64_pair().1),
             cache: Mutex::default(),
-            max_cached: (MIN_CACHED + term.registry.agents().len()).min(MAX_CACHED),
+            max_cached: (MIN_CACHED + 2 * term.registry.agents().len()).min(MAX_CACHED),
         }))
     }
 

@@ -1,5 +1,6 @@
 //! Parks deliveries: stores them in pages, lists the pages, and only then acknowledges them.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
@@ -21,7 +22,7 @@ const ROUND_BYTES: usize = 2 * 1024 * 1024;
 pub struct Parker<'a> {
     backlog: &'a Backlog,
     /// The pages whose deliveries have been handed out for acknowledgement.
-    listed: Vec<CommandNumber>,
+    listed: Vec<RangeInclusive<CommandNumber>>,
 }
 
 impl<'a> Parker<'a> {
@@ -73,13 +74,10 @@ impl<'a> Parker<'a> {
                 let slot = backlog.manifest.insert(page.entry(address.clone()));
                 page.contents = Contents::Listed(slot, address);
             }
-            self.listed.push(sealed.first);
+            self.listed.push(sealed.first..=sealed.last);
             parked.extend(sealed.handles.iter().map(|&handle| (handle, receipt)));
         }
         backlog.save().await;
-        if let Some(newest) = pages.last() {
-            backlog.parked_until.set(newest.last);
-        }
         *backlog.sealed.lock() = (0, 0);
         backlog.room_made.notify_one();
         Ok(parked)
@@ -99,6 +97,9 @@ impl<'a> Parker<'a> {
 
     /// The broker has confirmed the acknowledgement of all that [`Self::park`] has returned.
     pub fn note_commit(&mut self) {
-        self.backlog.note_acknowledged(self.listed.drain(..));
+        if let Some(&newest) = self.listed.last().map(RangeInclusive::end) {
+            self.backlog.note_acknowledged(self.listed.drain(..).map(|page| *page.start()));
+            self.backlog.parked_until.set(newest);
+        }
     }
 }

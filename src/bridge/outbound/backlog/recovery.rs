@@ -34,13 +34,13 @@ pub struct Recovered {
 pub struct Recovery<'a> {
     term: &'a Term,
     backlog: &'a Backlog,
-    expected: Mutex<Expected>,
+    expected: Mutex<ExpectedCopies>,
     began_at: Instant,
 }
 
 /// The parked commands that may be delivered again.
 #[derive(Default)]
-struct Expected {
+struct ExpectedCopies {
     counts: HashMap<CommandIdentity, usize>,
     /// Their pages.
     pages: Vec<CommandNumber>,
@@ -166,7 +166,7 @@ impl<'a> Recovery<'a> {
         if has_passed {
             expected.counts = HashMap::new();
         }
-        if has_passed || had_seen_every_copy {
+        if (has_passed || had_seen_every_copy) && !expected.pages.is_empty() {
             self.backlog.note_acknowledged(expected.pages.drain(..));
         }
     }

@@ -55,6 +55,10 @@ impl QueuedCommand {
         self.number < selection.before && selection.batch.is_none_or(|batch| batch == self.batch)
     }
 
+    pub fn is_large(&self) -> bool {
+        self.kib >= 16
+    }
+
     /// Its task, and its body as stored, as parsed and as sent.
     pub fn running_kib(&self) -> usize {
         5 + 3 * usize::from(self.kib)

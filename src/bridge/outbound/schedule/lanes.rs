@@ -12,9 +12,11 @@ use tokio::sync::mpsc;
 use super::keys::{ActionKind, Priority, QueueId};
 use crate::util::seeded_map::{SeededMap, seeded_map};
 
-const LINE_LENGTH: usize = 32;
-/// A lane with more waiting queues than this has a backlog.
-const BACKLOG_LENGTH: usize = 200;
+const MAX_LINE_LENGTH: usize = 32;
+/// With many lanes the lines are shorter, or they alone would use up the memory.
+const SHARE_KIB_PER_PLACE: usize = 20;
+/// A lane with more waiting queues than this is crowded.
+const CROWDED_LENGTH: usize = 200;
 /// The memory for running commands. Once it is used up, a lane still gets an equal share.
 const RUNNING_KIB: usize = 32 * 1024;
 
@@ -23,6 +25,8 @@ pub struct LaneKey {
     pub agent: Arc<str>,
     pub kind: ActionKind,
     pub priority: Priority,
+    /// A few large commands that hang use up their lane's memory, so small ones have another.
+    pub is_large: bool,
 }
 
 #[derive(Default)]
@@ -80,7 +84,7 @@ impl Lanes {
             let (key, share) = (self.ready.pop_front()?, RUNNING_KIB / self.lanes.len().max(1));
             let Some(lane) = self.lanes.get_mut(&key) else { continue };
             let has_memory = self.running_kib < RUNNING_KIB || lane.running_kib <= share;
-            if lane.in_line < LINE_LENGTH
+            if lane.in_line < (share / SHARE_KIB_PER_PLACE).clamp(1, MAX_LINE_LENGTH)
                 && has_memory
                 && let Some(queue) = lane.queues.pop_front()
             {
@@ -125,8 +129,8 @@ impl Lanes {
         }
     }
 
-    pub fn has_backlog(&self, key: &LaneKey) -> bool {
-        self.lanes.get(key).is_some_and(|lane| lane.queues.len() > BACKLOG_LENGTH)
+    pub fn is_crowded(&self, key: &LaneKey) -> bool {
+        self.lanes.get(key).is_some_and(|lane| lane.queues.len() > CROWDED_LENGTH)
     }
 
     /// Whether any queue of this priority waits for its turn.

@@ -17,7 +17,7 @@ use super::command_record::CommandNumber;
 use crate::bridge::recent_writers::RecentWriters;
 use crate::util::seeded_map::{SeededMap, seeded_map};
 
-/// The right to run one command. It goes back to [`Schedule::finish`] or [`Schedule::abandon`].
+/// The right to run one command. It goes back to [`Schedule::finish`] or [`Schedule::end_turn`].
 pub struct Ticket {
     pub queue: QueueKey,
     pub number: CommandNumber,
@@ -70,8 +70,7 @@ impl<'a> Schedule<'a> {
         match (head.stage, priority) {
             (Stage::Queued, _) | (Stage::Next(Priority::Normal), Priority::Reply) => {
                 head.stage = Stage::Next(priority);
-                let lane = LaneKey { agent: queue.agent.clone(), kind: head.kind, priority };
-                self.lanes.push(&lane, queue.id);
+                self.lanes.push(&lane_of(queue.agent.clone(), head, priority), queue.id);
             }
             (Stage::Running, Priority::Reply) => {
                 self.turns.get(&head.number).into_iter().for_each(|turn| turn.promote());
@@ -87,14 +86,16 @@ impl<'a> Schedule<'a> {
             let (lane, id) = self.lanes.pop()?;
             let queues = self.agents.get_mut(&lane.agent);
             let Some(head) = queues.and_then(|queues| queues.head(id)) else { continue };
-            if head.stage != Stage::Next(lane.priority) || head.kind != lane.kind {
+            if head.stage != Stage::Next(lane.priority)
+                || lane != lane_of(lane.agent.clone(), head, lane.priority)
+            {
                 continue;
             }
             head.stage = Stage::Running;
             let number = head.number;
             let place = self.lanes.begin(&lane, head.running_kib());
             let turn =
-                Arc::new(Turn::new(lane.priority, Some(place), self.lanes.has_backlog(&lane)));
+                Arc::new(Turn::new(lane.priority, Some(place), self.lanes.is_crowded(&lane)));
             self.turns.insert(number, turn.clone());
             let queue = QueueKey { agent: lane.agent.clone(), id };
             return Some(Ticket { queue, number, command: *head, turn, lane });
@@ -122,43 +123,44 @@ impl<'a> Schedule<'a> {
             }
         }
         self.review(&ticket.queue);
-        self.abandon(ticket);
+        self.end_turn(ticket);
     }
 
-    /// The command did not finish. Unless it was cancelled, it keeps its queue blocked.
-    pub fn abandon(&mut self, ticket: Ticket) {
+    /// Frees what the command took to run. Unless it is finished or cancelled, its queue stays blocked.
+    pub fn end_turn(&mut self, ticket: Ticket) {
         self.turns.remove(&ticket.number);
         self.lanes.end(&ticket.lane, ticket.command.running_kib());
     }
 
-    /// Removes the selected commands for which `cancel` returns true, and returns how many.
+    /// Removes the selected commands for which `cancel` returns true.
     pub fn cancel(
         &mut self,
         agent: &Arc<str>,
         selection: Selection,
         mut cancel: impl FnMut(CommandNumber) -> bool,
-    ) -> u64 {
-        let Some(queues) = self.agents.get_mut(agent) else { return 0 };
-        let before = queues.len();
+    ) {
+        let Some(queues) = self.agents.get_mut(agent) else { return };
         let shortened = queues.remove_selected(selection, |number| {
             let is_cancelled = cancel(number);
             self.turns.get(&number).filter(|_| is_cancelled).into_iter().for_each(|it| it.cancel());
             is_cancelled
         });
-        let left = queues.len();
-        if left == 0 {
+        if queues.len() == 0 {
             self.agents.remove(agent);
         }
         for id in shortened {
             self.review(&QueueKey { agent: agent.clone(), id });
         }
-        (before - left) as u64
     }
 
     /// Whether a reply that was not known as one would have to wait for other conversations.
-    pub fn has_unmarked_backlog(&self) -> bool {
+    pub fn has_normal_waiting(&self) -> bool {
         self.lanes.has_waiting(Priority::Normal)
     }
+}
+
+fn lane_of(agent: Arc<str>, command: &QueuedCommand, priority: Priority) -> LaneKey {
+    LaneKey { agent, kind: command.kind, priority, is_large: command.is_large() }
 }
 
 #[cfg(test)]

@@ -46,6 +46,26 @@ fn large_commands_that_hang_leave_memory_for_other_lanes() {
         started.count()
     };
     assert_eq!((run("a", 0..100), run("b", 100..200)), (11, 6));
+    add(&mut schedule, 200, ("a", 1), None);
+    assert_eq!(schedule.next().map(|small| small.number), Some(200));
+}
+
+#[test]
+fn the_backlogs_of_many_agents_leave_memory_for_conversations_that_retry() {
+    let writers = RecentWriters::default();
+    let mut schedule = Schedule::new(&writers);
+    for number in 0..100_000 {
+        add(&mut schedule, number, (&(number / 100).to_string(), number), None);
+    }
+    let mut retrying = 0;
+    while let Some(ticket) = schedule.next() {
+        if &*ticket.queue.agent == "0" {
+            retrying += 1;
+            ticket.turn.leave_line();
+            schedule.line_moved().now_or_never();
+        }
+    }
+    assert_eq!(retrying, 100);
 }
 
 proptest! {

@@ -8,15 +8,15 @@ use crate::util::watched::Watched;
 
 pub struct Turn {
     /// Whether many other conversations wait behind it.
-    pub leads_backlog: bool,
+    pub is_crowded: bool,
     /// `None` once the command has been cancelled.
     priority: Watched<Option<Priority>>,
     place: Mutex<Option<PlaceInLine>>,
 }
 
 impl Turn {
-    pub fn new(priority: Priority, place: Option<PlaceInLine>, leads_backlog: bool) -> Self {
-        let turn = Self { leads_backlog, priority: Watched::default(), place: Mutex::new(place) };
+    pub fn new(priority: Priority, place: Option<PlaceInLine>, is_crowded: bool) -> Self {
+        let turn = Self { is_crowded, priority: Watched::default(), place: Mutex::new(place) };
         turn.priority.set(Some(priority));
         turn
     }
