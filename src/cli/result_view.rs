@@ -55,7 +55,7 @@ impl ResultView {
 
     fn response_text(&self) -> Option<String> {
         let summary = match self.action.as_deref() {
-            Some("cancel") => self.response_as().map(|Cancelled { cancelled }| {
+            Some("cancel") => self.response_as().map(|Cancelled { cancelled, .. }| {
                 format!("{} cancelled", counted(cancelled as usize, "command"))
             }),
             Some("list") => self.response_as().as_ref().map(listing_summary),

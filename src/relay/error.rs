@@ -190,6 +190,11 @@ impl RelayError {
             || self.status().is_some_and(is_refusal)
     }
 
+    /// Relay cannot be reached, or refuses the token. Either way it has performed nothing.
+    pub fn stops_every_command(&self) -> bool {
+        matches!(self, Self::Unreachable(_)) || self.status() == Some(StatusCode::UNAUTHORIZED)
+    }
+
     pub fn awaits_upload(&self) -> bool {
         matches!(self, Self::Refused(refusal) if refusal.code == ATTACHMENT_NOT_COMPLETE)
     }

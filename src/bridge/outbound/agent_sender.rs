@@ -9,6 +9,7 @@ use http::StatusCode;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep};
 
+use super::backlog::Progress;
 use super::rate_limiter::RateLimiter;
 use super::retry_policy::RetryPolicy;
 use super::send_health::SendHealth;
@@ -58,6 +59,7 @@ impl AgentSender {
         let (term, action) = (task.term, &task.command.action);
         check_allowed(action, &term.config.outbound.allow)?;
         let is_request = matches!(action, Action::Request(_));
+        let mut is_untouched = task.backlog.progress(task.job.number) == Progress::Waiting;
         let (mut done, mut retrying, mut reported) = (0, None, None);
         loop {
             let asked_at = Instant::now();
@@ -76,6 +78,11 @@ impl AgentSender {
                 (done, retrying) = (done + 1, None);
             };
 
+            // Or most of a broadcast could not be cancelled after an outage.
+            is_untouched &= done == 0 && error.stops_every_command();
+            if is_untouched {
+                task.backlog.undo_start(task.job.number);
+            }
             // The command's author chose the route, so its answer says nothing about the setup.
             if is_request && error.is_outside_the_api() {
                 return Err(error.failure().into());

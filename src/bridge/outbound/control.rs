@@ -7,6 +7,7 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde_json::value::to_raw_value;
 
+use super::backlog::Progress;
 use super::cancellations::CancelledResults;
 use super::command_record::CommandNumber;
 use super::executor::{Executor, find_agent};
@@ -91,15 +92,22 @@ impl ControlCommand {
             }
             .boxed();
         }
+        let mut started = 0;
         for agent in agents {
             schedule.cancel(&agent, selection, |number| {
-                executor.backlog.cancel(number).then(|| on_cancel(number)).is_some()
+                let is_cancelled = executor.backlog.cancel(number);
+                if is_cancelled {
+                    on_cancel(number);
+                } else if executor.backlog.progress(number) == Progress::Started {
+                    started += 1;
+                }
+                is_cancelled
             });
         }
         let numbers = executor.backlog.take_cancelled();
         async move {
             executor.backlog.save_cancellations().await;
-            self.finish(&executor, Cancelled { cancelled: numbers.len() as u64 }).await?;
+            self.finish(&executor, Cancelled { cancelled: numbers.len() as u64, started }).await?;
             results.store(&executor, &numbers).await
         }
         .boxed()

@@ -15,8 +15,8 @@ use tokio::time::{Instant, timeout_at};
 use super::schedule::Priority;
 use crate::relay::Rate;
 
-/// After this many replies in a row, a waiting command of a lower priority goes.
-const MOST_REPLIES_IN_A_ROW: usize = 9;
+/// After this many others have gone first, a waiting command goes whatever its priority.
+const MOST_PASSED_OVER: usize = 9;
 
 pub struct RateBudget {
     rate: Rate,
@@ -25,14 +25,14 @@ pub struct RateBudget {
     usage: Mutex<Usage>,
     changed: Notify,
     /// By priority. Only the first in each line looks at the usage.
-    lines: [tokio::sync::Mutex<()>; 3],
+    lines: [tokio::sync::Mutex<()>; Priority::ALL.len()],
 }
 
 struct Usage {
     taken: usize,
     /// By priority.
-    waiting: [usize; 3],
-    replies_in_a_row: usize,
+    waiting: [usize; Priority::ALL.len()],
+    passed_over: [usize; Priority::ALL.len()],
     next_spaced_at: Instant,
 }
 
@@ -56,8 +56,8 @@ impl RateBudget {
     pub fn new(rate: Rate, is_strict: bool) -> Self {
         let usage = Usage {
             taken: 0,
-            waiting: [0; 3],
-            replies_in_a_row: 0,
+            waiting: Default::default(),
+            passed_over: Default::default(),
             next_spaced_at: Instant::now(),
         };
         Self {
@@ -93,35 +93,53 @@ impl RateBudget {
 
     fn try_take(&self, priority: Priority, is_crowded: bool) -> Verdict {
         let (mut usage, now) = (self.usage.lock(), Instant::now());
-        let (count, [replies, normal, batch]) = (self.rate.count, usage.waiting);
-        let unreserved = count - count / 10;
-        let is_others_turn = !self.is_strict
-            && normal + batch > 0
-            && usage.replies_in_a_row >= MOST_REPLIES_IN_A_ROW;
-        let may_go = match priority {
-            Priority::Reply => !is_others_turn,
-            Priority::Batch if normal > 0 => false,
-            _ => is_others_turn || (replies == 0 && usage.taken < unreserved),
-        };
-        if !may_go || usage.taken >= count {
+        if usage.taken >= self.rate.count || usage.next(self.is_strict) != Some(priority) {
             return Verdict::WaitForChange;
         }
-        if priority == Priority::Reply {
-            usage.replies_in_a_row =
-                if normal + batch > 0 { usage.replies_in_a_row + 1 } else { 0 };
-        } else {
+        // One that goes before a waiting reply takes that reply's permit.
+        if !usage.is_waiting(Priority::Reply) {
+            let unreserved = self.rate.count - self.rate.count / 10;
             let is_spaced =
-                is_crowded || priority == Priority::Batch || usage.taken >= count * 2 / 3;
-            if is_spaced && !is_others_turn && now < usage.next_spaced_at {
+                is_crowded || priority == Priority::Batch || usage.taken >= self.rate.count * 2 / 3;
+            if usage.taken >= unreserved {
+                return Verdict::WaitForChange;
+            } else if is_spaced && now < usage.next_spaced_at {
                 return Verdict::WaitUntil(usage.next_spaced_at);
             }
             // A timer that fires late must not slow the rate down.
             let spacing: Duration = self.rate.per / unreserved as u32;
             let is_on_time = (usage.next_spaced_at..usage.next_spaced_at + spacing).contains(&now);
             usage.next_spaced_at = if is_on_time { usage.next_spaced_at } else { now } + spacing;
-            usage.replies_in_a_row = 0;
         }
-        usage.taken += 1;
+        usage.take(priority);
         Verdict::Go
+    }
+}
+
+impl Usage {
+    fn is_waiting(&self, priority: Priority) -> bool {
+        self.waiting[priority as usize] > 0
+    }
+
+    /// A batch gets only spare rate, so it does not compete while normal commands wait.
+    fn competes(&self, priority: Priority) -> bool {
+        self.is_waiting(priority)
+            && !(priority == Priority::Batch && self.is_waiting(Priority::Normal))
+    }
+
+    /// Who gets the next permit.
+    fn next(&self, is_strict: bool) -> Option<Priority> {
+        let competing = || Priority::ALL.into_iter().filter(|&it| self.competes(it));
+        let is_overdue = |&it: &Priority| self.passed_over[it as usize] >= MOST_PASSED_OVER;
+        competing().find(is_overdue).filter(|_| !is_strict).or(competing().next())
+    }
+
+    fn take(&mut self, priority: Priority) {
+        self.taken += 1;
+        for other in Priority::ALL {
+            let is_passed_over = other != priority && self.competes(other);
+            let count = &mut self.passed_over[other as usize];
+            *count = if is_passed_over { *count + 1 } else { 0 };
+        }
     }
 }

@@ -157,7 +157,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_backlog_gets_nine_tenths_and_leaves_room_for_replies() {
-        for priority in [Priority::Normal, Priority::Batch] {
+        for priority in [Priority::Recent, Priority::Normal, Priority::Batch] {
             let (limiter, reply) =
                 (RateLimiter::default(), Turn::new(Priority::Reply, None, false));
             let replies = async {

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use http::StatusCode;
 use tokio::time::Instant;
 
 use crate::model::command::Failure;
@@ -48,9 +47,7 @@ impl RetryPolicy {
 
     /// The further limit on a `request`, whose next attempt would follow `wait`.
     pub fn check_request(&mut self, error: &RelayError, wait: Duration) -> Result<(), Failure> {
-        let stops_every_command = matches!(error, RelayError::Unreachable(_))
-            || error.status() == Some(StatusCode::UNAUTHORIZED);
-        if stops_every_command || error.awaits_upload() {
+        if error.stops_every_command() || error.awaits_upload() {
             self.request_failing_since = None;
             return Ok(());
         }
@@ -64,6 +61,8 @@ impl RetryPolicy {
 
 #[cfg(test)]
 mod tests {
+    use http::StatusCode;
+
     use super::*;
 
     /// Fails once a minute for an hour. Returns the minute in which it gave up.

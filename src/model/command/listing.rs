@@ -3,10 +3,12 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Cancelled {
     /// How many commands it ended.
     pub cancelled: u64,
+    /// How many matching ones go on, because they have started.
+    pub started: u64,
 }
 
 /// The unfinished commands that match a `list` command.

@@ -127,8 +127,13 @@ fn action(name: &str, fields: Fields) -> Result<Action, Failure> {
         (Some(one), Some(other)) if one != other => {
             return Err(Failure::invalid("`conversation_id` and `chat_id` differ"));
         }
-        (one, other) => id("conversation_id", one.as_ref().or(other.as_ref()))?,
+        (one, other) => one.as_ref().or(other.as_ref()),
     };
+    // These take any name that `list` shows, which may be several handles.
+    if let "cancel" | "list" = name {
+        return control(name, conversation, &fields).map(Action::Control);
+    }
+    let conversation = id("conversation_id", conversation)?;
     let message = id("message_id", fields.message_id.as_ref())?;
     Ok(match name {
         "react" | "unreact" => Action::React(Reaction {
@@ -151,16 +156,25 @@ fn action(name: &str, fields: Fields) -> Result<Action, Failure> {
             let path = fields.path.ok_or_else(|| needs("path"))?;
             Action::Request(request(fields.method.as_deref(), &path, fields.body)?)
         }
-        "cancel" if conversation.is_none() && fields.batch.is_none() => {
-            return Err(Failure::invalid("`cancel` needs `batch` or `conversation_id`"));
-        }
-        "cancel" => Action::Control(Control::Cancel),
-        "list" => match fields.limit.unwrap_or(DEFAULT_LIST_LIMIT) {
-            limit @ ..=MAX_LIST_LIMIT => Action::Control(Control::List { limit }),
-            _ => return Err(Failure::invalid(format!("`limit` is {MAX_LIST_LIMIT} at most"))),
-        },
         _ => Action::Send(send(conversation, fields)?),
     })
+}
+
+fn control(name: &str, conversation: Option<&String>, fields: &Fields) -> Result<Control, Failure> {
+    let limit = fields.limit.unwrap_or(DEFAULT_LIST_LIMIT);
+    match (name, conversation, &fields.batch) {
+        (_, Some(id), _) if id.len() > MAX_LABEL_BYTES || id.trim() != id => {
+            Err(Failure::invalid("`conversation_id` is too long, or has white space around it"))
+        }
+        ("cancel", None, None) => {
+            Err(Failure::invalid("`cancel` needs `batch` or `conversation_id`"))
+        }
+        ("cancel", ..) => Ok(Control::Cancel),
+        _ if limit > MAX_LIST_LIMIT => {
+            Err(Failure::invalid(format!("`limit` is {MAX_LIST_LIMIT} at most")))
+        }
+        _ => Ok(Control::List { limit }),
+    }
 }
 
 fn id(field: &str, text: Option<&String>) -> Result<Option<PathSegment>, Failure> {
@@ -291,6 +305,16 @@ mod tests {
         assert!(refusal(json!({"to": ["a", "b"], "text": "x"})).message.contains("group"));
         let send = sent(r#"{"to":["a","b"],"group":true,"text":"x"}"#);
         assert!(matches!(send.recipient, SendTarget::Handles(handles) if handles.len() == 2));
+    }
+
+    #[test]
+    fn a_cancel_never_selects_more_than_it_names() {
+        let long = "c".repeat(MAX_LABEL_BYTES + 1);
+        for (conversation, batch) in [("", ""), (&long, "sale"), ("c", &long), ("c\r", "")] {
+            let cancel = json!({"action": "cancel", "chat_id": conversation, "batch": batch});
+            assert_eq!(refusal(cancel).code, "invalid_command");
+        }
+        assert!(parse(br#"{"action":"cancel","chat_id":"ana bo"}"#).1.is_ok());
     }
 
     #[test]

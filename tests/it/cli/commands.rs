@@ -71,13 +71,22 @@ async fn a_parked_backlog_is_listed_and_only_what_is_selected_is_cancelled(kind:
         let unknown = format!("commands cancel --batch sale --agent nobody {flag}");
         bed.run_tool(&unknown).await.exits_with(1, "unknown_agent");
     }
-    let cancel = "cancel --batch sale --agent agent-1";
+    let cancel = "cancel --batch Sale --agent agent-1";
     let dry_run = answer(&bed, &format!("{cancel} --dry-run")).await;
-    assert_eq!(dry_run, json!({"agent": "agent-1", "cancellable": BROADCAST - 1}));
-    assert_eq!(answer(&bed, cancel).await, json!({"agent": "agent-1", "cancelled": BROADCAST - 1}));
+    assert_eq!(dry_run, json!({"agent": "agent-1", "cancellable": BROADCAST - 1, "started": 1}));
+    assert_eq!(
+        answer(&bed, cancel).await,
+        json!({"agent": "agent-1", "cancelled": BROADCAST - 1, "started": 1})
+    );
     let of_bo = bed.run_tool(&format!("commands cancel --conversation {}", bo.id())).await;
-    of_bo.exits(0).has_line(&["Cancelled 1 command of agent agent-1"]);
-    assert_eq!(answer(&bed, "cancel --batch none").await, json!({"agent": null, "cancelled": 0}));
+    of_bo
+        .exits(0)
+        .has_line(&["Cancelled 1 command of agent agent-1"])
+        .has_line(&["1 more had started"]);
+    assert_eq!(
+        answer(&bed, "cancel --batch none").await,
+        json!({"agent": null, "cancelled": 0, "started": 0})
+    );
 
     hang.clear();
     bridge.wait_metric(r#"commands_cancelled_total{agent="agent-1"}"#, 3000).await;
@@ -161,7 +170,7 @@ async fn a_mistake_in_the_flags_needs_no_broker_to_be_refused() {
         ("cancel", "give `--batch`, `--conversation` or both"),
         ("cancel --agent default --dry-run", "give `--batch`"),
         ("cancel --conversation c1 --batch ", "it is empty"),
-        ("cancel --conversation a/b", "`conversation_id`"),
+        ("cancel --conversation c1\r", "`conversation_id`"),
         (&too_long, "longer than 1000 bytes"),
         ("list --limit 101", "100 at most"),
     ] {

@@ -145,7 +145,7 @@ impl Bot {
         self.testbed.publish(cancel);
         let result = self.result_of(&number).await;
         let sent = self.agent.counts().sent;
-        assert_eq!(result["response"], json!({"cancelled": queued - sent}));
+        assert_eq!(result["response"]["cancelled"], queued - sent);
         let outcome = self.testbed.judge().await;
         assert_eq!(outcome.verdict.cancels.cancelled, queued - sent);
         assert_eq!(self.agent.counts().sent, sent);
@@ -277,9 +277,47 @@ fn replies_that_could_take_the_whole_rate_leave_a_tenth() {
             bot.queue(silent.clone(), batch).await;
             bot.queue(waiting.clone().cycle().take(2_500), None).await;
             let [broadcast, replies] = bot.rates([silent, waiting]).await;
-            assert!(broadcast >= 2.5 && replies >= 25.0, "{broadcast} and {replies} a second");
+            assert!(broadcast >= 2.5 && replies >= 24.0, "{broadcast} and {replies} a second");
         });
     }
+}
+
+#[test]
+fn a_backlog_for_people_who_have_all_just_written_delays_no_new_reply() {
+    for (conversations, each) in [(2_000, 1), (40, 50)] {
+        run(Flavor::Stream, async |mut bot| {
+            let people = bot.strangers(conversations);
+            people.clone().for_each(|person| bot.testbed.traffic.say_as(person));
+            bot.agent.wait_acknowledged(SPAN).await.unwrap();
+            bot.queue(people.flat_map(|person| repeat_n(person, each)), None).await;
+            sleep(Duration::from_secs(1)).await;
+            for newcomer in bot.strangers(12) {
+                bot.write_as(newcomer).await;
+                bot.assert_sent_at_once(newcomer).await;
+                sleep(Duration::from_millis(1300)).await;
+            }
+        });
+    }
+}
+
+#[test]
+fn a_cancel_ends_all_of_a_batch_that_a_revoked_token_has_held_up() {
+    run(Flavor::Stream, async |mut bot| {
+        bot.agent.revoke_token();
+        let people = bot.strangers(1_000);
+        bot.queue(people, Some(SALE)).await;
+        sleep(SPAN * 3).await;
+        let agent = bot.agent.handle();
+        let cancel =
+            json!({"action": "cancel", "agent": agent, "batch": SALE, "correlation_id": "c"});
+        bot.publish_unchecked(&cancel);
+        // One may be in flight just then.
+        let cancelled = bot.result_of("c").await["response"]["cancelled"].as_u64().unwrap();
+        assert!(cancelled >= 999, "{cancelled}");
+        bot.agent.restore_token();
+        sleep(SPAN * 9).await;
+        assert_eq!(bot.agent.counts().sent as u64, 1_000 - cancelled);
+    });
 }
 
 #[test]

@@ -145,9 +145,10 @@ impl Backlog {
         };
         match records {
             // The next term counts what is lost, and goes on without it.
-            None if self.progress(number) != Progress::Finished => {
-                Err(BrokerError::unavailable("a page of the backlog has been removed"))
-            }
+            None if self.progress(number) != Progress::Finished => Err(BrokerError::setup(
+                "the broker has removed commands that were parked",
+                "Let no retention, limit or purge remove anything from the backlog.",
+            )),
             records => Ok(records.and_then(|records| records.get(index).cloned())),
         }
     }
@@ -177,6 +178,11 @@ impl Backlog {
     /// From now on the command cannot be cancelled. Returns false if it has been.
     pub fn start(&self, number: CommandNumber) -> bool {
         self.advance(number, Progress::Started) || self.progress(number) == Progress::Started
+    }
+
+    /// Relay has refused every request for the command so far, so it can be cancelled again.
+    pub fn undo_start(&self, number: CommandNumber) {
+        self.set_progress(number, Progress::Waiting);
     }
 
     /// Returns false if the command has started.

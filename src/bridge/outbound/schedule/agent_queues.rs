@@ -89,6 +89,10 @@ impl AgentQueues {
         self.queues.contains(queue)
     }
 
+    pub fn has_more_than(&self, queue: QueueId, count: usize) -> bool {
+        self.queues.iter(queue..=queue).nth(count).is_some()
+    }
+
     pub fn push(&mut self, queue: QueueId, command: QueuedCommand) {
         *self.by_time.entry(command.unix_seconds).or_default() += 1;
         self.queues.push(queue, command);

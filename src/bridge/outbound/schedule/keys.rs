@@ -3,19 +3,24 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::xxh3_64;
-
 use crate::bridge::outbound::command_record::CommandNumber;
+use crate::bridge::recent_writers::name_hash;
 use crate::model::command::Action;
 
 /// Who goes first within an agent's rate.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Priority {
     /// A person has written in the conversation lately.
     Reply,
+    /// The same, but it is one of too many to go at once: in its conversation, or in its agent.
+    Recent,
     #[default]
     Normal,
     Batch,
+}
+
+impl Priority {
+    pub const ALL: [Self; 4] = [Self::Reply, Self::Recent, Self::Normal, Self::Batch];
 }
 
 /// Relay limits each kind's rate separately, so none waits for another.
@@ -85,13 +90,13 @@ pub struct QueueKey {
     pub id: QueueId,
 }
 
-/// The hash of a batch's name. Zero stands for no batch.
+/// The hash of a batch's name, in any letter case. Zero stands for no batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct BatchId(u64);
 
 impl BatchId {
     pub fn of(name: &str) -> Self {
-        Self(xxh3_64(name.as_bytes()).max(1))
+        Self(name_hash(name.trim()).max(1))
     }
 }
 

@@ -3,6 +3,7 @@
 mod agent_queues;
 mod keys;
 mod lanes;
+mod reply_allowance;
 mod turn;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use self::agent_queues::Stage;
 pub use self::agent_queues::{AgentQueues, QueuedCommand};
 pub use self::keys::{ActionKind, BatchId, Priority, QueueId, QueueKey, Selection};
 use self::lanes::{LaneKey, Lanes};
+use self::reply_allowance::{LONGEST_REPLY, ReplyAllowances};
 pub use self::turn::Turn;
 use super::command_record::CommandNumber;
 use crate::bridge::recent_writers::RecentWriters;
@@ -31,12 +33,19 @@ pub struct Schedule<'a> {
     /// Only those with commands.
     agents: BTreeMap<Arc<str>, AgentQueues>,
     lanes: Lanes,
+    allowances: ReplyAllowances,
     turns: SeededMap<CommandNumber, Arc<Turn>>,
 }
 
 impl<'a> Schedule<'a> {
     pub fn new(writers: &'a RecentWriters) -> Self {
-        Self { writers, agents: BTreeMap::new(), lanes: Lanes::default(), turns: seeded_map() }
+        Self {
+            writers,
+            agents: BTreeMap::new(),
+            lanes: Lanes::default(),
+            allowances: ReplyAllowances::default(),
+            turns: seeded_map(),
+        }
     }
 
     pub fn agents(&self) -> &BTreeMap<Arc<str>, AgentQueues> {
@@ -58,24 +67,35 @@ impl<'a> Schedule<'a> {
     /// Puts the queue in the lane that fits its head, or promotes a head that is running.
     /// Returns whether it has one.
     pub fn review(&mut self, queue: &QueueKey) -> bool {
-        let queues = self.agents.get_mut(&queue.agent);
-        let Some(head) = queues.and_then(|queues| queues.head(queue.id)) else {
-            return false;
+        let Some(queues) = self.agents.get_mut(&queue.agent) else { return false };
+        let is_short = !queues.has_more_than(queue.id, LONGEST_REPLY);
+        let Some(head) = queues.head(queue.id) else { return false };
+        let turn = self.turns.get(&head.number);
+        let current = match head.stage {
+            Stage::Next(priority) => Some(priority),
+            _ => turn.map(|turn| turn.priority()),
         };
         let priority = match queue.id.conversation() {
             _ if queue.id.is_batch() => Priority::Batch,
-            Some(conversation) if self.writers.contains(conversation) => Priority::Reply,
+            _ if current == Some(Priority::Reply) => return true,
+            Some(conversation) if self.writers.contains(conversation) => {
+                let is_send = head.kind == ActionKind::Send;
+                match !is_send || is_short && self.allowances.take(&queue.agent) {
+                    true => Priority::Reply,
+                    false => Priority::Recent,
+                }
+            }
             _ => Priority::Normal,
         };
-        match (head.stage, priority) {
-            (Stage::Queued, _) | (Stage::Next(Priority::Normal), Priority::Reply) => {
+        match turn {
+            _ if current.is_some_and(|current| current <= priority) => {}
+            Some(turn) => turn.promote(priority),
+            // It was interrupted, and keeps its queue blocked.
+            None if head.stage == Stage::Running => {}
+            None => {
                 head.stage = Stage::Next(priority);
                 self.lanes.push(&lane_of(queue.agent.clone(), head, priority), queue.id);
             }
-            (Stage::Running, Priority::Reply) => {
-                self.turns.get(&head.number).into_iter().for_each(|turn| turn.promote());
-            }
-            _ => {}
         }
         true
     }

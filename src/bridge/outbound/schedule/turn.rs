@@ -31,10 +31,8 @@ impl Turn {
         self.place.lock().take();
     }
 
-    pub fn promote(&self) {
-        if *self.priority.get() == Some(Priority::Normal) {
-            self.priority.set(Some(Priority::Reply));
-        }
+    pub fn promote(&self, priority: Priority) {
+        self.priority.set(Some(priority));
     }
 
     pub async fn promoted_from(&self, priority: Priority) {
