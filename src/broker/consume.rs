@@ -8,7 +8,7 @@ use futures_util::stream::BoxStream;
 use super::error::Result;
 use super::offsets::Offsets;
 use super::removals::Removals;
-use super::stored::Stored;
+use super::stored_message::Stored;
 use crate::model::destination::Destination;
 
 #[async_trait]

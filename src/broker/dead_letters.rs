@@ -4,7 +4,7 @@ use async_trait::async_trait;
 
 use super::consume::DeliveryTag;
 use super::error::Result;
-use super::stored::Stored;
+use super::stored_message::Stored;
 use crate::model::destination::Destination;
 
 #[async_trait]

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 
 use super::error::Result;
 use super::offsets::Offsets;
-use super::stored::Messages;
+use super::stored_message::Messages;
 use crate::model::destination::Destination;
 
 #[async_trait]

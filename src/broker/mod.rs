@@ -31,7 +31,7 @@ mod session_subscription;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod state;
-mod stored;
+mod stored_message;
 
 pub use self::adapters::{ConfiguredConnector, connect, requirements};
 pub use self::blobs::{BlobAddress, BlobStorage, BlobStore};
@@ -49,4 +49,4 @@ pub use self::removals::Removals;
 pub use self::session::{Session, lease_ran_out, with_deadline};
 pub use self::session_subscription::{Commits, Deliveries, subscribe};
 pub use self::state::{SavedState, StateStore};
-pub use self::stored::{Messages, ReplyTo, Stored};
+pub use self::stored_message::{Messages, ReplyTo, Stored};

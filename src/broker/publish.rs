@@ -5,7 +5,7 @@ use futures_util::future::BoxFuture;
 
 use super::error::Result;
 use super::receipt::Receipt;
-use super::stored::ReplyTo;
+use super::stored_message::ReplyTo;
 use crate::model::destination::Destination;
 use crate::model::message::Message;
 

@@ -22,7 +22,7 @@ use super::offsets::Offsets;
 use super::publish::Publisher;
 use super::receipt::Receipt;
 use super::state::StateStore;
-use super::stored::{Messages, Stored};
+use super::stored_message::{Messages, Stored};
 use crate::model::destination::{Destination, DestinationKind};
 use crate::model::message::Message;
 use crate::util::problem::Problem;

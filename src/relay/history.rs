@@ -15,7 +15,7 @@ use super::agent::Agent;
 use super::call::Call;
 use super::error::{ErrorKind, RelayError};
 use super::response::RelayResponse;
-use super::retries::RetryDelays;
+use super::retry_delays::RetryDelays;
 use crate::model::api::ApiVersion;
 use crate::util::clock;
 use crate::util::json::Loose;

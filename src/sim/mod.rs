@@ -37,8 +37,8 @@ mod server;
 mod signing;
 mod socket_queue;
 mod state;
-mod webhook;
 mod webhook_sender;
+mod webhook_subscriptions;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -57,7 +57,7 @@ pub use self::record::{Action, Counts, Event, Happening, Request, Resync, Route,
 pub use self::request_faults::{Effect, Fault, Injected};
 use self::server::HttpServer;
 pub use self::signing::WebhookError;
-pub use self::webhook::{WEBHOOK_SECRET, Webhook};
+pub use self::webhook_subscriptions::{WEBHOOK_SECRET, Webhook};
 
 /// How much an in-process connection buffers in each direction.
 const STREAM_BUFFER_BYTES: usize = 256 * 1024;

@@ -10,11 +10,11 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::acknowledged_entries::{self, Expected};
 use super::command_identity::CommandIdentity;
 use super::command_record::is_usable_header;
 use super::journal::{AckHandle, EntryStage, Journal, JournalEntry};
 use super::paged_table::{Slot, TableRevision};
-use super::redelivery::{self, Expected};
 use crate::bridge::term::Term;
 use crate::broker::{Commits, Deliveries, Delivery, Receipt, Result};
 use crate::model::command;
@@ -172,7 +172,7 @@ impl<'a> CommandReader<'a> {
         let expected =
             |row: &(_, JournalEntry)| Expected { body: row.1.body, in_doubt: is_in_doubt(row) };
         let expected: Vec<_> = rows.iter().map(expected).collect();
-        for at in redelivery::acknowledged(&expected, &bodies, self.journal.fits_window) {
+        for at in acknowledged_entries::acknowledged(&expected, &bodies, self.journal.fits_window) {
             self.forget(rows[at]);
         }
         Ok(())

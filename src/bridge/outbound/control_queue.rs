@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 
 use tokio::time::{Instant, sleep_until};
 
+use super::cancel_and_list::ControlCommand;
 use super::command_record::CommandNumber;
-use super::control::ControlCommand;
 
 const MAX_RUNNING: usize = 64;
 /// After one has been applied, other work gets this many times as long.

@@ -13,10 +13,10 @@ use tokio::task::coop::consume_budget;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 
 use super::backlog::{Recovered, Recovery};
-use super::backlog_report::BacklogReport;
-use super::cancellations::CancelledResults;
+use super::backlog_metrics::BacklogMetrics;
+use super::cancel_and_list::ControlCommand;
+use super::cancelled_results::CancelledResults;
 use super::command_reader::Arrivals;
-use super::control::ControlCommand;
 use super::control_queue::ControlQueue;
 use super::executor::Executor;
 use super::indicator_tracker::IndicatorTracker;
@@ -72,7 +72,7 @@ pub struct Dispatcher<'a> {
     result_batch: Vec<Performed>,
     tasks: JoinSet<Result<Step>>,
     cancelled_results: Arc<CancelledResults>,
-    report: BacklogReport<'a>,
+    report: BacklogMetrics<'a>,
 }
 
 impl<'a> Dispatcher<'a> {
@@ -92,7 +92,7 @@ impl<'a> Dispatcher<'a> {
             result_batch: Vec::new(),
             tasks: JoinSet::new(),
             cancelled_results: Arc::default(),
-            report: BacklogReport::new(&executor.term),
+            report: BacklogMetrics::new(&executor.term),
         }
     }
 

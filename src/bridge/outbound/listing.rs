@@ -7,7 +7,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 
 use super::backlog::{Backlog, Progress};
-use super::backlog_report::Tally;
+use super::backlog_metrics::Tally;
 use super::command_record::CommandNumber;
 use super::executor::Executor;
 use super::schedule::{BatchId, Schedule, Selection};

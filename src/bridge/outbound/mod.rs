@@ -1,14 +1,15 @@
 //! Broker to Relay: the backlog, fair scheduling, idempotency keys, rate limits and results.
 
+mod acknowledged_entries;
 mod agent_sender;
 mod backlog;
-mod backlog_report;
-mod cancellations;
+mod backlog_metrics;
+mod cancel_and_list;
+mod cancelled_results;
 mod command_identity;
 mod command_reader;
 mod command_record;
 mod committer;
-mod control;
 mod control_queue;
 mod dispatcher;
 mod executor;
@@ -24,7 +25,6 @@ mod outcome;
 mod paged_table;
 mod rate_budget;
 mod rate_limiter;
-mod redelivery;
 mod retry_policy;
 mod schedule;
 mod send_health;

@@ -29,7 +29,7 @@ use crate::broker::receipt::Receipt;
 use crate::broker::register_lease::{Register, RegisterLease, Revision};
 use crate::broker::session::with_deadline;
 use crate::broker::state::{SavedState, StateStore};
-use crate::broker::stored::{Messages, Stored};
+use crate::broker::stored_message::{Messages, Stored};
 use crate::model::destination::Destination;
 use crate::model::message::Message;
 

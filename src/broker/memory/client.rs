@@ -14,7 +14,7 @@ use super::state::{PrefixState, StateHandle};
 use super::topic::MemoryTopic;
 use crate::broker::connection::{Check, Connection, Connector, Prepared};
 use crate::broker::error::{BrokerError, Result};
-use crate::broker::stored::Stored;
+use crate::broker::stored_message::Stored;
 use crate::model::destination::Destination;
 use crate::model::message::Message;
 

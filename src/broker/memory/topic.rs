@@ -13,7 +13,7 @@ use crate::broker::consume::{Delivery, DeliveryTag};
 use crate::broker::error::{BrokerError, Result};
 use crate::broker::log::SeekPosition;
 use crate::broker::offsets::{Offsets, Position};
-use crate::broker::stored::Stored;
+use crate::broker::stored_message::Stored;
 use crate::model::message::Message;
 use crate::util::clock;
 

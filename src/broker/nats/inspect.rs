@@ -3,7 +3,7 @@
 use super::client::NatsClient;
 use super::permissions::RequiredSubjects;
 use super::stream_spec::StreamSpec;
-use super::{duplicate_window, provision};
+use super::{duplicate_window_upgrade, provision};
 use crate::broker::{BrokerError, Check, Result};
 use crate::config::BrokerConfig;
 use crate::model::destination::Destination;
@@ -21,7 +21,7 @@ pub async fn inspect(
     for spec in &mut specs {
         let outcomes = match provision::find(client, spec).await {
             Ok(Some(mut info)) => {
-                if duplicate_window::would_widen(config, spec, &info).await {
+                if duplicate_window_upgrade::would_widen(config, spec, &info).await {
                     info.config.duplicate_window = spec.duplicate_window();
                 }
                 // The permissions must name the stream that exists.

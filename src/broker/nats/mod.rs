@@ -7,7 +7,7 @@ mod bucket;
 mod client;
 mod consumer;
 mod dead_letters;
-mod duplicate_window;
+mod duplicate_window_upgrade;
 mod error;
 mod inspect;
 mod log;

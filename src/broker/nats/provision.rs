@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::api::REQUEST_TIMEOUT;
 use super::client::NatsClient;
-use super::duplicate_window;
+use super::duplicate_window_upgrade;
 use super::error::rejected;
 use super::permissions::RequiredSubjects;
 use super::stream_spec::{REPLICAS, StreamSpec, deletion_advisory, is_clustered};
@@ -48,7 +48,7 @@ pub async fn provision(
     mut spec: StreamSpec,
 ) -> Result<(ResolvedStream, Vec<Problem>)> {
     let info = match find(client, &spec).await? {
-        Some(info) => duplicate_window::widen(config, &spec, info).await,
+        Some(info) => duplicate_window_upgrade::widen(config, &spec, info).await,
         None if config.create => create(client, &spec).await?,
         None => return Err(missing(config, &spec)),
     };

@@ -1,7 +1,7 @@
 //! What `check` says about RabbitMQ. Nothing here consumes anything, or leaves anything behind.
 
 use super::client::AmqpClient;
-use super::exchange::{ExchangeSettings, probe_command_route};
+use super::exchange_check::{ExchangeSettings, probe_command_route};
 use super::permissions::{may_publish, may_read};
 use super::provision::{exchange_exists, find_queue};
 use super::queue_spec::QueueSpec;

@@ -10,7 +10,7 @@ mod consumer;
 mod dead_letters;
 mod declare;
 mod error;
-mod exchange;
+mod exchange_check;
 mod frame_sanitizer;
 mod held_blobs;
 mod held_lease;

@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use super::client::AmqpClient;
 use super::declare::{Arguments, bind, queue_status};
 use super::error::{CREATE_MISSING, if_found};
-use super::exchange::{self, ExchangeSettings};
+use super::exchange_check::{self, ExchangeSettings};
 use super::permissions::{may_publish, may_read};
 use super::queue_spec::QueueSpec;
 use super::topology::Topology;
@@ -52,14 +52,14 @@ pub async fn provision(client: &AmqpClient, topology: &Topology) -> Result<Found
         if let Some(settings) = &settings {
             if takes_commands {
                 if is_direct && config.create {
-                    exchange::bind_usual_keys(client, name).await?;
+                    exchange_check::bind_usual_keys(client, name).await?;
                 }
                 found.command_exchanges.insert(name.clone(), settings.clone());
             }
             found.warnings.extend(settings.check(config, topology, name)?);
         }
         if takes_commands && (settings.is_none() || !config.create) {
-            exchange::probe_command_route(client, name).await?;
+            exchange_check::probe_command_route(client, name).await?;
         }
     }
     for (queue, arguments) in topology.queues.iter().zip(queues) {
@@ -86,7 +86,7 @@ async fn check_backlog(client: &AmqpClient, queue: &QueueSpec) -> Result<()> {
     may_read(client, &queue.name).await?;
     may_publish(client, &queue.exchange, "").await?;
     if !client.config.create {
-        exchange::probe_command_route(client, &queue.exchange).await?;
+        exchange_check::probe_command_route(client, &queue.exchange).await?;
     }
     Ok(())
 }

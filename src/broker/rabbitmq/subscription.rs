@@ -17,7 +17,7 @@ use super::ack_batcher::{AckBatcher, BasicAck};
 use super::client::AmqpClient;
 use super::consumer::{self, ChannelConsumer};
 use super::declare::queue_status;
-use super::exchange::ROUTE_PROBE_TYPE;
+use super::exchange_check::ROUTE_PROBE_TYPE;
 use super::marker::MarkerQueue;
 use super::queue_spec::SINGLE_ACTIVE;
 use super::wire;

@@ -4,8 +4,8 @@
 mod check;
 mod compare;
 mod delivery_wait;
+mod gap_reader;
 mod gap_writer;
-mod prefetch;
 mod schedule;
 mod staged_events;
 
@@ -250,7 +250,7 @@ impl Reconciler<'_> {
         let open_gap = feed.cache().coverage().open_gap.clone();
         if let Some(open_gap) = open_gap.filter(|open_gap| !open_gap.announced) {
             feed.cache().coverage().advance_gap(CheckStage::Pending, CheckStage::Checking);
-            let prefetch = prefetch::prefetch(feed).await;
+            let prefetch = gap_reader::prefetch(feed).await;
             self.staged.append(&prefetch.events).await?;
             self.staged_room.extend(prefetch.room);
             let until = prefetch.until.unwrap_or_else(clock::now);

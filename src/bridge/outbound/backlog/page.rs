@@ -60,7 +60,8 @@ mod tests {
 
     #[test]
     fn format_1_is_read() {
-        let page = decode("page", include_bytes!("../../../../tests/fixtures/backlog-page-1"));
+        let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/backlog-page-1");
+        let page = decode("page", &std::fs::read(fixture).unwrap());
         let [logged, queued] = &page.unwrap()[..] else { panic!("not two commands") };
         assert_eq!(logged.log_position, LogPosition::from_header("0:41:1798761600000"));
         assert_eq!(logged.identity.key(), "rb-0123456789abcdef0123456789abcdef");

@@ -5,7 +5,7 @@ use std::collections::btree_map::Entry;
 
 use jiff::Timestamp;
 
-use super::keys::{ActionKind, BatchId, Priority, QueueId, Selection};
+use super::sort_keys::{ActionKind, BatchId, Priority, QueueId, Selection};
 use crate::bridge::outbound::command_record::{CommandNumber, CommandRecord};
 use crate::util::linked_queues::LinkedQueues;
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::keys::{ActionKind, Priority, QueueId};
+use super::sort_keys::{ActionKind, Priority, QueueId};
 use crate::util::seeded_map::{SeededMap, seeded_map};
 
 const MAX_LINE_LENGTH: usize = 32;

@@ -1,9 +1,9 @@
 //! Which command runs next: the head of each queue, as its lane has room.
 
 mod agent_queues;
-mod keys;
 mod lanes;
 mod reply_allowance;
+mod sort_keys;
 mod turn;
 
 use std::collections::BTreeMap;
@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use self::agent_queues::Stage;
 pub use self::agent_queues::{AgentQueues, QueuedCommand};
-pub use self::keys::{ActionKind, BatchId, Priority, QueueId, QueueKey, Selection};
 use self::lanes::{LaneKey, Lanes};
 use self::reply_allowance::{LONGEST_REPLY, ReplyAllowances};
+pub use self::sort_keys::{ActionKind, BatchId, Priority, QueueId, QueueKey, Selection};
 pub use self::turn::Turn;
 use super::command_record::CommandNumber;
 use crate::bridge::recent_writers::RecentWriters;

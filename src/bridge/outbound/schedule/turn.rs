@@ -2,8 +2,8 @@
 
 use parking_lot::Mutex;
 
-use super::keys::Priority;
 use super::lanes::PlaceInLine;
+use super::sort_keys::Priority;
 use crate::util::watched::Watched;
 
 pub struct Turn {

@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::value::to_raw_value;
 
 use super::backlog::Progress;
-use super::cancellations::CancelledResults;
+use super::cancelled_results::CancelledResults;
 use super::command_record::CommandNumber;
 use super::executor::{Executor, find_agent};
 use super::job::Job;

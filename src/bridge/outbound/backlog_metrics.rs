@@ -9,7 +9,7 @@ use super::schedule::Schedule;
 use crate::bridge::registry::RegisteredAgent;
 use crate::bridge::term::Term;
 
-pub struct BacklogReport<'a> {
+pub struct BacklogMetrics<'a> {
     term: &'a Term,
     /// The agents whose gauges are not zero, by name.
     shown: BTreeMap<String, (Arc<RegisteredAgent>, Tally)>,
@@ -33,7 +33,7 @@ impl Tally {
     }
 }
 
-impl<'a> BacklogReport<'a> {
+impl<'a> BacklogMetrics<'a> {
     pub fn new(term: &'a Term) -> Self {
         Self { term, shown: BTreeMap::new() }
     }
@@ -70,7 +70,7 @@ impl<'a> BacklogReport<'a> {
     }
 }
 
-impl Drop for BacklogReport<'_> {
+impl Drop for BacklogMetrics<'_> {
     /// Resets the gauges: the next leader reports what is left.
     fn drop(&mut self) {
         let nothing = self.reset();
