@@ -1,6 +1,7 @@
 //! Small helpers that know nothing of Relay or brokers.
 
 pub mod backoff;
+pub mod chunked_deque;
 pub mod clock;
 pub mod digest;
 pub mod elapsed;

@@ -189,7 +189,11 @@ impl Backlog {
     pub fn cancel(&self, number: CommandNumber) -> bool {
         let is_cancelled = self.advance(number, Progress::Cancelled);
         if is_cancelled {
-            let mut cancelled = self.cancelled.lock();
+            let (parked, mut cancelled) = (self.count_parked(), self.cancelled.lock());
+            // Growing by doubling would briefly take three times the memory.
+            if cancelled.without_result.len() == MAX_PULLED {
+                cancelled.without_result.reserve_exact(parked);
+            }
             cancelled.newest = cancelled.newest.max(number);
             cancelled.without_result.push(number);
             self.may_need_parking.notify_one();

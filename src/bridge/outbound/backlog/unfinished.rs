@@ -35,7 +35,7 @@ pub struct Delivered {
 
 pub struct Page {
     pub order: u64,
-    /// Each command's number, less that of the first.
+    /// Each command's number, less that of the first. Empty if they follow one another.
     numbers: Vec<u32>,
     pub progress: PageProgress,
     pub contents: Contents,
@@ -88,7 +88,7 @@ impl Unfinished {
         self.last_number += count.max(1) as u64;
         self.last_order = order;
         self.parked += progress.unfinished();
-        let (numbers, contents) = ((0..count as u32).collect(), Contents::Listed(slot, address));
+        let (numbers, contents) = (Vec::new(), Contents::Listed(slot, address));
         self.pages.insert(first, Page { order, numbers, progress, contents, acknowledged });
         self.unsaved.insert(first);
         first
@@ -112,6 +112,9 @@ impl Unfinished {
             records.push(delivered.record);
             handles.push(delivered.handle);
         }
+        if last - first + 1 == numbers.len() as u64 {
+            numbers = Vec::new();
+        }
         self.delivered_bytes -= bytes;
         self.parked += records.len();
         self.last_order += 1;
@@ -127,8 +130,11 @@ impl Unfinished {
             return Some(Location::Delivered(&delivered.record));
         }
         let (&first, page) = self.pages.range(..=number).next_back()?;
-        let index = page.numbers.binary_search(&(number - first).try_into().ok()?).ok()?;
-        (page.progress.0[index] != Progress::Finished)
+        let index = match u32::try_from(number - first).ok()? {
+            distance if page.numbers.is_empty() => distance as usize,
+            distance => page.numbers.binary_search(&distance).ok()?,
+        };
+        (*page.progress.0.get(index)? != Progress::Finished)
             .then_some(Location::Parked(first, page, index))
     }
 

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use tokio::sync::mpsc;
 
 use super::sort_keys::{ActionKind, Priority, QueueId};
+use crate::util::chunked_deque::ChunkedDeque;
 use crate::util::seeded_map::{SeededMap, seeded_map};
 
 const MAX_LINE_LENGTH: usize = 32;
@@ -32,7 +33,7 @@ pub struct LaneKey {
 #[derive(Default)]
 struct Lane {
     /// One whose next command has changed since is skipped when its turn comes.
-    queues: VecDeque<QueueId>,
+    queues: ChunkedDeque<QueueId>,
     in_line: usize,
     running_kib: usize,
     /// Whether it is in [`Lanes::ready`], and in [`Lanes::short_of_memory`].
